@@ -1,0 +1,81 @@
+cmake_minimum_required(VERSION 3.20)
+project(sardonyx LANGUAGES CXX)
+
+option(SARDONYX_PYTHON "Build the Python extension" ON)
+option(SARDONYX_TESTS "Build the native tests" OFF)
+option(SARDONYX_WERROR "Treat warnings as errors" OFF)
+set(SARDONYX_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as address,undefined")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+endif()
+find_package(Threads REQUIRED)
+
+# Contraction is off because a fused chain must round after every operator; kernels ask for FMA by name.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-psabi
+                    -ffp-contract=off -fno-math-errno $<$<BOOL:${SARDONYX_WERROR}>:-Werror>)
+if(SARDONYX_SANITIZE)
+  add_compile_options(-fsanitize=${SARDONYX_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
+  add_link_options(-fsanitize=${SARDONYX_SANITIZE})
+endif()
+include_directories(cpp)
+
+# Layers are object libraries: operators and targets register themselves, and an archive would drop them.
+add_library(sardonyx_engine INTERFACE)
+target_link_libraries(sardonyx_engine INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
+
+# sardonyx_layer(name GLOB patterns... [OPTIONS flags...]) adds sources to the engine.
+function(sardonyx_layer name)
+  cmake_parse_arguments(LAYER "" "" "GLOB;OPTIONS" ${ARGN})
+  file(GLOB sources CONFIGURE_DEPENDS ${LAYER_GLOB})
+  if(sources)
+    add_library(${name} OBJECT ${sources})
+    target_compile_options(${name} PRIVATE ${LAYER_OPTIONS})
+    target_sources(sardonyx_engine INTERFACE $<TARGET_OBJECTS:${name}>)
+  endif()
+endfunction()
+
+sardonyx_layer(sardonyx_core GLOB cpp/core/*.cpp)
+sardonyx_layer(sardonyx_runtime GLOB cpp/runtime/*.cpp)
+# These run once per plan, so they are built for a quick install.
+sardonyx_layer(sardonyx_ir GLOB cpp/ir/*.cpp OPTIONS -O1)
+sardonyx_layer(sardonyx_ops GLOB cpp/ops/*.cpp cpp/ops/*/*.cpp OPTIONS -O1)
+sardonyx_layer(sardonyx_passes GLOB cpp/passes/*.cpp OPTIONS -O1)
+file(GLOB target_lists CONFIGURE_DEPENDS cpp/targets/*/CMakeLists.txt)
+foreach(list_file ${target_lists})
+  get_filename_component(folder ${list_file} DIRECTORY)
+  add_subdirectory(${folder})
+endforeach()
+
+if(SARDONYX_PYTHON)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+  execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir
+                  OUTPUT_VARIABLE pybind11_hint OUTPUT_STRIP_TRAILING_WHITESPACE)
+  find_package(pybind11 CONFIG REQUIRED HINTS ${pybind11_hint})
+  file(GLOB bindings CONFIGURE_DEPENDS cpp/bindings/*.cpp)
+  pybind11_add_module(_core NO_EXTRAS ${bindings})
+  target_compile_options(_core PRIVATE -O1)
+  target_link_libraries(_core PRIVATE sardonyx_engine Python::NumPy)
+  install(TARGETS _core DESTINATION sardonyx)
+  if(NOT SKBUILD)
+    # A development build is used in place, with python/ on the module path.
+    set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/sardonyx)
+  endif()
+endif()
+
+if(SARDONYX_TESTS)
+  add_subdirectory(tests/native)
+endif()

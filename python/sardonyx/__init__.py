@@ -1,0 +1,1 @@
+"""Sardonyx: an ONNX engine for every operator, opset and dtype."""
