@@ -1,4 +1,10 @@
+import os
+
 import pytest
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+pytest_plugins = ["sardonyx.testing.plugin", "pytester"]
 
 
 def pytest_addoption(parser):

@@ -1,0 +1,15 @@
+"""Test ONNX engines and models over targets, opsets and dtypes. Importing this needs no pytest."""
+
+from ._compare import assert_close
+from ._parametrize import main, parameter, parametrize_class
+from ._targets import Target, enabled_targets, get_target
+
+__all__ = [
+    "Target",
+    "assert_close",
+    "enabled_targets",
+    "get_target",
+    "main",
+    "parameter",
+    "parametrize_class",
+]

@@ -1,0 +1,175 @@
+"""Other ONNX engines behind the `run(feeds) -> dict` of our own models."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import os
+import sys
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import onnx
+
+from ._graphs import fed_inputs, read_model
+
+Values = Mapping[str, Any]
+
+# `onnx.helper.make_model` stamps the newest IR version, which peers refuse for months after a release.
+_WIDELY_READ_IR_VERSION = 10
+
+# ONNX Runtime's `run` takes and gives none of these; they cross as raw bytes.
+_NARROW_TYPES = ("(bfloat16", "(float8", "(float6", "(float4", "int4)", "int2)")
+
+
+def _path_or_bytes(source: Any) -> str | bytes:
+    """A file stays a file, so that the peer finds its external data and is not held to protobuf's 2 GB."""
+    if isinstance(source, str | os.PathLike) and os.path.isfile(source):
+        return os.fspath(source)
+    model = read_model(source)
+    needed = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
+    stamp = onnx.ModelProto(ir_version=min(model.ir_version, max(needed, _WIDELY_READ_IR_VERSION)))
+    # Of two values for one protobuf field the last counts.
+    return bytes(model.SerializeToString() + stamp.SerializeToString())
+
+
+def _as_arrays(feeds: Values) -> dict[str, Any]:
+    return {name: np.asarray(v) if isinstance(v, np.generic) else v for name, v in feeds.items()}
+
+
+class Reference:
+    """onnx's own evaluator."""
+
+    def __init__(self, source: Any) -> None:
+        from onnx.reference import ReferenceEvaluator
+
+        self._evaluator = ReferenceEvaluator(read_model(source))
+
+    def run(self, feeds: Values) -> dict[str, Any]:
+        with np.errstate(all="ignore"):
+            values = self._evaluator.run(None, _as_arrays(feeds))
+        return _as_arrays(dict(zip(self._evaluator.output_names, values, strict=True)))
+
+
+class OnnxRuntime:
+    """ONNX Runtime on one execution provider, without TF32."""
+
+    def __init__(self, source: Any, threads: int | None, cuda: bool) -> None:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        import onnxruntime
+
+        provider = "CUDAExecutionProvider" if cuda else "CPUExecutionProvider"
+        if provider not in onnxruntime.get_available_providers():
+            raise RuntimeError(f"this build of onnxruntime has no {provider}")
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # Errors arrive as exceptions.
+        options.intra_op_num_threads = threads or 0
+        self._session = onnxruntime.InferenceSession(
+            _path_or_bytes(source), options, providers=[(provider, {"use_tf32": "0"} if cuda else {})]
+        )
+        self._session.disable_fallback()
+        if (chosen := self._session.get_providers()[0]) != provider:
+            raise RuntimeError(f"onnxruntime fell back from {provider} to {chosen}")
+        outputs = self._session.get_outputs()
+        self._names = [output.name for output in outputs]
+        self._narrow = any(
+            narrow in value.type for value in self._session.get_inputs() + outputs for narrow in _NARROW_TYPES
+        )
+
+    def run(self, feeds: Values) -> dict[str, Any]:
+        if self._narrow:
+            wrapped = {name: self._wrap(np.asarray(value)) for name, value in feeds.items()}
+            values = [self._unwrap(value) for value in self._session.run_with_ort_values(None, wrapped)]
+        else:
+            values = self._session.run(None, _as_arrays(feeds))
+        return dict(zip(self._names, values, strict=True))
+
+    @staticmethod
+    def _wrap(array: Any) -> Any:
+        from onnxruntime import OrtValue
+
+        tensor = onnx.numpy_helper.from_array(array)
+        value = OrtValue.ortvalue_from_shape_and_type(list(array.shape), tensor.data_type)
+        ctypes.memmove(
+            value.data_ptr(), tensor.raw_data, min(len(tensor.raw_data), value.tensor_size_in_bytes())
+        )
+        return value
+
+    @staticmethod
+    def _unwrap(value: Any) -> Any:
+        if not any(narrow in value.data_type() for narrow in _NARROW_TYPES):
+            return value.numpy()
+        data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+        return onnx.numpy_helper.to_array(
+            onnx.TensorProto(data_type=value.element_type(), dims=value.shape(), raw_data=data)
+        )
+
+
+def _import_openvino() -> ModuleType:
+    """Import OpenVINO without its model converter, which sends a usage report when it is imported."""
+    converter = "openvino.tools.ovc"
+    if "openvino" in sys.modules:
+        return sys.modules["openvino"]
+    sys.modules[converter] = None  # type: ignore[assignment]
+    try:
+        return importlib.import_module("openvino")
+    finally:
+        del sys.modules[converter]
+
+
+class OpenVino:
+    """OpenVINO on the CPU, held to float32: left alone it computes in bfloat16 where the CPU has that."""
+
+    def __init__(self, source: Any, threads: int | None) -> None:
+        core = _import_openvino().Core()
+        config: dict[str, Any] = {
+            "INFERENCE_PRECISION_HINT": "f32",
+            "EXECUTION_MODE_HINT": "ACCURACY",
+            "PERFORMANCE_HINT": "LATENCY",
+        }
+        if threads:
+            config["INFERENCE_NUM_THREADS"] = threads
+        compiled = core.compile_model(core.read_model(_path_or_bytes(source)), "CPU", config)
+        self._request = compiled.create_infer_request()
+        self._inputs = {name for port in compiled.inputs for name in port.names}
+        # OpenVINO keeps the outputs' order, but merges their names with those of values it removed.
+        graph = read_model(source, weights=False).graph
+        self._unused = {value.name for value in fed_inputs(graph)} - self._inputs
+        self._names = [output.name for output in graph.output]
+
+    def run(self, feeds: Values) -> dict[str, Any]:
+        used = {name: value for name, value in _as_arrays(feeds).items() if name not in self._unused}
+        values = self._request.infer(used, share_inputs=True).to_tuple()
+        return dict(zip(self._names, values, strict=True))
+
+
+class Backend:
+    """Any module with the `onnx.backend` interface."""
+
+    def __init__(self, source: Any, module: str, device: str) -> None:
+        model = read_model(source)
+        self._prepared = self.find(module, device).prepare(model, device)
+        self._inputs = [value.name for value in fed_inputs(model.graph)]
+        self._names = [output.name for output in model.graph.output]
+
+    @staticmethod
+    def find(module: str, device: str) -> Any:
+        backend = importlib.import_module(module)
+        if not hasattr(backend, "prepare"):
+            raise RuntimeError(f"module {module!r} has no prepare(model, device)")
+        if hasattr(backend, "supports_device") and not backend.supports_device(device):
+            raise RuntimeError(f"module {module!r} does not support the device {device}")
+        return backend
+
+    def run(self, feeds: Values) -> dict[str, Any]:
+        if set(feeds) != set(self._inputs):
+            raise ValueError(f"expected the inputs {self._inputs}, got {list(feeds)}")
+        feeds = _as_arrays(feeds)
+        values = self._prepared.run([feeds[name] for name in self._inputs])
+        if isinstance(values, Mapping):
+            return dict(values)
+        if len(values) != len(self._names):
+            raise AssertionError(f"expected {len(self._names)} outputs, got {len(values)}")
+        return _as_arrays(dict(zip(self._names, values, strict=True)))
