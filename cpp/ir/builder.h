@@ -1,0 +1,48 @@
+// The state behind the functions of ir/build.h: which graph this thread is adding to, and for whom.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "ir/graph.h"
+
+namespace sardonyx::ir {
+
+// While one lives, it is its thread's current builder.
+class Builder {
+ public:
+  struct Options {
+    // Whether results keep the memory order of their operands, so that channels-last data stays so.
+    bool follow_layout = true;
+    // Whether the target has a kernel for a primitive that it may decline. Unset: it has none.
+    std::function<bool(const Primitive&, const Values& inputs)> accepts;
+  };
+
+  Builder(Graph& graph, Options options);
+  Builder(const Builder&) = delete;
+  Builder& operator=(const Builder&) = delete;
+  ~Builder();
+
+  static Builder& current();
+  Graph& graph() const { return graph_; }
+  bool follows_layout() const { return options_.follow_layout; }
+  bool accepts(const Primitive& primitive, const Values& inputs) const;
+
+  std::vector<std::string> origins;  // given to each new node
+
+  // A fresh storage for a node to write.
+  Value result(DType dtype, Dims shape);
+  // Appends a node, and returns its first output.
+  Value emit(Node node);
+  // Appends a node with one dense output.
+  Value emit(std::shared_ptr<const Primitive> primitive, Values inputs, DType dtype, Dims shape,
+             Dims sizes = {});
+
+ private:
+  Graph& graph_;
+  Options options_;
+  Builder* outer_;
+};
+
+}  // namespace sardonyx::ir

@@ -1,0 +1,30 @@
+// A scalar expression: the body of a Map, or the epilogue of another primitive.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "core/number.h"
+
+namespace sardonyx::ir {
+
+struct Instruction {
+  ScalarOp op;
+  DType dtype;  // of the result, which is rounded to it
+  // Earlier instructions, arity(op) of them. For Load, the first is an index into Node::operands.
+  std::array<int, 3> arguments{};
+  Number constant;  // for Constant
+  CastMode mode;    // for Cast
+};
+
+// The last instruction is the result. Accumulator stands for the element that the primitive computed.
+using Program = std::vector<Instruction>;
+
+// Fusion stops at these, so that kernels can keep their registers and cursors in fixed arrays.
+constexpr int kMaxInstructions = 96;
+constexpr int kMaxOperands = 12;
+
+std::string to_text(const Program& program);  // exact: equal texts mean equal programs
+
+}  // namespace sardonyx::ir

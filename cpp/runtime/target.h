@@ -1,0 +1,103 @@
+// What the engine asks of a back end. A target knows primitives, and neither operators nor opsets.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/tensor.h"
+#include "ir/graph.h"
+
+namespace sardonyx::runtime {
+
+// An ir::Value with this run's sizes and address. It lies inside its storage; nothing is promised about
+// the bytes around it, or about alignment beyond the element's own.
+struct Argument {
+  DType dtype = DType::Undefined;  // Undefined for an absent input
+  Shape shape;
+  Shape strides;              // in elements
+  std::byte* data = nullptr;  // the element whose indices are all zero, in the target's memory
+  // Only for a program's operand: there is no memory, and each element is `first` plus its offset.
+  bool is_index = false;
+  int64_t first = 0;
+};
+
+// The fields of an ir::Node, as they are in one run. Outputs overlap no input and no operand.
+struct Launch {
+  std::vector<Argument> inputs;
+  std::vector<Argument> outputs;
+  std::vector<Argument> operands;
+  Shape sizes;
+};
+
+// An ordered queue of work, and the scratch memory that goes with it. Each concurrent run has its own.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+  // Between tensors of one dtype and shape, with any strides, each on the host or on this target. Host
+  // memory has been read or written when it returns.
+  virtual void copy(const Tensor& from, const Tensor& to) = 0;
+  // Waits for the queued work, and raises any error that it met.
+  virtual void synchronize() {}
+  // Bracket a run, on its thread: the place to set a context or the floating-point mode.
+  virtual void enter() {}
+  virtual void leave() noexcept {}
+};
+
+class Kernel {
+ public:
+  virtual ~Kernel() = default;
+  // May be called from many threads at once, with other sizes each time, but not when every output is
+  // empty. The executor adds the node's name to errors.
+  virtual void run(const Launch& launch, Stream& stream) const = 0;
+  // Whether it keeps its own form of a constant input, whose Argument then has no data.
+  virtual bool holds_input(size_t /*index*/) const { return false; }
+  // How it will run this launch, in a few words, for explain().
+  virtual std::string describe(const Launch& /*launch*/) const { return {}; }
+};
+
+class Target {
+ public:
+  virtual ~Target() = default;
+  virtual Device device() const = 0;
+  virtual int threads() const { return 1; }
+
+  // Whether it has a kernel for one of the primitives of ir/fused/ on these inputs.
+  virtual bool accepts(const ir::Primitive& primitive, const ir::Values& inputs) const = 0;
+  // The last pass: a target may merge nodes into primitives of its own. A Builder is current.
+  virtual void rewrite(ir::Graph& /*graph*/) const {}
+  // One kernel per node. The nodes outlive the kernels. Sizes that are not static come with each launch:
+  // a kernel may look at Dim::hint() to choose what is fastest, but must be right for all.
+  virtual std::vector<std::unique_ptr<Kernel>> compile(std::span<const ir::Node* const> nodes) = 0;
+
+  // The buffer may outlive the target, and may be dropped while queued work still uses it.
+  virtual std::shared_ptr<Buffer> allocate(size_t bytes) = 0;
+  virtual std::unique_ptr<Stream> create_stream() = 0;
+  // Gives cached memory back.
+  virtual void trim() {}
+};
+
+struct TargetInfo {
+  std::string name;
+  bool available = false;
+  std::string detail;  // what it is, or why it cannot be had
+};
+
+struct TargetOptions {
+  int index = 0;    // the n of "cuda:n"
+  int threads = 0;  // 0: as many as the process may use
+};
+
+// One at namespace scope makes a target known.
+struct TargetRegistration {
+  TargetRegistration(std::string name, std::function<TargetInfo()> probe,
+                     std::function<std::shared_ptr<Target>(const TargetOptions&)> create);
+};
+
+std::vector<TargetInfo> list_targets();
+// "cpu", "cuda:1"; in any letter case. TargetError if it is unknown or unavailable.
+std::shared_ptr<Target> create_target(std::string_view name, int threads = 0);
+
+}  // namespace sardonyx::runtime
