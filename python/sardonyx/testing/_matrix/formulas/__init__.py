@@ -1,0 +1,1 @@
+"""Operators written from the spec in NumPy, for clarity and not for speed."""
