@@ -1,0 +1,32 @@
+// Shape checks whose messages name the operand, and small helpers that the network operators share.
+#pragma once
+
+#include "ops/node.h"
+
+namespace sardonyx::ops {
+
+// Each returns the value that it checked. An absent one passes.
+Value with_rank(Value value, std::string_view name, int rank);
+Value with_rank_at_least(Value value, std::string_view name, int rank);
+Value with_shape(Value value, std::string_view name, const Dims& shape);
+// It must broadcast to `shape` without enlarging it.
+Value broadcastable(Value value, std::string_view name, const Dims& shape);
+// A tensor with one element, of any rank, as a scalar.
+Value single_element(Value value, std::string_view name);
+
+// The most that a size, stride, pad or count among the attributes may be: the product of two fits an int64.
+constexpr int64_t kMaxAttribute = (int64_t{1} << 31) - 1;
+int64_t positive_integer(const Node& node, std::string_view name, std::optional<int64_t> fallback = {});
+// A list of `count` numbers from `least` up, which are all `least` if it is missing.
+Shape integer_list(const Node& node, std::string_view name, int count, int64_t least);
+
+Axes axis_range(int64_t first, int64_t end);
+Dims spatial_shape(Value x);  // of x[N, C, spatial...]
+Dims joined(Dims front, const Dims& back);
+Value positions_along(Dim count, int64_t axis, int rank);  // 0 to count - 1, as [1, ..., count, ..., 1]
+// y[N, C, ...], which is in its compute_type, plus the optional bias[C].
+Value add_channel_bias(Value y, Value bias);
+
+inline Value square(Value x) { return x * x; }
+
+}  // namespace sardonyx::ops
