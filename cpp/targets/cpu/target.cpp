@@ -1,0 +1,119 @@
+// The CPU target: finds each node's kernel among those that registered themselves.
+#include <map>
+#include <typeindex>
+
+#include "core/error.h"
+#include "targets/cpu/kernel.h"
+
+namespace sardonyx::cpu {
+namespace {
+
+struct Entry {
+  KernelFactory factory;
+  Accepts accepts;
+};
+
+auto& kernels() {
+  static std::map<std::type_index, Entry> entries;
+  return entries;
+}
+
+auto& rewrites() {
+  static std::multimap<int, void (*)(ir::Graph&, const Machine&)> entries;
+  return entries;
+}
+
+const Entry* find_entry(const ir::Primitive& primitive) {
+  const auto found = kernels().find(typeid(primitive));
+  return found == kernels().end() ? nullptr : &found->second;
+}
+
+class CpuTarget final : public runtime::Target {
+ public:
+  explicit CpuTarget(int threads) : machine_{chosen_isa(), ThreadPool::shared(threads)} {}
+
+  Device device() const override { return {}; }
+  int threads() const override { return machine_.pool->threads(); }
+
+  bool accepts(const ir::Primitive& primitive, const ir::Values& inputs) const override {
+    const Entry* entry = find_entry(primitive);
+    return entry && (!entry->accepts || entry->accepts(primitive, inputs));
+  }
+
+  void rewrite(ir::Graph& graph) const override {
+    for (const auto& step : rewrites()) step.second(graph, machine_);
+  }
+
+  std::vector<std::unique_ptr<runtime::Kernel>> compile(std::span<const ir::Node* const> nodes) override {
+    std::vector<std::unique_ptr<runtime::Kernel>> compiled;
+    for (const ir::Node* node : nodes) {
+      try {
+        const Entry* entry = find_entry(*node->primitive);
+        if (!entry)
+          fail(ErrorKind::Unsupported, "the cpu target has no ", node->primitive->name(), " kernel");
+        compiled.push_back(entry->factory(*node, machine_));
+      } catch (Error& error) {
+        if (!node->origins.empty()) error.locate(node->origins.front());
+        throw;
+      }
+    }
+    return compiled;
+  }
+
+  std::shared_ptr<Buffer> allocate(size_t bytes) override { return allocate_host(bytes); }
+  std::unique_ptr<runtime::Stream> create_stream() override { return std::make_unique<Stream>(machine_); }
+
+ private:
+  Machine machine_;
+};
+
+runtime::TargetInfo probe() {
+  try {
+    const int threads = available_threads();
+    return {"cpu", true, cat(name_of(chosen_isa()), ", ", threads, threads == 1 ? " thread" : " threads")};
+  } catch (const Error& error) {
+    return {"cpu", false, error.what()};
+  }
+}
+
+std::shared_ptr<runtime::Target> create(const runtime::TargetOptions& options) {
+  if (options.index != 0) fail(ErrorKind::Target, "there is one cpu target, got 'cpu:", options.index, "'");
+  return std::make_shared<CpuTarget>(options.threads);
+}
+
+const runtime::TargetRegistration registration("cpu", probe, create);
+
+std::byte* reserve(std::shared_ptr<Buffer>& buffer, size_t bytes) {
+  if (!buffer || buffer->bytes < bytes) {
+    buffer.reset();
+    buffer = allocate_host(bytes);
+  }
+  return buffer->data;
+}
+
+}  // namespace
+
+Machine host_machine() {
+  // Never released, so that each call does not start and stop threads.
+  static const auto* const pool = new std::shared_ptr<ThreadPool>(ThreadPool::shared(0));
+  return {chosen_isa(), *pool};
+}
+
+Scratch Stream::thread_scratch(size_t bytes_each) {
+  // Neighbouring lines are fetched in pairs.
+  const size_t pitch = (bytes_each / (2 * kAlignment) + 1) * 2 * kAlignment;
+  return {reserve(thread_scratch_, pitch * pool().threads()), pitch};
+}
+
+std::byte* Stream::shared_scratch(size_t bytes) { return reserve(shared_scratch_, bytes); }
+
+KernelRegistration::KernelRegistration(const std::type_info& primitive, KernelFactory factory,
+                                       Accepts accepts) {
+  kernels().emplace(primitive, Entry{factory, accepts});
+}
+
+RewriteRegistration::RewriteRegistration(int order, void (*rewrite)(ir::Graph&, const Machine&)) {
+  rewrites().emplace(order, rewrite);
+}
+
+}  // namespace sardonyx::cpu
