@@ -220,14 +220,20 @@ static inline Lanes encode(Lanes bits, [[maybe_unused]] CastMode mode) {
     return bits & ((1 << F::kBits) - 1);
   } else if constexpr (F::kEncoding == Encoding::Brain) {
     // A NaN is made quiet and is not rounded, which could carry it out of the NaNs.
-    const Lanes increment = ((bits >> 16) & 1) + 0x7fff;
     const auto is_nan = (bits & kFloatMagnitude) > kFloatInfinity;
-    return ((is_nan ? bits | kFloatNan : bits + increment) >> 16) & 0xffff;
+    const Lanes increment = is_nan ? Lanes{} : ((bits >> 16) & 1) + 0x7fff;
+    return (((bits + increment) | (is_nan ? Lanes{} + kFloatNan : Lanes{})) >> 16) & 0xffff;
   } else if constexpr (F::kEncoding == Encoding::Exponent) {
     return encode_exponent(bits, mode);
   } else {
     return encode_small_float<F, Reals>(bits, mode);
   }
+}
+
+// Integers that a sub-byte type cannot hold become 0.
+template <DType D, class Lanes>
+static inline Lanes zero_outside(Lanes value) {
+  return decode<D, float>(value) == value ? value : Lanes{};
 }
 
 // Truncates to a float32, and sets the last bit if anything was lost. Rounding that to a narrower format
@@ -292,7 +298,8 @@ static inline typename Format<D>::Stored narrow_element(typename Format<D>::Comp
   }
 }
 
-// Rounds once. A float that is out of an integer's range is clamped to the compute type, and then wraps.
+// Rounds once. ONNX leaves a float that is out of an integer's range undefined. Here it is clamped to the
+// compute type and then wraps, but gives 0 in a sub-byte type, which ONNX's own tests expect.
 template <DType From, DType To>
 static inline typename Format<To>::Stored convert_element(typename Format<From>::Stored element,
                                                           [[maybe_unused]] CastMode mode = {}) {
@@ -301,6 +308,8 @@ static inline typename Format<To>::Stored convert_element(typename Format<From>:
     return value != 0 ? 1 : 0;
   } else if constexpr (Format<To>::kIsNarrowFloat) {
     return narrow_element<To>(formats::round_to_odd(value), mode);
+  } else if constexpr (Format<From>::kIsFloat && Format<To>::kEncoding == formats::Encoding::SubByte) {
+    return narrow_element<To>(formats::zero_outside<To>(formats::convert_computed<int>(value)));
   } else {
     return narrow_element<To>(formats::convert_computed<typename Format<To>::Compute>(value));
   }

@@ -1,0 +1,54 @@
+// Copies of tensors, within the host and between it and devices.
+#include <map>
+
+#include "bindings/exchange.h"
+#include "core/error.h"
+#include "runtime/target.h"
+
+namespace sardonyx::bindings {
+namespace {
+
+// Guarded by the GIL, and never destroyed: a driver may be gone before static destructors run.
+runtime::Target& shared_target(const std::string& name) {
+  static auto* const targets = new std::map<std::string, std::shared_ptr<runtime::Target>>;
+  auto found = targets->find(name);
+  if (found == targets->end()) found = targets->emplace(name, runtime::create_target(name)).first;
+  return *found->second;
+}
+
+class ActiveStream {
+ public:
+  explicit ActiveStream(runtime::Target& target) : stream_(target.create_stream()) { stream_->enter(); }
+  ~ActiveStream() { stream_->leave(); }
+  runtime::Stream* operator->() const { return stream_.get(); }
+
+ private:
+  std::unique_ptr<runtime::Stream> stream_;
+};
+
+}  // namespace
+
+Device device_of(const std::string& target) { return shared_target(target).device(); }
+
+Tensor dense_copy(const Tensor& tensor, Device device) {
+  const Device source = tensor.device();
+  if (source != device && !source.is_host() && !device.is_host()) {
+    return dense_copy(dense_copy(tensor, Device{}), device);
+  }
+  runtime::Target& target = shared_target(to_text(device.is_host() ? source : device));
+  const py::gil_scoped_release unlocked;
+  const ActiveStream stream(target);
+  Tensor copy =
+      Tensor::over(device.is_host() ? allocate_host(tensor.bytes()) : target.allocate(tensor.bytes()),
+                   tensor.dtype, tensor.shape);
+  copy.buffer->strings = tensor.buffer->strings;
+  if (tensor.size() > 0) stream->copy(tensor, copy);
+  stream->synchronize();
+  return copy;
+}
+
+Tensor dense_on_host(const Tensor& tensor) {
+  return tensor.device().is_host() && tensor.is_dense() ? tensor : dense_copy(tensor, Device{});
+}
+
+}  // namespace sardonyx::bindings

@@ -1,0 +1,103 @@
+"""Reduces the data that users hand in to a NumPy array or a DLPack capsule, which the core can view."""
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sardonyx._dtypes import DType
+from sardonyx._errors import InputError
+
+# These have no dtype of their own to insist on.
+VALUE_TYPES = (int, float, complex, str, list, tuple, range, np.generic)
+_DLPACK_VERSION = (1, 1)
+
+
+def unwrap(data: Any, hint: DType | None) -> tuple[object, bool]:
+    """An array or a capsule, and whether it holds bare values that should take the hinted dtype."""
+    if isinstance(data, VALUE_TYPES) or (isinstance(data, bytes) and hint is DType.string):
+        return _array_of_values(data, hint), True
+    if type(data).__name__ == "PyCapsule":
+        return data, False
+    if hasattr(data, "__dlpack__"):
+        return _capsule_of(data), False
+    if hasattr(data, "__array__") or hasattr(data, "__array_interface__"):
+        return np.asarray(data), False
+    if isinstance(data, bytes | bytearray) and hint not in (None, DType.uint8):
+        raise InputError(f"bytes could be uint8 values or the memory of {hint} values. Use np.frombuffer.")
+    try:
+        return np.asarray(memoryview(data)), False
+    except TypeError:
+        raise InputError(
+            f"expected an array, a tensor, a scalar or a nested list, got {type(data).__name__}"
+        ) from None
+
+
+def plain_torch_tensor(tensor: Any) -> Any:
+    """The same values as strided memory, without the flags that only PyTorch understands."""
+    if tensor.is_nested or str(tensor.layout) != "torch.strided":
+        raise InputError(
+            f"expected a dense tensor, got {'a nested one' if tensor.is_nested else tensor.layout}"
+        )
+    if tensor.untyped_storage().device.type == "meta":
+        raise InputError("the tensor has no data: it is a fake tensor, or on PyTorch's meta device")
+    return tensor.detach().resolve_conj().resolve_neg()
+
+
+def _capsule_of(producer: Any) -> object:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(producer, torch.Tensor):
+        producer = plain_torch_tensor(producer)
+    try:
+        try:
+            return producer.__dlpack__(max_version=_DLPACK_VERSION)
+        except TypeError:  # a producer from before DLPack 1.0
+            return producer.__dlpack__()
+    except (BufferError, RuntimeError) as error:
+        raise InputError(f"the {type(producer).__name__} cannot be shared through DLPack: {error}") from error
+
+
+def _array_of_values(values: Any, hint: DType | None) -> NDArray[Any]:
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"expected a nested list that is not ragged: {error}") from None
+    kind = array.dtype.kind
+    if kind in "SU":
+        # NumPy would turn numbers among the strings into text, and drop trailing zero bytes.
+        return np.asarray(values, dtype=object)
+    if hint is None or hint is DType.string:
+        return _refuse_huge(array) if kind == "O" else array
+    if hint in (DType.int64, DType.uint64) and kind in "fO":
+        return _exact_integers(np.asarray(values, dtype=object), hint)
+    if kind == "O" and all(isinstance(item, int | float) for item in array.flat):
+        try:
+            array = array.astype(np.float64)
+        except OverflowError:
+            raise InputError(f"an integer is too large for {hint}") from None
+    if hint in (DType.complex64, DType.complex128) and array.dtype.kind != "O":
+        with np.errstate(over="ignore"):
+            converted = array.astype(hint.numpy)
+        if (np.isfinite(converted) != np.isfinite(array)).any():
+            raise InputError(f"a value does not fit {hint}")
+        return converted
+    return array
+
+
+def _refuse_huge(objects: NDArray[Any]) -> NDArray[Any]:
+    if any(isinstance(item, int) and not -(2**63) <= item < 2**64 for item in objects.flat):
+        raise InputError("an integer does not fit 64 bits")
+    return objects
+
+
+def _exact_integers(objects: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    """NumPy makes float64 of a list that mixes large integers with others, which would round them."""
+    try:
+        integers = np.array([int(item) for item in objects.flat], dtype.numpy).reshape(objects.shape)
+    except (OverflowError, TypeError, ValueError) as error:
+        raise InputError(f"a value does not fit {dtype}: {error}") from None
+    fractional = objects[integers.astype(object) != objects]
+    if fractional.size:
+        raise InputError(f"the value {fractional[0]} does not fit {dtype}")
+    return integers
