@@ -3,8 +3,11 @@
 from ._compare import assert_close
 from ._parametrize import main, parameter, parametrize_class
 from ._targets import Target, enabled_targets, get_target
+from ._verify import Divergence, Report, verify
 
 __all__ = [
+    "Divergence",
+    "Report",
     "Target",
     "assert_close",
     "enabled_targets",
@@ -12,4 +15,5 @@ __all__ = [
     "main",
     "parameter",
     "parametrize_class",
+    "verify",
 ]

@@ -12,7 +12,7 @@ from ._axes import glob_matches, select_dtypes, select_opsets
 from ._targets import get_target, target_matches
 
 FORMAT_VERSION = 1
-SUITES = ("onnx", "matrix", "pytest")
+SUITES = ("onnx", "matrix", "folder", "pytest")
 FAILURES = ("wrong", "refused", "crashed", "timeout")
 
 
@@ -40,6 +40,9 @@ class Expectation:
             and (self.opsets is None or opset in self.opsets)
             and (self.dtypes is None or not set(self.dtypes).isdisjoint(dtypes))
         )
+
+    def allows(self, outcome: str) -> bool:
+        return outcome != "passed" and self.outcome in (None, outcome)
 
     def __str__(self) -> str:
         return repr(self.pattern) + (f" on {', '.join(self.targets)}" if self.targets else "")

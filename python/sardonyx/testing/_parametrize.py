@@ -26,7 +26,7 @@ class Point(NamedTuple):
 
     @property
     def id(self) -> str:
-        return "-".join(filter(None, (self.target, self.opset and f"opset{self.opset}", self.dtype)))
+        return "-".join(filter(None, (self.target, f"opset{self.opset}" if self.opset else None, self.dtype)))
 
 
 def parameter(*values: Any, ids: Sequence[str] | None = None) -> Any:
@@ -48,11 +48,11 @@ def main() -> NoReturn:
     sys.exit(pytest.main(["-p", "sardonyx.testing.plugin", caller, *sys.argv[1:]]))
 
 
-def require(target: Target) -> None:
+def require(target: Target, *, if_chosen: bool = True) -> None:
     """Skip the running test if its target cannot run, or fail it if targets are required."""
     __tracebackhide__ = True
     selection = current_selection()
-    if selection.leaves_out(target):
+    if if_chosen and selection.leaves_out(target):
         raise unittest.SkipTest(f"{target} is not among the targets chosen for this run")
     if reason := target.unavailable:
         raise (RuntimeError if selection.required else unittest.SkipTest)(

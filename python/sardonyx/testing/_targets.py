@@ -7,10 +7,11 @@ import functools
 import importlib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 import onnx
 
 from . import _peers
@@ -54,7 +55,7 @@ class Target(str):
         return _probe(self)
 
     def load(self, model: Any, threads: int | None = None, **options: Any) -> Runnable:
-        """Load a path, bytes or `onnx.ModelProto`. `options` go to `sardonyx.load`; other engines take none."""
+        """Load a path, bytes or `onnx.ModelProto`. Only our own targets take `sardonyx.load`'s options."""
         if self.is_sardonyx:
             engine = importlib.import_module("sardonyx")
             loaded: Runnable = engine.load(model, target=self.name, threads=threads, **options)
@@ -120,15 +121,23 @@ def _probe(target: Target) -> str | None:
             return str(info.detail)
         if target in known or target == "cuda:0":
             return None
+    if backend := re.fullmatch(_BACKEND, target):  # One that is being written may not have Relu yet.
+        return _failure(lambda: _peers.Backend.find(backend["module"], target.device.upper()))
+    # Running for real is the only way to see a provider that is installed but falls back.
+    return smoke_test(target)
+
+
+def smoke_test(target: Target) -> str | None:
+    """The error, if any, from running a model of one Relu."""
+    text = '<ir_version: 8, opset_import: ["": 14]> probe (float[1] x) => (float[1] y) { y = Relu(x) }'
+    return _failure(
+        lambda: target.run(onnx.parser.parse_model(text), {"x": np.ones(1, "float32")}, threads=1)
+    )
+
+
+def _failure(action: Callable[[], object]) -> str | None:
     try:
-        if backend := re.fullmatch(_BACKEND, target):
-            _peers.Backend.find(backend["module"], target.device.upper())
-        else:
-            # Loading for real is the only way to see a provider that is installed but falls back.
-            text = (
-                '<ir_version: 8, opset_import: ["": 13]> probe (float[1] x) => (float[1] y) { y = Relu(x) }'
-            )
-            target.load(onnx.parser.parse_model(text), threads=1)
+        action()
     except Exception as error:
         return str(error).strip().partition("\n")[0] or type(error).__name__
     return None

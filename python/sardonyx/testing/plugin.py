@@ -66,7 +66,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(_Session(expectations), "sardonyx-session")
 
 
-@pytest.fixture
+# The scope lets any fixture ask for these. How long a value lives is set for each test, by `_widest_scope`.
+@pytest.fixture(scope="session")
 def target(request: pytest.FixtureRequest) -> Target:
     """Each test target in turn: `target.run(model, feeds)`, `target.load(model)`, `target.name`."""
     return get_target(_parameter(request))
@@ -79,13 +80,13 @@ def dev(request: pytest.FixtureRequest) -> str:
     return get_target(name).device
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def opset(request: pytest.FixtureRequest) -> int:
     """Each opset of the `opsets` mark in turn; without the mark, the newest."""
     return int(_parameter(request))
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def dtype(request: pytest.FixtureRequest) -> str:
     """The name of each dtype of the `dtypes` mark in turn; without the mark, "float32"."""
     return str(_parameter(request))
@@ -128,7 +129,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None]:
 
 
 def _is_ours(owner: Any, name: str) -> bool:
-    """Whether a test gets this name from the plugin, directly or through fixtures that extend the plugin's."""
+    """Whether a test gets this name from the plugin, directly or through fixtures that extend it."""
     info = owner.definition._fixtureinfo if isinstance(owner, pytest.Metafunc) else owner._fixtureinfo
     for fixture in reversed(info.name2fixturedefs.get(name, ())):
         if fixture.func.__module__ == __name__:
@@ -266,7 +267,8 @@ class _Session:
             if hasattr(getattr(item, "function", None), "sardonyx_point") and _rules_out(item, point):
                 raise unittest.SkipTest("excluded by a mark")
             if point.target:
-                require(point.target)
+                own_list = "target" in getattr(item, "fixturenames", ()) and not _is_ours(item, "target")
+                require(point.target, if_chosen=not own_list)
             for mark in item.iter_markers("requires_cuda"):
                 _require_cuda(point, *mark.args, **mark.kwargs)
         except unittest.SkipTest as skip:
@@ -292,9 +294,9 @@ class _Session:
             return
         outcome = "expected" if report.skipped and hasattr(report, "wasxfail") else report.outcome
         self.tally[name][outcome] += 1
-        if outcome == "skipped" and isinstance(report.longrepr, tuple):
-            if reason := report.longrepr[2].partition(" is not available: ")[2]:
-                self.skip_reasons[name] = reason
+        skip_message = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
+        if reason := skip_message.partition(" is not available: ")[2]:
+            self.skip_reasons[name] = reason
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self.tally:

@@ -1,0 +1,192 @@
+"""The suites: onnx's own cases, the operator x opset x dtype matrix, and folders in ONNX's test layout."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import math
+import os
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx
+
+from .._axes import DTYPE_GROUPS, DTYPE_NAMES
+from .._compare import TOLERANCES, assert_close
+from .._graphs import fed_inputs, read_model
+from .._layout import StoredCase
+
+_ARCHIVE_FORMAT = 1
+_MODELS = "(whole models)"
+_ONNX_DATA = Path(onnx.__file__).parent / "backend" / "test" / "data"
+
+
+@dataclass(frozen=True)
+class Case:
+    """What is known of a case before it is built. It is small, and crosses to the worker."""
+
+    name: str
+    op: str
+    opset: int
+    dtypes: tuple[str, ...]  # The first is the one that the case is about.
+    build: Callable[[], Any] = dataclasses.field(compare=False)  # Gives .model, .feeds and .check(outputs).
+
+
+class _CheckedCase(StoredCase):
+    def check(self, outputs: dict[str, Any]) -> None:
+        assert_close(dict.fromkeys(outputs), dict.fromkeys(self.expected), name="outputs")
+        for name, want in self.expected.items():
+            rtol, atol = self.rtol, self.atol
+            if getattr(want, "dtype", None) == "bfloat16":  # onnx's runner allows it two ULPs as well.
+                rtol = max(rtol, TOLERANCES["bfloat16"][0])
+            assert_close(outputs[name], want, rtol=rtol, atol=atol, name=repr(name))
+
+
+def _read_folder(folder: Any) -> _CheckedCase:
+    return _CheckedCase(**vars(StoredCase.read(folder)))
+
+
+def _op_label(domain: str, op_type: str) -> str:
+    return op_type if domain in ("", "ai.onnx") else f"{domain}.{op_type}"
+
+
+def matrix_cases() -> list[Case]:
+    from .. import _matrix
+
+    return [
+        Case(
+            cell.id,
+            _op_label(cell.domain, cell.op_type),
+            cell.version,
+            (cell.dtype,),
+            functools.partial(_matrix.build, cell),
+        )
+        for cell in _matrix.cells()
+    ]
+
+
+def folder_cases(root: Path) -> list[Case]:
+    """The case in this folder, or those in the folders below it."""
+    folders = sorted(file.parent for file in root.resolve().rglob("model.onnx"))
+    if not folders:
+        raise ValueError(f"{root} has no test case: expected model.onnx and test_data_set_0/ in or below it")
+    return [
+        Case(
+            folder.relative_to(root.resolve()).as_posix() if folder != root.resolve() else folder.name,
+            *_classify(read_model(folder / "model.onnx", weights=False)),
+            functools.partial(_read_folder, folder),
+        )
+        for folder in folders
+    ]
+
+
+def onnx_cases() -> list[Case]:
+    """All of `onnx.backend.test` that needs no download."""
+    archive = archive_path()
+    if not zipfile.is_zipfile(archive):
+        _write_archive(archive)
+    return [
+        Case(name, op, opset, tuple(dtypes), functools.partial(_read_archived, archive, name))
+        for name, op, opset, dtypes in json.loads(_open_archive(archive).read("index.json"))
+    ]
+
+
+def archive_path() -> Path:
+    """Where onnx's cases are kept: it generates them on import, which takes a quarter of a minute."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(os.environ.get("SARDONYX_CACHE_DIR") or caches / "sardonyx")
+    # The expected values are computed with NumPy and ml_dtypes, and some depend on their versions.
+    versions = "-".join(f"{module.__name__}-{module.__version__}" for module in (onnx, np, ml_dtypes))
+    return folder / f"cases-{_ARCHIVE_FORMAT}-{versions}.zip"
+
+
+@functools.cache
+def _open_archive(path: Path) -> zipfile.ZipFile:
+    return zipfile.ZipFile(path)
+
+
+def _read_archived(archive: Path, name: str) -> _CheckedCase:
+    return _read_folder(zipfile.Path(_open_archive(archive)) / name)
+
+
+def _write_archive(path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(dir=path.parent)
+    except OSError as error:
+        raise OSError(
+            f"cannot keep onnx's cases in {path.parent} ({error}); set SARDONYX_CACHE_DIR"
+        ) from None
+    with scratch:
+        draft, index = Path(scratch.name) / path.name, {}
+        with zipfile.ZipFile(draft, "w") as archive:
+            for name, case in _generate():
+                index[name] = _classify(case.model)
+                for file, content in case.files():
+                    archive.writestr(f"{name}/{file}", content)
+            # A case that expands an operator into its function body is about that operator.
+            rows = [
+                [name, index.get(name.partition("_expanded")[0], row)[0], *row[1:]]
+                for name, row in sorted(index.items())
+            ]
+            archive.writestr("index.json", json.dumps(rows))
+        draft.replace(path)  # Other runs see the whole archive or none.
+
+
+def _generate() -> Iterator[tuple[str, StoredCase]]:
+    from onnx.backend.test.loader import load_model_tests
+
+    kinds = {"node"} | {folder.name for folder in _ONNX_DATA.iterdir() if folder.is_dir()} - {"light"}
+    with warnings.catch_warnings(action="ignore"):
+        tests = [test for kind in sorted(kinds) for test in load_model_tests(kind=kind)]
+    for test in tests:
+        if test.model is not None and test.data_sets:
+            model, (inputs, outputs) = test.model, test.data_sets[0]
+        elif test.model_dir:
+            yield test.name, StoredCase.read(Path(test.model_dir))
+            continue
+        elif (file := _ONNX_DATA / "light" / f"light_{test.model_name}.onnx").is_file():
+            # These make their weights on the fly, and their stored output is that for a ramp.
+            model = onnx.load(file)
+            shapes = [
+                [d.dim_value or 1 for d in v.type.tensor_type.shape.dim] for v in fed_inputs(model.graph)
+            ]
+            inputs = [(np.arange(math.prod(s)).reshape(s) / math.prod(s)).astype(np.float32) for s in shapes]
+            outputs = [
+                onnx.numpy_helper.to_array(onnx.load_tensor(file.with_name(f"{file.stem}_output_0.pb")))
+            ]
+        else:
+            continue
+        feeds = dict(zip((value.name for value in fed_inputs(model.graph)), inputs, strict=True))
+        expected = dict(zip((value.name for value in model.graph.output), outputs, strict=True))
+        yield test.name, StoredCase(model, feeds, expected, test.rtol, test.atol)
+
+
+def _classify(model: onnx.ModelProto) -> tuple[str, int, tuple[str, ...]]:
+    """The operator, opset and dtypes under which a model is reported."""
+    ops = {(node.domain, node.op_type) for node in model.graph.node}
+    ops = ops - {("", "Constant")} or ops
+    domain, op_type = ops.pop() if len(ops) == 1 else ("", _MODELS)
+    versions = {entry.domain: entry.version for entry in model.opset_import}
+    codes = [_element_type(value.type) for value in (*model.graph.input, *model.graph.output)]
+    dtypes = list(dict.fromkeys(DTYPE_NAMES[code] for code in codes if code in DTYPE_NAMES)) or ["float32"]
+    # A cast from float32 to float8 is a case about float8.
+    dtypes.sort(key=lambda name: name in (*DTYPE_GROUPS["floats"], *DTYPE_GROUPS["ints"], "bool", "string"))
+    return _op_label(domain, op_type), versions.get(domain, max(versions.values(), default=1)), tuple(dtypes)
+
+
+def _element_type(type_: onnx.TypeProto) -> int:
+    match type_.WhichOneof("value"):
+        case "sequence_type" | "optional_type" as container:
+            return _element_type(getattr(type_, container).elem_type)
+        case "map_type":
+            return _element_type(type_.map_type.value_type)
+    return int(type_.tensor_type.elem_type)

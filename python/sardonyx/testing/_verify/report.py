@@ -1,0 +1,122 @@
+"""What `verify` found."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..._errors import InputError
+from .._layout import StoredCase
+from .._pages import fragment, page
+from . import views
+
+REPORT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """A place where two runs part.
+
+    `kind` is "wrong" (on the same inputs), "fused" (`nodes` are wrong together, though each is right
+    alone), "overflow", "nan", or "accumulated" (no node is wrong, but their errors pass the limit here).
+    A node without a name is called "#3" by its place in the file. `max_rel` is relative to `|expected|`
+    plus the root mean square of its tensor.
+    """
+
+    node: str
+    op_type: str
+    value: str
+    max_abs: float
+    max_rel: float
+    kind: str
+    detail: str
+    nodes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{views.headline(self)}: {self.detail}"
+
+
+class Row(NamedTuple):
+    """One value's error since the model's inputs, and its node's own error where that was measured."""
+
+    node: str
+    op_type: str
+    value: str
+    max_abs: float
+    max_rel: float
+    limit: float
+    own_error: float | None
+    status: str
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The result of `verify`. Print it, show it in a notebook, or save it as a page.
+
+    `first_nonfinite` is the first node that makes a NaN or an infinity on the target, harmless or not.
+    `outputs` and `nodes` have a row for each output and each node.
+    """
+
+    target: str
+    against: str
+    first_divergence: Divergence | None
+    first_nonfinite: Divergence | None
+    outputs: list[Row]
+    nodes: list[Row]
+    notes: list[str]
+    _repro: StoredCase | None = field(compare=False)
+
+    @property
+    def ok(self) -> bool:
+        """True if the outputs agree and no node is wrong."""
+        return self.first_divergence is None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def save_repro(self, folder: str | os.PathLike[str]) -> None:
+        """Write the smallest failing part of the model with its data, as ONNX's own tests are laid out."""
+        if self._repro is None:
+            raise InputError("there is no repro to save: the two runs agree")
+        for pattern in (
+            "input_*.pb",
+            "output_*.pb",
+        ):  # Runners count them, so none of an earlier repro may stay.
+            for stale in Path(folder, "test_data_set_0").glob(pattern):
+                stale.unlink()
+        for name, content in self._repro.files():
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_bytes(content)
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as one page that needs nothing else."""
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_text(page(views.title(self), views.markup(self)), encoding="utf-8")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report for JSON, which has no infinity: such an error is None."""
+        found = {"first_divergence": self.first_divergence, "first_nonfinite": self.first_nonfinite}
+        return {
+            "version": REPORT_VERSION,
+            "ok": self.ok,
+            "target": self.target,
+            "against": self.against,
+            **{key: value and _finite(dataclasses.asdict(value)) for key, value in found.items()},
+            "outputs": [_finite(row._asdict()) for row in self.outputs],
+            "nodes": [_finite(row._asdict()) for row in self.nodes],
+            "notes": self.notes,
+        }
+
+    def __repr__(self) -> str:
+        return views.text(self)
+
+    def _repr_html_(self) -> str:
+        return fragment(views.markup(self))
+
+
+def _finite(fields: dict[str, Any]) -> dict[str, Any]:
+    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}

@@ -1,0 +1,282 @@
+"""`sardonyx conformance`: outcomes, isolation, expectations and reports."""
+
+import json
+import re
+import shutil
+import subprocess
+import tomllib
+from xml.etree import ElementTree
+
+import numpy as np
+import onnx
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from sardonyx._cli.conformance import conformance
+from sardonyx._errors import Error
+from sardonyx.testing import get_target
+from sardonyx.testing._conformance import reports, suites
+from sardonyx.testing._conformance.verdicts import Run
+from sardonyx.testing._conformance.workers import Result
+from sardonyx.testing._expectations import read_expectations
+from sardonyx.testing._layout import StoredCase
+
+FAULTY = "backend:support.faulty_backend"
+HOSTILE = "refuse</script><script>document.title='run'</script>\x01[red]"
+
+
+def invoke(*args):
+    app = typer.Typer()
+    app.command()(conformance)
+    return CliRunner().invoke(app, [str(arg) for arg in args], catch_exceptions=False)
+
+
+def write_cases(root, **nodes):
+    """A case for each name, whose one node is named so as to make the faulty back end misbehave."""
+    for name, node in nodes.items():
+        model = onnx.parser.parse_model(
+            '<ir_version: 8, opset_import: ["": 13]> g (float[2] x) => (float[2] y) { y = Neg(x) }'
+        )
+        model.graph.node[0].name = node
+        for file, content in StoredCase(
+            model, {"x": np.float32([1, 2])}, {"y": np.float32([-1, -2])}
+        ).files():
+            (root / name / file).parent.mkdir(parents=True, exist_ok=True)
+            (root / name / file).write_bytes(content)
+    return root
+
+
+@pytest.fixture(scope="module")
+def troubled(tmp_path_factory):
+    """The reports of a run in which everything goes wrong once."""
+    root = tmp_path_factory.mktemp("troubled")
+    write_cases(root, a="fine", b="wrong", c=HOSTILE, d="crash", e="hang", f="exit", g="poison", h="fine")
+    files = ("--html", root / "new" / "report.html", "--junit", root / "report.xml")
+    result = invoke("--cases", root, "--target", FAULTY, "--timeout", 3, "--jobs", 2, "--json", *files)
+    assert result.exit_code == 1
+    return root, json.loads(result.stdout)
+
+
+def test_a_crash_or_a_hang_costs_one_case(troubled):
+    results = troubled[1]["results"]
+    outcomes = ["passed", "wrong", "refused", "crashed", "timeout", "crashed", "crashed", "passed"]
+    assert [result["outcome"] for result in results] == outcomes
+    assert "2 of 2 elements of float32[2] differ" in results[1]["message"]
+    assert re.match(r"Segmentation fault.*\nabout to crash", results[3]["message"])
+    assert results[5]["message"] == "exited with status 3"
+    assert "ran nothing after this" in results[6]["message"]
+    assert (results[0]["op"], results[0]["opset"], results[0]["dtype"]) == ("Neg", 13, "float32")
+
+
+def test_junit(troubled):
+    (suite,) = ElementTree.parse(troubled[0] / "report.xml").getroot()
+    assert [suite.get(key) for key in ("name", "tests", "failures", "errors")] == [FAULTY, "8", "2", "4"]
+    assert "<script>" in suite.find("testcase[@name='c']/failure").text
+
+
+def test_the_page_holds_names_as_data_and_fetches_nothing(troubled):
+    page = (troubled[0] / "new" / "report.html").read_text(encoding="utf-8")
+    data, _ = re.findall(r"<script[^>]*>(.*?)</script>", page, re.DOTALL)
+    assert HOSTILE in json.loads(data)["results"][2]["message"]
+    assert not re.search(r"https?:|src=|href=", page)
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_a_browser_shows_names_as_text(troubled, tmp_path):
+    offline = [
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+    ]
+    command = [
+        "chromium",
+        "--headless",
+        "--no-sandbox",
+        f"--user-data-dir={tmp_path}",
+        *offline,
+        "--dump-dom",
+    ]
+    dom = subprocess.check_output(
+        [*command, (troubled[0] / "new" / "report.html").as_uri()], text=True, timeout=120
+    )
+    assert "<title>ONNX conformance</title>" in dom
+    assert "refuse&lt;/script&gt;&lt;script&gt;" in dom
+    assert f'title="Neg, float32, {FAULTY}: 2 passed, 1 wrong, 1 refused, 3 crashed, 1 timeout"' in dom
+
+
+def test_expectations_from_the_command_line(tmp_path):
+    known = tmp_path / "known.toml"
+    options = (
+        "--cases",
+        write_cases(tmp_path, a="fine", b="wrong"),
+        "--target",
+        FAULTY,
+        "--expectations",
+        known,
+    )
+    assert invoke(*options, "--update-expectations").exit_code == 0
+    (entry,) = read_expectations(known)
+    assert (entry.pattern, entry.targets, entry.outcome) == ("b", (FAULTY,), "wrong")
+    write_cases(tmp_path, a=HOSTILE, b="fine")
+    result = invoke(*options)
+    assert result.exit_code == 1
+    assert re.search(r"refused +a: NotImplementedError: cannot run node refuse<.*\[red\]", result.stdout)
+    assert re.search(r"fixed +b: passes, but 'b' on .* expects it to fail", result.stdout)
+
+
+def judged(path, outcomes, suite="onnx", unrun=()):
+    """A run with these outcomes, given as {"target name": outcome}."""
+    names = {key.split()[1] for key in outcomes}.union(unrun)
+    cases = {name: suites.Case(name, "Op", 13, (name.split("-")[-1],), dict) for name in sorted(names)}
+    results = [
+        Result(cases[k.split()[1]], get_target(k.split()[0]), v, "why", 0.0) for k, v in outcomes.items()
+    ]
+    targets = list(dict.fromkeys(result.target for result in results))
+    return Run(suite, list(cases.values()), targets, read_expectations(path), results)
+
+
+KNOWN = """version = 1
+
+# Kept as written.
+[[expect]]
+pattern = "a"
+reason = "still true"
+
+[[expect]]
+pattern = "b*"
+targets = ["cuda", "openvino"]
+reason = "partly mended"
+
+[[expect]]
+pattern = "c"
+outcome = "refused"
+reason = "not written yet"
+
+[[expect]]
+pattern = "gone"
+suite = "onnx"
+reason = "renamed"
+"""
+OUTCOMES = {
+    "cuda a": "wrong",
+    "cuda b1": "passed",
+    "cuda b2": "crashed",
+    "cuda c": "wrong",
+    "cuda d": "timeout",
+}
+
+
+def test_statuses(tmp_path):
+    (path := tmp_path / "known.toml").write_text(KNOWN.replace("\n", "\r\n"), encoding="utf-8-sig")
+    run = judged(path, OUTCOMES)
+    assert [run.status(result) for result in run.results] == [
+        "expected",
+        "fixed",
+        "expected",
+        "wrong",
+        "timeout",
+    ]
+    assert [entry.pattern for entry in run.unmatched] == ["gone"]
+    assert b'<skipped type="expected" message="still true"' in reports.junit(run)
+    assert judged(path, {"cpu b1": "passed", "cuda:1 b1": "wrong", "cuda-sim b1": "passed"}).ok
+
+
+def test_an_update_keeps_what_holds_and_what_it_did_not_run(tmp_path):
+    (path := tmp_path / "known.toml").write_text(KNOWN)
+    judged(path, OUTCOMES, unrun=["b3"]).update_expectations(path)
+    text = path.read_text()
+    assert "# Kept as written." in text
+    assert [(e.pattern, e.targets, e.reason) for e in read_expectations(path)] == [
+        ("a", None, "still true"),
+        ("b*", ("openvino",), "partly mended"),
+        ("b2", ("cuda",), "partly mended"),
+        ("b3", ("cuda",), "partly mended"),
+        ("c", ("cuda",), "why"),
+        ("d", ("cuda",), "why"),
+    ]
+    again = judged(path, OUTCOMES, unrun=["b3"])
+    assert again.ok
+    again.update_expectations(path)
+    assert path.read_text() == text
+
+
+def test_an_update_groups_the_dtypes_of_the_matrix(tmp_path):
+    (path := tmp_path / "known.toml").write_text("version = 1")
+    outcomes = {"cpu Op-13-int8": "refused", "cpu Op-13-uint8": "refused", "cpu Op-13-float32": "passed"}
+    judged(path, outcomes, "matrix").update_expectations(path)
+    (table,) = tomllib.loads(path.read_text())["expect"]
+    assert (table["pattern"], table["dtypes"]) == ("Op-13-*", ["int8", "uint8"])
+    assert judged(path, outcomes, "matrix").ok
+
+
+ENTRY = 'version = 1\n[[expect]]\npattern = "a"\nreason = "b"\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("version = ", "not UTF-8 TOML"),
+        ("", "expected 'version = 1' at the top, got none"),
+        ("version = 2", "got version = 2"),
+        ("version = 1\n[[xfail]]", "got the key 'xfail'"),
+        ('version = 1\n[[expect]]\npattern = "a"', "entry 1: 'reason' must be given"),
+        (ENTRY + 'target = "cpu"', "unknown key 'target'"),
+        (ENTRY + 'targets = ["gpu"]', "unknown test target 'gpu'"),
+        (ENTRY + 'dtypes = ["half"]', "unknown dtype 'half'"),
+        (ENTRY + 'opsets = "13+"', "an opset must be a positive integer"),
+        (ENTRY + "opsets = { from = 1 }", "a table of min and max"),
+        (ENTRY + 'outcome = "bad"', "'outcome' must be one of"),
+    ],
+)
+def test_mistakes_in_the_file(tmp_path, text, message):
+    (path := tmp_path / "known.toml").write_text(text)
+    with pytest.raises(ValueError, match=re.escape(message)):
+        read_expectations(path)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--target", "gpu"], "unknown test target"),
+        (["--target", "backend:absent"], "backend:absent is not available: No module named"),
+        (["-k", "nothing"], "no case matches -k 'nothing'"),
+        (["-k", "("], "regular expression"),
+        (["--matrix"], "give one of them"),
+        (["--update-expectations"], "needs --expectations"),
+    ],
+)
+def test_bad_usage(tmp_path, options, message):
+    with pytest.raises(Error, match=message):
+        invoke("--cases", write_cases(tmp_path, a="fine"), *options)
+
+
+@pytest.mark.heavy
+def test_the_whole_onnx_suite_on_onnxruntime(tmp_path, monkeypatch):
+    monkeypatch.setenv("SARDONYX_CACHE_DIR", str(tmp_path))
+    files = ("--html", tmp_path / "report.html", "--junit", tmp_path / "report.xml")
+    report = json.loads(invoke("--target", "onnxruntime", "--threads", 1, "--json", *files).stdout)
+    results = {result["name"]: result for result in report["results"]}
+    assert len(results) == len(ElementTree.parse(files[3]).findall("*/testcase")) > 1800
+    assert "test_resnet50" in files[1].read_text(encoding="utf-8")
+    for name in (
+        "abs",
+        "resnet50",
+        "sequence_model1",
+        "sequence_insert_at_back",
+        "string_concat",
+        "identity_opt",
+    ):
+        assert results[f"test_{name}"]["outcome"] in ("passed", "refused"), results[f"test_{name}"]
+    assert report["summary"]["onnxruntime"]["passed"] > len(results) / 2
+    assert not [result for result in results.values() if "could not be built" in result["message"]]
+    assert results["test_softmax_axis_0_expanded"]["op"] == "Softmax"
+    assert results["test_cast_FLOAT_to_FLOAT8E4M3FN"]["dtype"] == "float8_e4m3fn"
+
+
+def test_the_matrix_on_two_targets():
+    options = ("--matrix", "--op", "neg", "--dtype", "float32,int32", "--json")
+    report = json.loads(invoke(*options, "--target", "cpu,reference").stdout)
+    cells = {(r["target"], r["opset"], r["dtype"]) for r in report["results"] if r["status"] == "passed"}
+    assert cells >= {(target, 13, dtype) for target in ("cpu", "reference") for dtype in ("float32", "int32")}

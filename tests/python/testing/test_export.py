@@ -1,0 +1,159 @@
+"""check_export, and PyTorch's mixed-precision cases through it at every opset that the exporters write."""
+
+import contextlib
+
+import pytest
+
+import sardonyx as sx
+
+pytestmark = pytest.mark.heavy
+
+with contextlib.suppress(ImportError):
+    import torch
+
+NEWEST = 25  # The exporter converts up to this opset.
+TOLERANCE = {"rtol": 1e-3, "atol": 1e-5}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def check_export(*args, **options):
+    from sardonyx.torch._export import check_export
+
+    return check_export(*args, **options)
+
+
+def module_of(function, **parts):
+    """A module whose forward is `function(module, *args)`."""
+    module = type("Case", (torch.nn.Module,), {"forward": function})()
+    for name, part in parts.items():
+        setattr(module, name, part)
+    return module
+
+
+def check_from(first, module, args, **options):
+    models = check_export(module, args, opsets=range(first, NEWEST + 1), **TOLERANCE, **options)
+    assert list(models) == list(range(first, NEWEST + 1))
+    return models
+
+
+def test_gelu_in_float16():
+    # Eager PyTorch rounds once. Below opset 20 the graph is five operators, each of which rounds, and
+    # 1 + erf(x) cancels for negative x. So both are judged against float64.
+    check_from(9, torch.nn.GELU(), torch.randn(2, 4, 5, 6).half(), against="float64")
+
+
+def test_layer_norm_under_autocast():
+    def forward(self, x):
+        with torch.autocast("cpu", torch.float16):
+            return self.norm(x)
+
+    module = module_of(forward, norm=torch.nn.LayerNorm([10, 10]))
+    x = torch.randn(20, 5, 10, 10)
+    check_from(9, module, x)
+
+
+def test_log_softmax_with_unreduced_nll_loss_under_autocast():
+    def forward(self, x, labels):
+        with torch.autocast("cpu", torch.float16):
+            return torch.nn.functional.nll_loss(torch.log_softmax(2 * x, dim=1), labels, reduction="none")
+
+    # Autocast widens the loss to float32 out of the exporters' sight, so the graph's output stays float16.
+    args = torch.randn(5, 16).half(), torch.tensor([0, -100, 3, 2, -100])
+    check_from(12, module_of(forward), args, check_dtype=False)
+
+
+def test_linear_with_float16_weights_and_float32_ends():
+    module = module_of(lambda self, x: self.linear(x.half()).float(), linear=torch.nn.Linear(3, 5).half())
+    check_from(9, module, torch.randn(3, 3))
+
+
+def test_arithmetic_in_bfloat16():
+    def forward(self, x):
+        x, ones = x.bfloat16(), torch.ones(3, 4, dtype=torch.bfloat16)
+        return ((x + ones) * (x - ones)).half()
+
+    check_from(13, module_of(forward), torch.randn(3, 4).half())
+
+
+@pytest.mark.parametrize("second", ["cpu", pytest.param("cuda", marks=pytest.mark.requires_cuda)])
+def test_equal_parameters_on_two_devices(second):
+    if second == "cuda" and not torch.cuda.is_available():
+        pytest.skip("this build of PyTorch has no CUDA")
+    weight, bias = (torch.nn.Parameter(torch.ones(3, 3, device=device)) for device in ("cpu", second))
+    module = module_of(lambda self, x, y: (self.weight @ x, y + self.bias), weight=weight, bias=bias)
+    check_from(9, module, (torch.randn(3, 3), torch.randn(3, 3, device=second)))
+
+
+@pytest.mark.parametrize("exporter", ["dynamo", "trace"])
+def test_dynamic_shapes_and_nested_arguments(exporter):
+    def forward(self, x, pair, unused, *, gain):
+        return {"sum": (self.drop(x) + pair[0] * pair[1]).flatten() * gain, "same": [x.relu_()]}
+
+    def args(rows):
+        return torch.randn(rows, 4), (torch.randn(4), 2), torch.ones(1)
+
+    module = module_of(forward, drop=torch.nn.Dropout())
+    options = {"exporter": exporter, "dynamic_shapes": {"x": {0: "batch"}}, "other_args": [args(7)]}
+    (model,) = check_export(module, args(3), {"gain": 0.5}, **options).values()
+    assert model.graph.input[0].type.tensor_type.shape.dim[0].dim_param == "batch"
+    assert module.drop.training
+
+
+def test_scripting_keeps_the_branch_that_tracing_loses():
+    class Branch(torch.nn.Module):
+        def forward(self, x):
+            return x * 2 if bool(x.sum() > 0) else x - 1
+
+    options = {"opsets": [13, 17], "other_args": [(-torch.ones(3),)], "targets": "reference"}
+    check_export(Branch(), torch.ones(3), exporter="script", **options)
+    with pytest.raises(AssertionError) as failure, pytest.warns(torch.jit.TracerWarning):
+        check_export(
+            module_of(lambda self, x: x * 2 if x.sum() > 0 else x * 3),
+            torch.ones(3),
+            exporter="trace",
+            **options,
+        )
+    for opset in (13, 17):
+        assert f"opset {opset} on reference, other_args[0]: output 0: 3 of 3 elements" in str(failure.value)
+
+
+@pytest.mark.parametrize("opset", [13, 18])
+def test_initializers_kept_as_inputs(opset):
+    model = check_export(
+        torch.nn.Linear(3, 2), torch.randn(1, 3), opsets=opset, keep_initializers_as_inputs=True
+    )[opset]
+    assert len(model.graph.input) == 3
+
+
+def test_float64_is_no_excuse_for_a_wrong_answer():
+    module = module_of(lambda self, x: x * (1.01 if torch.onnx.is_in_onnx_export() else 1))
+    with pytest.raises(AssertionError, match="opset 13 on reference"):
+        check_export(module, torch.randn(50).half(), opsets=13, targets="reference", against="float64")
+
+
+def test_a_failure_to_export_is_not_a_wrong_answer():
+    from sardonyx.torch._export import ExportError
+
+    with pytest.raises(ExportError, match="could not be exported with trace at opset 9") as failure:
+        check_export(module_of(lambda self, x: x.cumsum(0)), torch.ones(3), opsets=9)
+    assert not isinstance(failure.value, AssertionError)
+    with pytest.raises(ExportError, match="wrote opset 18 instead"):
+        check_export(module_of(lambda self, x: x.amax(0)), torch.ones(3), opsets=7, exporter="dynamo")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"exporter": "jit"}, "exporter must be one of"),
+        ({"opsets": []}, "nothing would be checked"),
+        ({"targets": "backend:absent"}, "is not available"),
+        ({"dynamic_shapes": {"y": {0: "n"}}}, r"the arguments are \['input'\]"),
+    ],
+)
+def test_bad_requests(options, message):
+    with pytest.raises(sx.Error, match=message):
+        check_export(torch.nn.ReLU(), torch.ones(3), **options)
