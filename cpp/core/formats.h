@@ -247,28 +247,38 @@ static inline float round_to_odd(double value) {
   return reinterpret<float>((reinterpret<int>(nearest) - (overshot ? 1 : 0)) | (back != value ? 1 : 0));
 }
 
+// Past 2^53, the 11 bits that a double may lack fold into the one above them. `Lanes` is a 64-bit
+// `Integer`, or a vector of those.
+template <class Integer, class Lanes>
+static inline Lanes fit_double(Lanes value) {
+  constexpr Integer kLost = 0x7ff;
+  const Lanes high = value >> 53;
+  const Lanes folded = (value | ((value & kLost) + kLost)) & ~kLost;
+  return (high + 1) >> 1 == 0 ? value : folded;
+}
+
 template <class Integer>
 static inline float round_to_odd(Integer value) {
-  if constexpr (sizeof(Integer) == 8) {
-    // Past 2^53, the 11 bits that a double may lack fold into the one above them.
-    const Integer high = value >> 53;
-    const bool fits = high == 0 || high + 1 == 0;
-    if (!fits && (value & 0x7ff) != 0) value = (value & ~Integer{0x7ff}) | 0x800;
-  }
+  if constexpr (sizeof(Integer) == 8) value = fit_double<Integer>(value);
   return round_to_odd(static_cast<double>(value));
 }
+
+template <class Integer, class Real>
+struct IntegerRange {
+  static constexpr int kValueBits = 8 * sizeof(Integer) - (Integer(0) > Integer(-1) ? 1 : 0);
+  static constexpr auto kLargest = static_cast<Integer>(~UInt64{0} >> (64 - kValueBits));
+  static constexpr Integer kSmallest = ~kLargest;
+  static constexpr Real kPastLargest = static_cast<Real>((kLargest >> 1) + 1) * 2;
+};
 
 // Between compute types. A float truncates to an integer and is clamped to its range, and NaN gives 0.
 template <class To, class From>
 static inline To convert_computed(From value) {
   if constexpr (Layout<From, From>::kIsFloat && !Layout<To, To>::kIsFloat) {
-    constexpr bool kSigned = To(0) > To(-1);
-    constexpr auto kLargest = static_cast<To>(~UInt64{0} >> (64 - 8 * sizeof(To) + (kSigned ? 1 : 0)));
-    constexpr To kSmallest = ~kLargest;
-    constexpr From kPastLargest = static_cast<From>((kLargest >> 1) + 1) * 2;
-    if (value >= kPastLargest) return kLargest;
-    if (value > static_cast<From>(kSmallest)) return static_cast<To>(value);
-    return value < 0 ? kSmallest : 0;
+    using Range = IntegerRange<To, From>;
+    if (value >= Range::kPastLargest) return Range::kLargest;
+    if (value > static_cast<From>(Range::kSmallest)) return static_cast<To>(value);
+    return value < 0 ? Range::kSmallest : 0;
   } else {
     return static_cast<To>(value);
   }
