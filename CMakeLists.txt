@@ -51,7 +51,7 @@ endfunction()
 sardonyx_layer(sardonyx_core GLOB cpp/core/*.cpp)
 sardonyx_layer(sardonyx_runtime GLOB cpp/runtime/*.cpp)
 # These run once per plan, so they are built for a quick install.
-sardonyx_layer(sardonyx_ir GLOB cpp/ir/*.cpp OPTIONS -O1)
+sardonyx_layer(sardonyx_ir GLOB cpp/ir/*.cpp cpp/ir/fused/*.cpp OPTIONS -O1)
 sardonyx_layer(sardonyx_ops GLOB cpp/ops/*.cpp cpp/ops/*/*.cpp OPTIONS -O1)
 sardonyx_layer(sardonyx_passes GLOB cpp/passes/*.cpp OPTIONS -O1)
 file(GLOB target_lists CONFIGURE_DEPENDS cpp/targets/*/CMakeLists.txt)

@@ -1,0 +1,64 @@
+#include "ir/constant.h"
+
+#include <atomic>
+
+#include "core/error.h"
+
+namespace sardonyx::ir {
+namespace {
+
+// Lowerings make their small constants anew for each plan, so those are known by their contents.
+constexpr size_t kLargestKeyedByContents = 1024;
+
+std::string key_for(const Tensor& tensor) {
+  static std::atomic<uint64_t> next_identity;
+  if (tensor.bytes() > kLargestKeyedByContents) return cat("#", next_identity++);
+  return to_text(tensor).append(reinterpret_cast<const char*>(tensor.data), tensor.bytes());
+}
+
+}  // namespace
+
+Constant::Constant(Tensor dense_host_tensor)
+    : dtype_(dense_host_tensor.dtype),
+      shape_(dense_host_tensor.shape),
+      tensor_(std::move(dense_host_tensor)) {
+  ensure(tensor_.is_dense() && tensor_.device().is_host(), "a constant must be dense and on the host");
+  key_ = key_for(tensor_);
+}
+
+Tensor Constant::tensor() const {
+  const std::lock_guard lock(mutex_);
+  if (tensor_.buffer) return tensor_;
+  Tensor held = tensor_;
+  held.buffer = released_.lock();
+  if (held.buffer) return held;
+  // What was asked for once will be asked for again, but only its users keep it.
+  held = restore_();
+  released_ = held.buffer;
+  tensor_.data = held.data;
+  return held;
+}
+
+void Constant::release(std::function<Tensor()> restore) const {
+  const std::lock_guard lock(mutex_);
+  if (!tensor_.buffer) return;
+  restore_ = std::move(restore);
+  released_ = tensor_.buffer;
+  tensor_.buffer.reset();
+}
+
+std::shared_ptr<void> Constant::find_or_derive(const std::string& transform,
+                                               const std::function<std::shared_ptr<void>()>& make) const {
+  {
+    const std::lock_guard lock(mutex_);
+    if (auto found = derived_[transform].lock()) return found;
+  }
+  // Unlocked, because `make` reads this constant. If two threads race, the first result is kept.
+  std::shared_ptr<void> made = make();
+  const std::lock_guard lock(mutex_);
+  if (auto found = derived_[transform].lock()) return found;
+  derived_[transform] = made;
+  return made;
+}
+
+}  // namespace sardonyx::ir

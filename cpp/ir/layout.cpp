@@ -1,0 +1,161 @@
+#include "ir/layout.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <numeric>
+
+#include "ir/builder.h"
+#include "ir/primitives.h"
+
+namespace sardonyx::ir {
+namespace {
+
+bool all_static(const Dims& dims) {
+  return std::all_of(dims.begin(), dims.end(), [](Dim dim) { return dim.is_static(); });
+}
+
+bool is_nowhere_broadcast(Value x) {
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (x.strides()[axis].is(0) && !x.dim(axis).is(1)) return false;
+  }
+  return x.storage().kind != Storage::Kind::Index;
+}
+
+}  // namespace
+
+Dims row_major_strides(const Dims& shape) {
+  Dims strides(shape.size(), 1);
+  for (size_t axis = shape.size(); axis-- > 1;) strides[axis - 1] = strides[axis] * shape[axis];
+  return strides;
+}
+
+Value strided(Value x, Dims shape, Dims strides, Dim offset) {
+  require(x.kind() == ObjectKind::Tensor, "expected a tensor, got ", x);
+  return Builder::current().graph().add_view(
+      {&x.storage(), x.dtype(), std::move(shape), std::move(strides), offset});
+}
+
+bool is_static(Value x) { return all_static(x.shape()) && all_static(x.strides()) && x.offset().is_static(); }
+
+bool is_dense(Value x) {
+  Dim expected = 1;
+  for (int axis = x.rank(); axis-- > 0;) {
+    if (!same(x.dim(axis), 1) && !same(x.strides()[axis], expected)) return false;
+    expected = expected * x.dim(axis);
+  }
+  return true;
+}
+
+bool is_whole(Value x) {
+  const Storage& storage = x.storage();
+  return storage.kind != Storage::Kind::Index && same(x.offset(), 0) && is_dense(x) &&
+         same(x.size() * size_of(x.dtype()), product(storage.shape) * size_of(storage.dtype));
+}
+
+bool is_broadcast(Value x, int axis) { return x.dim(axis).is(1) || x.strides()[axis].is(0); }
+
+Value unbroadcast(Value x) {
+  Dims shape = x.shape();
+  // An empty storage has zero strides too, but no element to keep.
+  if (x.size() == 0) return x;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (is_broadcast(x, axis)) shape[axis] = 1;
+  }
+  return strided(x, std::move(shape), x.strides(), x.offset());
+}
+
+Value copy(Value x) {
+  Builder& builder = Builder::current();
+  if (x.storage().kind != Storage::Kind::Index)
+    return builder.emit(std::make_shared<Copy>(), {x}, x.dtype(), x.shape());
+  return builder.emit({.primitive = std::make_shared<Map>(),
+                       .outputs = {builder.result(x.dtype(), x.shape())},
+                       .program = {{ScalarOp::Load, x.dtype()}},
+                       .operands = {x}});
+}
+
+Value in_memory(Value x) {
+  return x.storage().kind == Storage::Kind::Index ? broadcast_to(copy(unbroadcast(x)), x.shape()) : x;
+}
+
+Axes memory_order(const Values& values) {
+  Axes order(values.at(0).rank());
+  std::iota(order.begin(), order.end(), 0);
+  const auto leader = std::find_if(values.begin(), values.end(), is_nowhere_broadcast);
+  if (leader == values.end() || !Builder::current().follows_layout()) return order;
+
+  // Axes that are always 1 have no place in memory, and stay where they are.
+  Axes slots;
+  std::copy_if(order.begin(), order.end(), std::back_inserter(slots),
+               [&](int64_t a) { return !leader->dim(a).is(1); });
+  Axes sorted = slots;
+  // Strides tie when the inner of two axes happens to be 1 in this run.
+  const auto outerness = [&](int64_t axis) {
+    return std::pair(std::llabs(leader->strides()[axis].hint()), leader->dim(axis).hint() != 1);
+  };
+  std::stable_sort(sorted.begin(), sorted.end(),
+                   [&](int64_t a, int64_t b) { return outerness(a) > outerness(b); });
+  for (size_t i = 0; i < slots.size(); ++i) order[slots[i]] = sorted[i];
+  return order;
+}
+
+Axes inverse(const Axes& permutation) {
+  Axes inverted(permutation.size());
+  for (size_t i = 0; i < permutation.size(); ++i) inverted[permutation[i]] = static_cast<int64_t>(i);
+  return inverted;
+}
+
+Value view_through(Value view, Value contents) {
+  if (view.dtype() != contents.dtype()) return {};
+  if (is_dense(contents))
+    return strided(contents, view.shape(), view.strides(), contents.offset() + view.offset());
+  if (is_whole(view)) return try_reshape(contents, view.shape());
+  if (!same(view.offset(), 0)) return {};
+
+  // Each axis of the view must be a whole axis of the storage, or step through part of a static one.
+  const Dims& extents = view.storage().shape;
+  const Dims steps = row_major_strides(extents);
+  Shape reach(extents.size(), 0);
+  Dims strides(view.rank(), 0);
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    if (is_broadcast(view, axis)) continue;
+    const Dim extent = view.dim(axis);
+    const Dim stride = view.strides()[axis];
+    const auto claim = [&](size_t home) {
+      if (reach[home] == 0 && same(stride, steps[home]) && same(extent, extents[home])) {
+        reach[home] = kMaxElements;
+        strides[axis] = contents.strides()[home];
+        return true;
+      }
+      if (!extent.is_static() || !extents[home].is_static() || steps[home].hint() <= 0) return false;
+      const int64_t times = stride.hint() / steps[home].hint();
+      const int64_t farthest = reach[home] + times * (extent.hint() - 1);
+      if (times <= 0 || farthest >= extents[home].hint() || !same(stride, steps[home] * times)) return false;
+      reach[home] = farthest;
+      strides[axis] = contents.strides()[home] * times;
+      return true;
+    };
+    size_t home = 0;
+    while (home < extents.size() && !claim(home)) ++home;
+    if (home == extents.size()) return {};
+  }
+  return strided(contents, view.shape(), std::move(strides), contents.offset());
+}
+
+std::vector<int64_t> element_offsets(Value x) {
+  if (element_count(pin(x.shape())) == 0) return {};
+  std::vector<int64_t> offsets = {x.offset().pin()};
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    const int64_t extent = x.dim(axis).hint();
+    if (extent == 1) continue;
+    const int64_t stride = x.strides()[axis].pin();
+    std::vector<int64_t> longer;
+    for (const int64_t start : offsets) {
+      for (int64_t i = 0; i < extent; ++i) longer.push_back(start + i * stride);
+    }
+    offsets = std::move(longer);
+  }
+  return offsets;
+}
+
+}  // namespace sardonyx::ir
