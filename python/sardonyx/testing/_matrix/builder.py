@@ -82,7 +82,7 @@ class Builder:
 
     def has(self, name: str) -> bool:
         """Whether this version has an attribute, input or output of that name."""
-        return name in self._attributes or any(each.name == name for each in self._inputs + self._outputs)
+        return name in self._attributes or any(each.name == name for each in [*self._inputs, *self._outputs])
 
     def known(self, **attributes: Any) -> dict[str, Any]:
         """Those of the arguments that this version has."""
@@ -93,7 +93,7 @@ class Builder:
         return axis - rank if self.version >= 11 else axis
 
     def dtype_of(self, variable: str | None) -> DType:
-        return self.types[variable].dtype if variable in self.types else self.dtype
+        return self.types[variable].dtype if variable and variable in self.types else self.dtype
 
     def data(self, *shape: int, low: float = -4, high: float = 4, of: str | None = None) -> Array:
         """Values in a range, in the dtype of the type variable `of`."""

@@ -66,7 +66,7 @@ def schemas() -> dict[tuple[str, str, int], OpSchema]:
 def type_variables(schema: OpSchema) -> dict[str, list[str]]:
     """The types that each variable allows, in the order in which inputs and outputs use the variables."""
     allowed = {each.type_param_str: list(each.allowed_type_strs) for each in schema.type_constraints}
-    used = [formal.type_str for formal in schema.inputs + schema.outputs]
+    used = [formal.type_str for formal in [*schema.inputs, *schema.outputs]]
     return {variable: allowed[variable] for variable in used if variable in allowed}
 
 

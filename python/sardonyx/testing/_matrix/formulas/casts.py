@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..dtypes import Array, DType, convert, limits, name_of, wide
+from ..dtypes import Array, DType, convert, is_float, limits, name_of, wide
 
 
 def cast(x: Array, dtype: DType, saturate: bool = True, round_mode: str = "up", version: int = 24) -> Array:
     name = name_of(dtype)
-    if not name.startswith(("float8", "float6", "float4")):
+    if not is_float(dtype) or dtype.itemsize > 1:
         return convert(x, dtype)
     values = wide(x).astype(np.float64)
     if name == "float8_e8m0fnu":

@@ -54,7 +54,7 @@ def pad(
 
 
 def _element_index(indices: Array, axis: int) -> tuple[Array, ...]:
-    index = list(np.indices(indices.shape))
+    index: list[Any] = list(np.indices(indices.shape))
     index[axis] = indices
     return tuple(index)
 

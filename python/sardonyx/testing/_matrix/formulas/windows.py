@@ -56,7 +56,7 @@ def slide(
     return axes
 
 
-def taps(axes: Sequence[Axis]) -> Iterator[tuple[tuple[int, ...], tuple[Any, ...]]]:
+def taps(axes: Sequence[Axis]) -> Iterator[tuple[Any, Any]]:
     """Each kernel position, with the index of what it meets in the padded tensor."""
     for tap in np.ndindex(*(axis.kernel for axis in axes)):
         slices = (
@@ -115,10 +115,11 @@ def conv_transpose(
     y = np.zeros((len(x), group, w.shape[1], *full))
     grouped = wide(x).reshape(len(x), group, len(w) // group, *x.shape[2:])
     for tap, met in taps(axes):
-        weights = wide(w[:, :, *tap]).reshape(group, len(w) // group, w.shape[1])
+        weights = wide(w)[(..., *tap)].reshape(group, len(w) // group, w.shape[1])
         y[met] += np.einsum("ngc...,gcm->ngm...", grouped, weights)
     y = y.reshape(len(x), group * w.shape[1], *full)
-    return _with_bias(y[..., *(slice(a.before, a.before + a.size) for a in axes)], bias)
+    kept: Any = (..., *(slice(a.before, a.before + a.size) for a in axes))
+    return _with_bias(y[kept], bias)
 
 
 def max_pool(x: Array, storage_order: int = 0, **window: Any) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""A recipe for each operator, a file for each family. A recipe is written once for all versions and dtypes."""
+"""One recipe for all of an operator's versions and dtypes, and a file for each family."""
 
 from . import attention as attention
 from . import casts as casts

@@ -34,7 +34,7 @@ def _attend(scores: Array, v: Array, visible: Any = True) -> Array:
 
 
 def _heads(b: Builder, value_type: str | None = None) -> tuple[Array, Array, Array]:
-    """Four query heads on two key heads, 3 queries and 7 keys. A head size of 16 has an exact default scale."""
+    """Four query heads on two key heads, 3 queries and 7 keys. The default scale, 1/4, is exact."""
     q, k = b.data(2, 4, 3, 16, low=-1, high=1), b.data(2, 2, 7, 16, low=-2, high=2)
     return q, k, b.data(2, 2, 7, 5, of=value_type)
 

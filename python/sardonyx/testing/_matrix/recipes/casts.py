@@ -54,7 +54,8 @@ def _spelled(x: Array) -> AnyOf:
     def holds(got: Array) -> bool:
         if is_float(x.dtype):
             return bool(np.allclose([float(text) for text in got], wide(x), rtol=1e-7, atol=0))
-        return [int({"true": 1, "false": 0}.get(text.lower(), text)) for text in got] == wide(x).tolist()
+        numbers = [int({"true": 1, "false": 0}.get(text.lower(), text)) for text in got]
+        return bool(numbers == wide(x).tolist())
 
     return AnyOf(np.array([str(value) for value in wide(x).tolist()], STRING), holds, f"the numbers {x}")
 

@@ -21,7 +21,7 @@ def _copy(source: str, result: str) -> onnx.NodeProto:
 
 
 def _exchanging_body(type: ValueType, scan: bool = False) -> onnx.GraphProto:
-    """A Loop body that swaps two carried values. It can also put out the first of them, and the trip's number."""
+    """A Loop body that swaps two carried values. Its scan outputs are the first, and the trip's number."""
     nodes, outputs = [_copy("go", "again")], {"again": _BOOL, "second": type, "first": type}
     if scan:
         nodes += [_copy("first", "seen"), _copy("trip", "counted")]

@@ -85,16 +85,21 @@ def exact_function(b: Builder) -> None:
     b.exact([x], _EXACT[b.op_type](wide(x)))
 
 
+def _hard_sigmoid(x: Array, alpha: float = 0.2, beta: float = 0.5) -> Array:
+    return np.clip(single(alpha) * x + beta, 0, 1)
+
+
+def _leaky_relu(x: Array, alpha: float = 0.01) -> Array:
+    return np.where(x < 0, single(alpha) * x, x)
+
+
 # The formula, whose keywords have the spec's defaults, and other values for them.
 _ACTIVATIONS: dict[str, tuple[Formula, dict[str, Any]]] = {
     "Celu": (lambda x, alpha=1: np.where(x > 0, x, alpha * np.expm1(x / alpha)), {"alpha": 1.5}),
     "Elu": (lambda x, alpha=1: np.where(x > 0, x, alpha * np.expm1(x)), {"alpha": 1.5}),
     "Gelu": (gelu, {"approximate": "tanh"}),
-    "HardSigmoid": (
-        lambda x, alpha=None, beta=0.5: np.clip((alpha or single(0.2)) * x + beta, 0, 1),
-        {"alpha": 0.375, "beta": 0.25},
-    ),
-    "LeakyRelu": (lambda x, alpha=None: np.where(x < 0, (alpha or single(0.01)) * x, x), {"alpha": 1.25}),
+    "HardSigmoid": (_hard_sigmoid, {"alpha": 0.375, "beta": 0.25}),
+    "LeakyRelu": (_leaky_relu, {"alpha": 1.25}),
     "Swish": (lambda x, alpha=1: x * sigmoid(alpha * x), {"alpha": 0.75}),
     "ThresholdedRelu": (lambda x, alpha=1: np.where(x > alpha, x, 0), {"alpha": -0.5}),
 }

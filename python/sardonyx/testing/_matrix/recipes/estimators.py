@@ -99,7 +99,7 @@ _TESTS = {
 
 
 class _Forest:
-    """Two full trees. Nodes 0 to 2 each make another kind of test, and node n leads to 2n+1 if true, else 2n+2."""
+    """Two full trees with one test of each kind. Node n leads to 2n+1 if true, else to 2n+2."""
 
     def __init__(self, b: Builder) -> None:
         self.x = convert(b.rng.integers(-2, 3, (ROWS, FEATURES)), b.dtype)
@@ -150,7 +150,7 @@ def tree_ensemble_with_node_ids(b: Builder) -> None:
     as_tensors = b.has("base_values_as_tensor") and b.dtype == np.float64
     suffix = "_as_tensor" if as_tensors else ""
     if b.op_type == "TreeEnsembleRegressor":
-        model = forest.attributes(weights, "target", suffix) | {f"base_values{suffix}": base}
+        model: dict[str, Any] = forest.attributes(weights, "target", suffix) | {f"base_values{suffix}": base}
         model |= {"n_targets": CLASSES, "post_transform": "NONE"}
         for name, combine in [(None, "sum"), ("AVERAGE", "mean"), ("MIN", "min"), ("MAX", "max")]:
             b.node([forest.x], getattr(reached, combine)(0) + base, aggregate_function=name, **model)
@@ -173,7 +173,8 @@ def tree_ensemble(b: Builder) -> None:
         "membership_values": convert([-2, 1, np.nan], b.dtype),
         "nodes_featureids": forest.features.ravel(),
         "nodes_splits": convert(forest.thresholds.ravel(), b.dtype),
-        "nodes_hitrates": np.ones(6, np.float32),
+        # Checkers disagree on whether these are float32 or of the input's type.
+        "nodes_hitrates": np.ones(6, b.dtype) if b.dtype == np.float32 else None,
         "nodes_missing_value_tracks_true": forest.missing_is_true.ravel(),
         "nodes_truenodeids": [1, 0, 2, 4, 4, 6],
         "nodes_falsenodeids": [2, 1, 3, 5, 5, 7],
@@ -185,4 +186,5 @@ def tree_ensemble(b: Builder) -> None:
     leaves = forest.leaves(members=[-2, 1]) + np.array([[0], [4]])
     totals = (wide(weights)[leaves, None] * (targets[leaves, None] == np.arange(2))).sum(0)
     b.node([forest.x], totals, **model)
-    b.node([forest.x], softmax(totals / 2), aggregate_function=0, post_transform=1, **model)
+    b.node([forest.x], totals / 2, aggregate_function=0, **model)
+    b.node([forest.x], softmax(totals), post_transform=1, **model)

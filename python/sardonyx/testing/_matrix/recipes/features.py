@@ -147,6 +147,6 @@ def cast_map(b: Builder) -> None:
 @ml_recipe("ZipMap")
 def zip_map(b: Builder) -> None:
     type = b.types["T"]
-    labels, x = _distinct(type.inner and type.inner.key), b.data(3, 5)
+    labels, x = _distinct(type.inner.key if type.inner else None), b.data(3, 5)
     want = [dict(zip(labels.tolist(), row, strict=True)) for row in x.tolist()]
     b.exact([x], Typed(want, type), **{f"classlabels_{name_of(labels.dtype)}s": labels})

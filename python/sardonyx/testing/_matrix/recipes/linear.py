@@ -51,12 +51,13 @@ def grouped_matmul(b: Builder) -> None:
 
 @recipe("Einsum")
 def einsum(b: Builder) -> None:
-    for equation, shapes in [
+    variants: list[tuple[str, list[tuple[int, ...]]]] = [
         ("bij, bkj -> bik", [(2, 5, 6), (2, 7, 6)]),
         ("...ii->...i", [(3, 5, 5)]),
         ("kj,ji", [(3, 4), (4, 5)]),
         ("ijk->j", [(2, 4, 3)]),
-    ]:
+    ]
+    for equation, shapes in variants:
         inputs = [_operand(b, *shape, terms=6) for shape in shapes]
         b.node(inputs, np.einsum(equation, *map(wide, inputs)), equation=equation)
 

@@ -1,4 +1,4 @@
-"""Quantized operators. Scales are powers of two, so the answer is the same in any precision, ties included."""
+"""Quantized operators. Scales are powers of two, so every precision gives one answer, even at ties."""
 
 from __future__ import annotations
 
@@ -199,5 +199,5 @@ def dequantize_packed(b: Builder) -> None:
     for name, (elements, size) in _BLOCK_FORMATS.items():
         attributes: dict[str, Any] = {"format": f"gguf:{name}", "shape": [2, elements]}
         x = b.rng.integers(0, 256, 2 * size, np.uint8)
-        (want,) = evaluate("DequantizePacked", [x], **attributes)
-        b.node([x], want, output_dtype=code(b.dtype), computed_in=np.float32, **attributes)
+        want = evaluate("DequantizePacked", [x], **attributes)
+        b.exact([x], want, output_dtype=code(b.dtype), **attributes)

@@ -97,7 +97,7 @@ def recurrent(b: Builder) -> None:
 
     add(False)
     add(True, direction="bidirectional", **b.known(linear_before_reset=1))
-    # With input and forget gates coupled the cell stays under the clip, which the spec may or may not apply to it.
+    # With coupled gates the cell stays under the clip, so it is moot whether the clip applies to it.
     activations = ["HardSigmoid", "Softsign", "Tanh"][: len(_DEFAULTS[b.op_type])]
     custom = {"activations": activations, "activation_alpha": [ALPHA], "activation_beta": [BETA], "clip": 1}
     add(True, direction="reverse", **custom, **b.known(input_forget=1))

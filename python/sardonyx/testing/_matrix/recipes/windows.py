@@ -149,11 +149,12 @@ def max_unpool(b: Builder) -> None:
 def col2im(b: Builder) -> None:
     # Blocks that tile the image need no addition, so they mean something in every dtype.
     x = b.spanning(2, 12, 6)
-    b.exact([x, [4, 9], [2, 3]], x.reshape(2, 2, 2, 3, 2, 3).transpose(0, 1, 4, 2, 5, 3).reshape(2, 2, 4, 9))
+    tiled = x.reshape(2, 2, 2, 3, 2, 3).transpose(0, 1, 4, 2, 5, 3).reshape(2, 2, 4, 9)
+    b.exact([x, [4, 9], [2, 3]], tiled, strides=[2, 3])
     if is_number(b.dtype):
         window: dict[str, Any] = {"strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 1, 1]}
         x = b.data(2, 12, 15)
         blocks, image = wide(x).reshape(2, 2, 3, 2, 3, 5), np.zeros((2, 2, 7, 7))
         for tap, met in windows.taps(windows.slide([5, 6], [3, 2], **window)):
-            image[met] += blocks[:, :, *tap]
+            image[met] += blocks[:, :, tap[0], tap[1]]
         b.node([x, np.array([5, 6]), np.array([3, 2])], image[..., 1:-1, :-1], **window)

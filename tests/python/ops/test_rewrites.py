@@ -1,0 +1,158 @@
+"""Tempting rewrites, in every dtype. Each result must be what the operators give one after another."""
+
+import numpy as np
+import pytest
+from support.text_models import text_model
+from support.traced_graph import TracedGraph, Unsuitable, allowed_dtypes
+
+from sardonyx.testing._matrix import data
+from sardonyx.testing._matrix.dtypes import bit_width, code, convert, is_float, is_number, limits, name_of, wide
+from sardonyx.testing._matrix.formulas import indexing, scalar, windows
+from sardonyx.testing._matrix.formulas.casts import cast
+
+pytestmark = [
+    pytest.mark.targets("cpu", "cuda*"),
+    pytest.mark.parametrize("optimize", [True, False], ids=["optimised", "plain"]),
+]
+
+ARITHMETIC = sorted(allowed_dtypes("Add", 0), key=name_of)
+CASTABLE = sorted((d for d in allowed_dtypes("Cast", 0) if is_number(d) or d == np.bool_), key=name_of)
+
+
+class Chain(TracedGraph):
+    """One run, with a method for each operator. A Python number stands for a constant of the graph's dtype."""
+
+    def __init__(self, dtype):
+        super().__init__(runs=1)
+        self.dtype, self.rng = dtype, np.random.default_rng(0)
+
+    def fed(self, array):
+        return self.input([None] * array.ndim, [convert(array, self.dtype)])
+
+    def small(self, *shape):
+        """Whole numbers, so that sums are exact in every dtype."""
+        return self.rng.integers(max(-3, limits(self.dtype)[0]), 4, shape)
+
+    def op(self, op_type, *operands):
+        divide = np.divide if is_float(self.dtype) else scalar.truncated_quotient
+        formulas = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": divide, "Clip": np.clip}
+        formulas |= {"Max": np.maximum, "Min": np.minimum, "Neg": np.negative, "Abs": np.abs, "Sqrt": np.sqrt}
+        formulas |= {"Relu": lambda x: np.maximum(x, 0), "MatMul": np.matmul}
+        inputs = [x if hasattr(x, "arrays") else self.constant(x, self.dtype) for x in operands]
+        return self.add(op_type, inputs, formulas[op_type])
+
+    def padded(self, x, value):
+        return self.add("Pad", [x, self.constant([0, 0, 1, 2] * 2), self.constant(value, self.dtype)], indexing.pad)
+
+    def conv(self, x, **window):
+        w = self.constant(self.small(4, 2, 3, 3), self.dtype)
+        return self.add("Conv", [x, w], lambda *each: windows.conv(*each, **window), **window)
+
+    def transposed(self, x, *perm):
+        return self.add("Transpose", [x], lambda a: a.transpose(perm), perm=perm)
+
+
+# Identities of real numbers that rounding, truncation or wrapping breaks, and some that they leave alone.
+ALGEBRA = {
+    "(x / 3) * 3": lambda g, x: g.op("Mul", g.op("Div", x, 3), 3),
+    "(x * 3) / 3": lambda g, x: g.op("Div", g.op("Mul", x, 3), 3),
+    "(x / 3) / 5": lambda g, x: g.op("Div", g.op("Div", x, 3), 5),
+    "x / 4": lambda g, x: g.op("Div", x, 4),
+    "(x * 3) * 7": lambda g, x: g.op("Mul", g.op("Mul", x, 3), 7),
+    "(x + 100) - 100": lambda g, x: g.op("Sub", g.op("Add", x, 100), 100),
+    "x * x + x": lambda g, x: g.op("Add", g.op("Mul", x, x), x),
+    "(x * 1 + 0) / 1": lambda g, x: g.op("Div", g.op("Add", g.op("Mul", x, 1), 0), 1),
+    "0 - x": lambda g, x: g.op("Sub", 0, x),
+    "x * ones": lambda g, x: g.op("Mul", x, np.ones((2, 1, 1))),
+    "x + zeros": lambda g, x: g.op("Add", np.zeros((2, 1, 1)), x),
+    "-(-x)": lambda g, x: g.op("Neg", g.op("Neg", x)),
+    "sqrt(x * x)": lambda g, x: g.op("Sqrt", g.op("Mul", x, x)),
+    "disjoint clips": lambda g, x: g.op("Clip", g.op("Clip", x, 0, 2), 5, 9),
+    "min of max": lambda g, x: g.op("Min", g.op("Max", x, 6), 2),
+    "clip of relu": lambda g, x: g.op("Clip", g.op("Relu", x), -4, 6),
+}
+
+WINDOW = {"kernel_shape": [2, 2]}
+STRUCTURE = {
+    "pad, max pool": lambda g, x: g.add(
+        "MaxPool", [g.padded(x, 0)], lambda a: windows.max_pool(a, **WINDOW)[0], **WINDOW
+    ),
+    "pad, average pool": lambda g, x: g.add(
+        "AveragePool", [g.padded(x, 0)], lambda a: windows.average_pool(a, **WINDOW), **WINDOW
+    ),
+    "pad with zero, conv": lambda g, x: g.conv(g.padded(x, 0), pads=[1, 0, 0, 1]),
+    "pad with two, conv": lambda g, x: g.conv(g.padded(x, 2)),
+    "pad, pad": lambda g, x: g.padded(g.padded(x, 1), 2),
+    "shift, padded conv": lambda g, x: g.conv(g.op("Add", x, 1), pads=[1, 1, 1, 1]),
+    "conv, shift by channel": lambda g, x: g.op("Relu", g.op("Add", g.conv(x), g.small(4, 1, 1))),
+    "conv, shift by column": lambda g, x: g.op("Add", g.conv(x), g.small(4)),
+    "conv, relu, scale": lambda g, x: g.op("Mul", g.op("Relu", g.conv(x)), -2),
+    "matmul, bias": lambda g, x: g.op("Add", g.op("MatMul", x, g.small(6, 6)), g.small(6)),
+    "matmul, bias by row": lambda g, x: g.op("Add", g.op("MatMul", x, g.small(6, 6)), g.small(6, 1)),
+    "matmul, wider bias": lambda g, x: g.op("Add", g.op("MatMul", x, g.small(6, 1)), g.small(3, 1, 1, 1, 5)),
+    "matmul, divide": lambda g, x: g.op("Div", g.op("MatMul", x, g.small(6, 5)), 4),
+    "divide, matmul": lambda g, x: g.op("MatMul", g.op("Div", x, 2), g.small(6, 5)),
+    "matmul of its own transpose": lambda g, x: g.op("MatMul", x, g.transposed(x, 0, 1, 3, 2)),
+    "transpose, transpose": lambda g, x: g.transposed(g.transposed(x, 0, 2, 3, 1), 0, 2, 3, 1),
+    "x + its transpose": lambda g, x: g.op("Add", (y := g.op("Abs", x)), g.transposed(y, 0, 1, 3, 2)),
+}
+
+
+def check_in_every_dtype(target, optimize, pattern, operand):
+    checked = 0
+    for dtype in ARITHMETIC:
+        graph = Chain(dtype)
+        try:
+            y = pattern(graph, graph.fed(operand(graph)))
+        except Unsuitable:  # an operator does not take this dtype
+            continue
+        graph.check(target, [y], optimize=optimize)
+        checked += 1
+    assert checked >= 4
+
+
+@pytest.mark.parametrize("name", ALGEBRA)
+def test_algebra(target, optimize, name):
+    check_in_every_dtype(target, optimize, ALGEBRA[name], lambda g: data.spanning(g.rng, (7, 10), g.dtype))
+
+
+@pytest.mark.parametrize("name", STRUCTURE)
+def test_structure(target, optimize, name):
+    check_in_every_dtype(target, optimize, STRUCTURE[name], lambda g: g.small(1, 2, 6, 6))
+
+
+@pytest.mark.parametrize("dtype", [dtype for dtype in ARITHMETIC if is_float(dtype)], ids=name_of)
+def test_infinity_and_nan_are_not_simplified_away(target, optimize, dtype):
+    x = convert([np.inf, np.nan, 0, -2], dtype)
+    body = """
+        k = Constant <value = float {0}> () zero = CastLike (k, x)
+        product = Mul (x, zero) difference = Sub (x, x) quotient = Div (x, x)
+        same = Equal (x, x) less = Less (x, zero) not_less = Not (less)
+    """
+    want = {"product": [np.nan, np.nan, 0, 0], "difference": [np.nan, np.nan, 0, 0]}
+    want |= {"quotient": [np.nan, np.nan, np.nan, 1], "same": [1, 0, 1, 1], "not_less": [1, 1, 1, 0]}
+    got = target.run(text_model(body, {"x": x}, want), {"x": x}, optimize=optimize)
+    np.testing.assert_equal({name: y.astype(np.float64).tolist() for name, y in got.items()}, want)
+
+
+@pytest.mark.parametrize("source", CASTABLE, ids=name_of)
+def test_a_cast_there_and_back_loses_what_it_must(target, optimize, source):
+    graph, outputs = Chain(source), []
+    for middle in CASTABLE:
+        x = np.concatenate([data.spanning(graph.rng, (40,), source), convert([0.25, 1, 1.5, 3], source)])
+        x = x[is_defined(x, middle)]
+        y = graph.fed(x[is_defined(cast(x, middle), source)])
+        for dtype in (middle, source):
+            y = graph.add("Cast", [y], lambda a, to=dtype: cast(a, to), dtype=dtype, to=code(dtype))
+        outputs.append(y)
+    graph.check(target, outputs, optimize=optimize)
+
+
+def is_defined(x, dtype):
+    """Where the spec fixes the cast, and the result is finite."""
+    values = wide(x).astype(np.float64)
+    if dtype == np.bool_ or not (is_float(dtype) or is_float(x.dtype)):
+        return np.ones(x.shape, bool)
+    low, high = limits(dtype)
+    inside = (values >= low) & (values < high)
+    return inside & (values % 1 == 0) if not is_float(dtype) and bit_width(dtype) < 8 else inside
