@@ -95,9 +95,11 @@ NUMBERS = [
     case("clip_with_min_above_max", 13, "y = Clip (x, low, high)",
          {"x": f32([-5, 1, 5]), "low": f32(2), "high": f32(0)}, y=zeros(3)),
     case("half_precision_sums_do_not_stall", 24, "y = ReduceSum (x) m = MatMul (x, x) a = ReduceMean (x)",
-         {"x": np.ones(5000, np.float16)}, y=np.float16([5000]), m=np.array(5000, np.float16), a=np.float16([1])),
+         {"x": np.ones(5000, np.float16)},
+         y=np.float16([5000]), m=np.array(5000, np.float16), a=np.float16([1])),
     case("integer_division_truncates", 24, "y = Div (x, d) m = Mod (x, d) f = Mod <fmod=1> (x, d)",
-         {"x": i64([-7, 7, -7]), "d": i64([2, -2, -2])}, y=i64([-3, -3, 3]), m=i64([1, -1, -1]), f=i64([-1, 1, -1])),
+         {"x": i64([-7, 7, -7]), "d": i64([2, -2, -2])},
+         y=i64([-3, -3, 3]), m=i64([1, -1, -1]), f=i64([-1, 1, -1])),
     # The spec leaves these open. Here they have a value, and never raise a signal.
     case("integer_division_never_traps", 24, "y = Div (x, d) m = Mod (x, d)",
          {"x": i64([7, LOWEST]), "d": i64([0, -1])}, y=i64([0, LOWEST]), m=i64([0, 0])),
@@ -112,7 +114,8 @@ LARGE_INTEGERS = [
          a=i64([1]), t=i64([BIG + 1]), i=i64([1]), u=i64([BIG - 1, BIG, BIG + 1]), m=i64([BIG])),
     case("large_power", 24, "y = Pow (x, e)", {"x": i64([3, -3]), "e": i64(39)}, y=i64([3**39, -(3**39)])),
     case("range_wider_than_int64", 24, "y = Range (a, b, c)",
-         {"a": i64(-(2**62) - 1), "b": i64(2**62 + 1), "c": i64(2**62)}, y=i64([-(2**62) - 1, -1, 2**62 - 1])),
+         {"a": i64(-(2**62) - 1), "b": i64(2**62 + 1), "c": i64(2**62)},
+         y=i64([-(2**62) - 1, -1, 2**62 - 1])),
     case("slice_with_extreme_bounds", 24, "y = Slice (x, low, high) r = Slice (x, high, low, a, step)",
          {"x": ramp(3), "low": i64([LOWEST]), "high": i64([HIGHEST]), "a": i64([0]), "step": i64([LOWEST])},
          y=ramp(3), r=f32([3])),
@@ -127,8 +130,10 @@ LARGE_INTEGERS = [
 ]
 
 OLD_OPSETS = [
-    case("softmax_before_opset_13", 11, "y = Softmax <axis=1> (x)", {"x": zeros(1, 2, 2)}, y=ones(1, 2, 2) / 4),
-    case("softmax_from_opset_13", 13, "y = Softmax <axis=1> (x)", {"x": zeros(1, 2, 2)}, y=ones(1, 2, 2) / 2),
+    case("softmax_before_opset_13", 11, "y = Softmax <axis=1> (x)",
+         {"x": zeros(1, 2, 2)}, y=ones(1, 2, 2) / 4),
+    case("softmax_from_opset_13", 13, "y = Softmax <axis=1> (x)",
+         {"x": zeros(1, 2, 2)}, y=ones(1, 2, 2) / 2),
     # An opset between two versions of an operator means the earlier one.
     case("hardmax_at_opset_12", 12, "y = Hardmax (x)", {"x": ramp(1, 2, 2)}, y=f32([[[0, 0], [0, 1]]])),
     case("broadcast_along_an_axis", 6, "y = Sub <broadcast=1, axis=0> (x, b)",
@@ -173,7 +178,8 @@ EMPTY = [
          {"x": ones(2, 0)}, n=i64([[], []]), u=ones(0), i=i64([]), j=i64([]), c=i64([]), s=i64(0)),
     case("empty_rows", 24, "y = Softmax (x) l = LogSoftmax (x) h = Hardmax (x) n = LpNormalization (x)",
          {"x": ones(2, 0)}, y=ones(2, 0), l=ones(2, 0), h=ones(2, 0), n=ones(2, 0)),
-    case("reshape_infers_zero", 24, ints("s", [3, -1]) + "y = Reshape (x, s)", {"x": ones(0, 6)}, y=ones(3, 0)),
+    case("reshape_infers_zero", 24, ints("s", [3, -1]) + "y = Reshape (x, s)",
+         {"x": ones(0, 6)}, y=ones(3, 0)),
     case("no_boxes", 24, ints("k", [5]) + "y = NonMaxSuppression (b, s, k)",
          {"b": ones(1, 0, 4), "s": ones(1, 1, 0)}, y=np.zeros((0, 3), np.int64)),
 ]

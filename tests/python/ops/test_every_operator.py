@@ -24,19 +24,25 @@ def some_cells(op_type):
 
 @pytest.mark.parametrize("op_type", OPERATORS)
 def test_without_the_optimiser(target, op_type):
-    check_all(some_cells(op_type), lambda case: case.check(target.run(case.model, case.feeds, optimize=False)))
+    check_all(
+        some_cells(op_type), lambda case: case.check(target.run(case.model, case.feeds, optimize=False))
+    )
 
 
 @pytest.mark.parametrize("op_type", OPERATORS)
 def test_with_constant_inputs(target, op_type):
     """The work is then done by constant folding."""
-    check_all(some_cells(op_type), lambda case: case.check(target.run(case.model, freeze(case.model, case.feeds))))
+    check_all(
+        some_cells(op_type), lambda case: case.check(target.run(case.model, freeze(case.model, case.feeds)))
+    )
 
 
 @pytest.mark.parametrize("op_type", OPERATORS)
 def test_with_constant_weights_and_dynamic_shapes(target, op_type):
     def check(case):
-        feeds = freeze(case.model, case.feeds, keep=[name for n in case.model.graph.node for name in n.input[:1]])
+        feeds = freeze(
+            case.model, case.feeds, keep=[name for n in case.model.graph.node for name in n.input[:1]]
+        )
         for value in case.model.graph.input:
             if value.type.HasField("tensor_type"):
                 for dim in value.type.tensor_type.shape.dim:
@@ -74,7 +80,9 @@ def change_axes(case, schema, change):
                 for tensor in graph.initializer:
                     if tensor.name == name:
                         axes = numpy_helper.to_array(tensor)
-                        tensor.CopyFrom(numpy_helper.from_array(np.asarray(change(axes, rank), axes.dtype), name))
+                        tensor.CopyFrom(
+                            numpy_helper.from_array(np.asarray(change(axes, rank), axes.dtype), name)
+                        )
     return changed
 
 
@@ -105,13 +113,19 @@ def forbidden_dtype(op_type):
     return next((np.dtype(d) for d in ("float32", "int16", "bool", "complex64") if d not in allowed), None)
 
 
-@pytest.mark.parametrize("op_type", [op_type for op_type in OPERATORS if forbidden_dtype(op_type) is not None])
+@pytest.mark.parametrize(
+    "op_type", [op_type for op_type in OPERATORS if forbidden_dtype(op_type) is not None]
+)
 def test_a_forbidden_dtype_names_the_node(target, op_type):
     case, dtype = _matrix.build(ordinary_cell(op_type)), forbidden_dtype(op_type)
     node = next(node for node in case.model.graph.node if node.op_type == op_type)
     formals = schema_of(ordinary_cell(op_type)).inputs
     # All inputs of the same type variable change, or it would be their disagreement that is refused.
-    alike = [n for i, n in enumerate(node.input) if formals[min(i, len(formals) - 1)].type_str == formals[0].type_str]
+    alike = [
+        n
+        for i, n in enumerate(node.input)
+        if formals[min(i, len(formals) - 1)].type_str == formals[0].type_str
+    ]
     for value in case.model.graph.input:
         if value.name in alike:
             value.type.tensor_type.elem_type = code(dtype)
@@ -129,7 +143,9 @@ def with_an_empty_batch(op_type):
             continue
         for value in model.graph.input:
             x, position = feeds[value.name], list(node.input).index(value.name)
-            batched = position in BATCHED_INPUTS[op_type] if op_type in BATCHED_INPUTS else x.ndim >= first.ndim
+            batched = (
+                position in BATCHED_INPUTS[op_type] if op_type in BATCHED_INPUTS else x.ndim >= first.ndim
+            )
             if batched and x.shape[0] == first.shape[0]:
                 feeds[value.name] = x[:0]
                 value.type.tensor_type.shape.dim[0].dim_value = 0

@@ -1,4 +1,4 @@
-"""A node that cannot be right raises an error that names it. Axes and dtypes are in test_every_operator.py."""
+"""An invalid node raises an error that names it. Axes and dtypes are in test_every_operator.py."""
 
 import numpy as np
 import pytest

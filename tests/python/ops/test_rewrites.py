@@ -6,7 +6,16 @@ from support.text_models import text_model
 from support.traced_graph import TracedGraph, Unsuitable, allowed_dtypes
 
 from sardonyx.testing._matrix import data
-from sardonyx.testing._matrix.dtypes import bit_width, code, convert, is_float, is_number, limits, name_of, wide
+from sardonyx.testing._matrix.dtypes import (
+    bit_width,
+    code,
+    convert,
+    is_float,
+    is_number,
+    limits,
+    name_of,
+    wide,
+)
 from sardonyx.testing._matrix.formulas import indexing, scalar, windows
 from sardonyx.testing._matrix.formulas.casts import cast
 
@@ -20,7 +29,7 @@ CASTABLE = sorted((d for d in allowed_dtypes("Cast", 0) if is_number(d) or d == 
 
 
 class Chain(TracedGraph):
-    """One run, with a method for each operator. A Python number stands for a constant of the graph's dtype."""
+    """A graph of one dtype and one run. A number or array among the operands stands for a constant."""
 
     def __init__(self, dtype):
         super().__init__(runs=1)
@@ -42,7 +51,9 @@ class Chain(TracedGraph):
         return self.add(op_type, inputs, formulas[op_type])
 
     def padded(self, x, value):
-        return self.add("Pad", [x, self.constant([0, 0, 1, 2] * 2), self.constant(value, self.dtype)], indexing.pad)
+        return self.add(
+            "Pad", [x, self.constant([0, 0, 1, 2] * 2), self.constant(value, self.dtype)], indexing.pad
+        )
 
     def conv(self, x, **window):
         w = self.constant(self.small(4, 2, 3, 3), self.dtype)
@@ -132,7 +143,8 @@ def test_infinity_and_nan_are_not_simplified_away(target, optimize, dtype):
     want = {"product": [np.nan, np.nan, 0, 0], "difference": [np.nan, np.nan, 0, 0]}
     want |= {"quotient": [np.nan, np.nan, np.nan, 1], "same": [1, 0, 1, 1], "not_less": [1, 1, 1, 0]}
     got = target.run(text_model(body, {"x": x}, want), {"x": x}, optimize=optimize)
-    np.testing.assert_equal({name: y.astype(np.float64).tolist() for name, y in got.items()}, want)
+    for name, values in want.items():
+        np.testing.assert_array_equal(wide(got[name]), values, name)
 
 
 @pytest.mark.parametrize("source", CASTABLE, ids=name_of)

@@ -90,7 +90,7 @@ def test_gather_nd(target, x, shape, rng, data):
 
 
 def scatter_operands(data, reduction):
-    """A reduction gets small whole numbers, so the order in which it meets repeated indices does not matter."""
+    """A reduction gets small whole numbers, so that the order of repeated indices does not matter."""
     if reduction == "none":
         dtype = data.draw(draws.one_of_each_width)
         return lambda shape: data.draw(draws.tensors(shape, dtype))
@@ -117,7 +117,10 @@ def test_scatter_elements(target, shape, reduction, index_dtype, rng, data):
 @draws.seeded(100)
 @given(draws.shapes(), reductions, draws.lengths, draws.generators, st.data())
 def test_scatter_nd(target, shape, reduction, count, rng, data):
-    sizes, operand = np.array(shape[: data.draw(st.integers(1, len(shape)))]), scatter_operands(data, reduction)
+    sizes, operand = (
+        np.array(shape[: data.draw(st.integers(1, len(shape)))]),
+        scatter_operands(data, reduction),
+    )
     if reduction == "none":
         indices = rng.permutation(np.argwhere(np.ones(sizes)))[:count]
         indices -= sizes * rng.integers(0, 2, indices.shape)

@@ -1,4 +1,4 @@
-"""Random graphs give NumPy's answer with the optimiser on and off, at every size that one loaded model meets."""
+"""Random graphs give NumPy's answer with the optimiser on and off, at each size that a model meets."""
 
 import math
 

@@ -41,7 +41,9 @@ def test_reduce(target, op_type, shape, keepdims, noop, data):
 
 
 @draws.seeded(80)
-@given(shapes.filter(len), numeric, st.sampled_from(["ArgMax", "ArgMin"]), draws.flags, draws.flags, st.data())
+@given(
+    shapes.filter(len), numeric, st.sampled_from(["ArgMax", "ArgMin"]), draws.flags, draws.flags, st.data()
+)
 def test_arg_extreme(target, shape, dtype, op_type, keepdims, last, data):
     x, axis = data.draw(draws.numbers(shape, dtype)), data.draw(draws.axis_of(len(shape)))
     assume(shape[axis])

@@ -38,7 +38,9 @@ def transposed_convolutions(draw, symmetric=False):
     elif "pads" in attributes:
         assume(all(full > np.reshape(attributes["pads"], (2, -1)).sum(0)))
         if not symmetric and draw(st.booleans()):
-            attributes = window | {"output_shape": [draw(st.integers(max(1, n - 3), n)) for n in full.tolist()]}
+            attributes = window | {
+                "output_shape": [draw(st.integers(max(1, n - 3), n)) for n in full.tolist()]
+            }
     return inputs, attributes
 
 
@@ -105,7 +107,9 @@ def in_pytorch(name, inputs, attributes, **arguments):
     rank = inputs[0].ndim - 2
     tensors = [None if each is None else torch.from_numpy(wide(each)) for each in inputs]
     function = getattr(torch.nn.functional, f"{name}{rank}d")
-    return function(*tensors, stride=attributes["strides"], padding=attributes["pads"][:rank], **arguments).numpy()
+    return function(
+        *tensors, stride=attributes["strides"], padding=attributes["pads"][:rank], **arguments
+    ).numpy()
 
 
 @pytest.mark.heavy

@@ -10,10 +10,22 @@ from sardonyx.testing._matrix.dtypes import BFLOAT16, code, convert, is_float, l
 from sardonyx.testing._matrix.formulas import indexing, scalar, windows
 from sardonyx.testing._matrix.formulas.reductions import reduce
 
-DTYPES = [np.dtype(each) for each in ["float32"] * 5 + ["float64", "float16", BFLOAT16, "int32", "int64", "uint8"]]
+DTYPES = [
+    np.dtype(each) for each in ["float32"] * 5 + ["float64", "float16", BFLOAT16, "int32", "int64", "uint8"]
+]
 # A plan made where sizes are equal, 1 or 0 must not be reused where they are not, and the reverse.
 SIZES = [(3, 3), (2, 5), (1, 4), (4, 1), (0, 3), (2, 0), (1, 1), (5, 19)]
-INPUT_DIMS = [("n", "m"), ("n", "m", 8), ("n", 4, "m"), ("n", 3, "m", 6), ("m", 8), ("n", 1), ("m",), (4, 6), ()]
+INPUT_DIMS = [
+    ("n", "m"),
+    ("n", "m", 8),
+    ("n", 4, "m"),
+    ("n", 3, "m", 6),
+    ("m", 8),
+    ("n", 1),
+    ("m",),
+    (4, 6),
+    (),
+]
 
 STEPS = []
 
@@ -82,7 +94,7 @@ class RandomGraph(TracedGraph):
         exact = not is_float(inputs[0].dtype) or (bound < 2**11 and all(x.is_whole for x in inputs))
         gain, rounds = terms * max(factors), 0 if exact else math.sqrt(terms) * math.prod(factors)
         value = self.add(op_type, inputs, formula, gain=gain, rounds=rounds, **attributes)
-        # A bias or scale may be folded in before the one rounding, which shows if that rounding loses anything.
+        # A bias may be added before the one rounding, which shows where that rounding loses something.
         if exact and value.dtype == BFLOAT16 and value.largest > 256:
             value.error += value.largest / 128
         return value
@@ -137,12 +149,16 @@ def divide(g, x):
 
 @step(1)
 def clip(g, x):
-    return g.add("Clip", [x, g.constant(g.choose([0, 1]), x.dtype), g.constant(g.choose([2, 6]), x.dtype)], np.clip)
+    return g.add(
+        "Clip", [x, g.constant(g.choose([0, 1]), x.dtype), g.constant(g.choose([2, 6]), x.dtype)], np.clip
+    )
 
 
 @step(2)
 def select(g, x):
-    op_type, formula = g.choose([("Less", np.less), ("Equal", np.equal), ("GreaterOrEqual", np.greater_equal)])
+    op_type, formula = g.choose(
+        [("Less", np.less), ("Equal", np.equal), ("GreaterOrEqual", np.greater_equal)]
+    )
     condition = g.add(op_type, [x, g.partner(x)], formula, dtype=np.bool_, gain=math.inf)
     return g.add("Where", [condition, g.partner(x), x], np.where, dtype=x.dtype)
 
@@ -150,7 +166,9 @@ def select(g, x):
 @step(3)
 def cast(g, x):
     dtype = g.choose([*DTYPES, np.dtype(np.bool_)])
-    undefined = is_float(x.dtype) and dtype.kind in "iu" and (dtype.kind == "u" or x.largest > limits(dtype)[1] / 2)
+    undefined = (
+        is_float(x.dtype) and dtype.kind in "iu" and (dtype.kind == "u" or x.largest > limits(dtype)[1] / 2)
+    )
     if undefined or x.largest > 2**24:
         raise Unsuitable
     return g.add("Cast", [x], lambda a: a, dtype=dtype, to=code(dtype))
@@ -184,16 +202,23 @@ def split_axis(g, x):
 @step(1)
 def flatten(g, x):
     axis = g.axis(x)
-    return g.add("Flatten", [x], lambda a: a.reshape(math.prod(a.shape[:axis]), math.prod(a.shape[axis:])), axis=axis)
+    return g.add(
+        "Flatten", [x], lambda a: a.reshape(math.prod(a.shape[:axis]), math.prod(a.shape[axis:])), axis=axis
+    )
 
 
 @step(2)
 def broadcast(g, x):
     axis = g.choose(range(-x.rank - 1, 0))
-    x, other = g.add("Unsqueeze", [x, g.constant([axis])], lambda a, _: np.expand_dims(a, axis)), g.any_value()
+    x, other = (
+        g.add("Unsqueeze", [x, g.constant([axis])], lambda a, _: np.expand_dims(a, axis)),
+        g.any_value(),
+    )
     dims = [g.dim(other, g.axis(other)), g.constant([1] * (-axis - 1))]
     shape = g.add("Concat", dims, lambda *each: np.concatenate(each), axis=0)
-    return g.add("Expand", [x, shape], lambda a, s: np.broadcast_to(a, np.broadcast_shapes(a.shape, tuple(s))))
+    return g.add(
+        "Expand", [x, shape], lambda a, s: np.broadcast_to(a, np.broadcast_shapes(a.shape, tuple(s)))
+    )
 
 
 @step(3)
@@ -241,7 +266,9 @@ def reduction(g, x):
     terms, inputs = math.prod(map(x.longest, axes)), [x, g.constant(axes)]
     if op_type != "ReduceSum" and not all(each.shape[axis] for each in x.arrays for axis in axes):
         raise Unsuitable
-    return g.accumulate(op_type, inputs, lambda a, _: reduce(op_type, a, axes, keepdims), terms, keepdims=keepdims)
+    return g.accumulate(
+        op_type, inputs, lambda a, _: reduce(op_type, a, axes, keepdims), terms, keepdims=keepdims
+    )
 
 
 @step(1)
@@ -253,7 +280,9 @@ def cumulative_sum(g, x):
 @step(1)
 def softmax(g, x):
     axis = g.axis(x)
-    return g.add("Softmax", [x], lambda a: scalar.softmax(a, axis) if a.size else a, gain=2, rounds=1, axis=axis)
+    return g.add(
+        "Softmax", [x], lambda a: scalar.softmax(a, axis) if a.size else a, gain=2, rounds=1, axis=axis
+    )
 
 
 @step(4)
@@ -273,7 +302,11 @@ def window_over(g, x):
     if x.rank not in (3, 4) or not all(math.prod(each.shape[1:]) for each in x.arrays):
         raise Unsuitable
     kernel, rank = g.choose([1, 3]), x.rank - 2
-    return {"kernel_shape": [kernel] * rank, "pads": [kernel // 2] * 2 * rank, "strides": [g.choose([1, 1, 2])] * rank}
+    return {
+        "kernel_shape": [kernel] * rank,
+        "pads": [kernel // 2] * 2 * rank,
+        "strides": [g.choose([1, 1, 2])] * rank,
+    }
 
 
 @step(6)
@@ -282,7 +315,9 @@ def conv(g, x):
     group, filters = g.choose([(1, 4), (1, 8), (channels, channels)])
     inputs = [x, g.weights([filters, channels // group, *window["kernel_shape"]], x), g.weights([filters], x)]
     terms = 1 + math.prod(inputs[1].arrays[0].shape[1:])
-    return g.accumulate("Conv", inputs, lambda *each: windows.conv(*each, group, **window), terms, group=group, **window)
+    return g.accumulate(
+        "Conv", inputs, lambda *each: windows.conv(*each, group, **window), terms, group=group, **window
+    )
 
 
 @step(2)

@@ -70,7 +70,9 @@ def windows(draw, pooling=False, symmetric=False):
     spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
     sizes = [span + draw(st.integers(0, (40, 12, 3)[rank - 1])) for span in spans]
     attributes = {"kernel_shape": kernel, "strides": strides, "dilations": dilations}
-    automatic = None if symmetric else draw(st.sampled_from([None] * 4 + ["SAME_UPPER", "SAME_LOWER", "VALID"]))
+    automatic = (
+        None if symmetric else draw(st.sampled_from([None] * 4 + ["SAME_UPPER", "SAME_LOWER", "VALID"]))
+    )
     if automatic:
         return sizes, attributes | {"auto_pad": automatic}
     most = [k // 2 if symmetric else k - 1 if pooling else k + 1 for k in kernel]

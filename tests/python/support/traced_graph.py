@@ -114,7 +114,9 @@ class TracedGraph:
             if not is_float(dtype) or math.isnan(value.error):
                 value.error = math.inf
         names = [x.name for x in inputs]
-        self._graph.node.append(helper.make_node(op_type, names, [value.name], f"{value.name}_node", **attributes))
+        self._graph.node.append(
+            helper.make_node(op_type, names, [value.name], f"{value.name}_node", **attributes)
+        )
         self.results.append(value)
         return value
 

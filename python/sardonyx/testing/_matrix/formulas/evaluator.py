@@ -11,8 +11,7 @@ from onnx import helper
 from ..dtypes import Array, is_float, wide
 
 
-def evaluate(
-op_type: str, inputs: Sequence[Array], **attributes: Any) -> Array:
+def evaluate(op_type: str, inputs: Sequence[Array], **attributes: Any) -> Array:
     """Runs the operator's newest version: the evaluator seldom knows what older ones meant."""
     from onnx.reference import ReferenceEvaluator  # slow to import, and most cells do without it
 

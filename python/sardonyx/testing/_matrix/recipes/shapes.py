@@ -106,7 +106,12 @@ def pads(b: Builder) -> None:
     for mode in ["reflect", "edge"] + ["wrap"] * (b.version >= 19):
         b.exact([x], pad(x, widths, mode=mode), **{name: widths, "mode": mode})
     if b.has("axes"):
-        b.exact([x, [3, 1, 0, 2]], pad(x, [3, 1, 0, 2], axes=[-1, 0], mode="edge"), axes=np.array([-1, 0]), mode="edge")
+        b.exact(
+            [x, [3, 1, 0, 2]],
+            pad(x, [3, 1, 0, 2], axes=[-1, 0], mode="edge"),
+            axes=np.array([-1, 0]),
+            mode="edge",
+        )
 
 
 @recipe("CenterCropPad")
