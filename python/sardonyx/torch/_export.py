@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
-import io
+import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -181,6 +181,7 @@ def _export(
     module: Any, call: _Call, opset: int | None, exporter: str, dynamic_shapes: Any, keep_initializers: bool
 ) -> onnx.ModelProto:
     import torch
+    from torch.jit._script import script  # PyTorch 2.16 has dropped the public name.
 
     class Flat(torch.nn.Module):
         """Tensors in and tensors out: the exporters each have their own rules for anything else."""
@@ -197,41 +198,28 @@ def _export(
         is_old = opset is not None and opset < _FIRST_DYNAMO_OPSET
         exporter = "trace" if is_old or isinstance(module, torch.jit.ScriptModule) else "dynamo"
     axes = call.dynamic_axes(module, dynamic_shapes) if dynamic_shapes else []
-    options: dict[str, Any] = {
-        "input_names": call.names,
-        "opset_version": opset,
-        "keep_initializers_as_inputs": keep_initializers,
-    }
-    failed = f"{type(module).__name__} could not be exported with {exporter}" + (
-        f" at opset {opset}" if opset else ""
-    )
-    try:
-        with warnings.catch_warnings():
-            for category in (
-                DeprecationWarning,
-                FutureWarning,
-            ):  # Of the older exporter, which was asked for.
-                warnings.simplefilter("ignore", category)
-            if exporter == "dynamo":
-                options["dynamic_shapes"] = (tuple(each or None for each in axes),) if any(axes) else None
-                program: Any = torch.onnx.export(
-                    Flat(module), call.copies(), dynamo=True, verbose=False, **options
-                )
-                model: onnx.ModelProto = program.model_proto
-            else:
-                options["dynamic_axes"] = {
-                    name: {
-                        axis: dim if isinstance(dim, str) else f"{name}_{axis}" for axis, dim in each.items()
-                    }
-                    for name, each in zip(call.names, axes, strict=False)
-                }
-                file: Any = io.BytesIO()
-                jit: Any = torch.jit
-                inner = jit.script(module) if exporter == "script" else module
-                torch.onnx.export(Flat(inner), call.copies(), file, dynamo=False, **options)
-                model = onnx.load_model_from_string(file.getvalue())
-    except Exception as error:
-        raise ExportError(f"{failed}: {str(error.__cause__ or error).strip()}") from error
+    options: dict[str, Any] = {"input_names": call.names, "keep_initializers_as_inputs": keep_initializers}
+    if exporter == "dynamo":
+        options["dynamic_shapes"] = (tuple(each or None for each in axes),) if any(axes) else None
+    else:
+        options["dynamic_axes"] = {
+            name: {axis: dim if isinstance(dim, str) else f"{name}_{axis}" for axis, dim in each.items()}
+            for name, each in zip(call.names, axes, strict=False)
+        }
+    failed = f"{type(module).__name__} could not be exported with {exporter} at opset {opset or 'default'}"
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        for category in (DeprecationWarning, FutureWarning):  # Of the older exporter, which was asked for.
+            warnings.simplefilter("ignore", category)
+        path = f"{folder}/model.onnx"
+        try:
+            flat = Flat(script(module) if exporter == "script" else module)
+            dynamo = exporter == "dynamo"
+            torch.onnx.export(
+                flat, call.copies(), path, opset_version=opset, dynamo=dynamo, verbose=False, **options
+            )
+        except Exception as error:
+            raise ExportError(f"{failed}: {str(error.__cause__ or error).strip()}") from error
+        model = onnx.load(path)
     if opset is not None and _opset_of(model) != opset:
         raise ExportError(f"{failed}: the exporter wrote opset {_opset_of(model)} instead")
     return model

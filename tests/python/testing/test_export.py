@@ -142,7 +142,7 @@ def test_a_failure_to_export_is_not_a_wrong_answer():
         check_export(module_of(lambda self, x: x.cumsum(0)), torch.ones(3), opsets=9)
     assert not isinstance(failure.value, AssertionError)
     with pytest.raises(ExportError, match="wrote opset 18 instead"):
-        check_export(module_of(lambda self, x: x.amax(0)), torch.ones(3), opsets=7, exporter="dynamo")
+        check_export(torch.nn.GELU(), torch.ones(3), opsets=99)
 
 
 @pytest.mark.parametrize(
