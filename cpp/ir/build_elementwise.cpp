@@ -70,14 +70,7 @@ Value map_values(const Instruction& function, Values arguments) {
 // Programs hold real numbers only, so complex ones are chosen as pairs.
 Value select_complex(Value condition, Value a, Value b) {
   Graph& graph = Builder::current().graph();
-  const auto as_pairs = [&](Value x) {
-    View view{&x.storage(), compute_type(x.dtype()), x.shape(), x.strides(), x.offset() * 2};
-    for (Dim& stride : view.strides) stride = stride * 2;
-    view.shape.emplace_back(2);
-    view.strides.emplace_back(1);
-    return graph.add_view(std::move(view));
-  };
-  const Value pairs = copy(where(unsqueeze(condition, -1), as_pairs(a), as_pairs(b)));
+  const Value pairs = copy(where(unsqueeze(condition, -1), components(a), components(b)));
   const Dims shape(pairs.shape().begin(), pairs.shape().end() - 1);
   return graph.add_view({&pairs.storage(), a.dtype(), shape, row_major_strides(shape), 0});
 }

@@ -74,6 +74,14 @@ Value copy(Value x) {
                        .operands = {x}});
 }
 
+Value components(Value x) {
+  View view{&x.storage(), compute_type(x.dtype()), x.shape(), x.strides(), x.offset() * 2};
+  for (Dim& stride : view.strides) stride = stride * 2;
+  view.shape.emplace_back(2);
+  view.strides.emplace_back(1);
+  return Builder::current().graph().add_view(std::move(view));
+}
+
 Value in_memory(Value x) {
   return x.storage().kind == Storage::Kind::Index ? broadcast_to(copy(unbroadcast(x)), x.shape()) : x;
 }

@@ -20,6 +20,9 @@ Value unbroadcast(Value x);            // with extent 1 along each such axis
 Value copy(Value x);                   // into a fresh dense storage
 Value in_memory(Value x);              // anything but a view of the index storage
 
+// A view of complex numbers with a last axis for the real and the imaginary part.
+Value components(Value x);
+
 // The axes from outermost to innermost in memory, going by the first value that is nowhere broadcast. Any
 // order gives the right result, so the present sizes decide and no guard is needed.
 Axes memory_order(const Values& values);

@@ -100,7 +100,7 @@ Results trilu(Node& node) {
   const Value k = node.optional_input(1) ? only_element(node.input(1), "k") : scalar(0, DType::Int64);
   const Value offsets = diagonal_offsets(x);
   const Value kept = node.flag("upper", true) ? greater_equal(offsets, k) : less_equal(offsets, k);
-  return choose(kept, x, zeros({}, x.dtype()));
+  return where(kept, x, 0);
 }
 
 Results one_hot(Node& node) {
@@ -115,7 +115,7 @@ Results one_hot(Node& node) {
     index = where(less(index, 0), index + depth, index);
   }
   const Value hot = equal(unsqueeze(index, axis), along_axis(arange(depth), axis, rank));
-  return choose(hot, select(values, 0, 1), select(values, 0, 0));
+  return where(hot, select(values, 0, 1), select(values, 0, 0));
 }
 
 const Family kFamily("", {

@@ -1,7 +1,6 @@
 // Operators that read or write elements at positions that are data.
 #include <cmath>
 
-#include "ops/elements.h"
 #include "ops/node.h"
 
 namespace sardonyx::ops {

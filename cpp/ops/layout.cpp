@@ -173,20 +173,9 @@ Results pad_op(Node& node) {
   }
   const auto mode = static_cast<PadMode>(node.choice("mode", {"constant", "reflect", "edge", "wrap"}));
   const Value given = node.input_or_attribute(2, "value");
-  if (mode != PadMode::Constant) {
-    for (const int axis : axes) x = pad_from_itself(x, axis, before[axis], after[axis], mode);
-    return x;
-  }
-  const Value fill =
-      given && given.size() != 0 ? only_element(given, "constant_value") : zeros({}, x.dtype());
-  Dims padded = x.shape();
-  bool keeps_any = true;
-  for (const int axis : axes) {
-    padded[axis] = padded[axis] + before[axis] + after[axis];
-    require(padded[axis] >= 0, "pads ", *pads, " crop more than there is of ", x);
-    keeps_any = keeps_any && x.dim(axis) + before[axis] >= 0 && x.dim(axis) + after[axis] >= 0;
-  }
-  return keeps_any ? pad(x, before, after, fill) : broadcast_to(fill, padded);
+  if (mode == PadMode::Constant) return pad(x, before, after, given && given.size() != 0 ? Term(given) : 0);
+  for (const int axis : axes) x = pad_from_itself(x, axis, before[axis], after[axis], mode);
+  return x;
 }
 
 Results center_crop_pad(Node& node) {
@@ -202,7 +191,7 @@ Results center_crop_pad(Node& node) {
     before[axes[i]] = growth < 0 ? -(-growth / 2) : growth / 2;
     after[axes[i]] = growth - before[axes[i]];
   }
-  return pad(x, before, after, zeros({}, x.dtype()));
+  return pad(x, before, after, 0);
 }
 
 Dim block_size(const Node& node) {

@@ -1,11 +1,19 @@
 // Operators that pick elements by their values.
 #include "ir/fused/nonzero.h"
-#include "ops/elements.h"
+#include "ir/layout.h"
 #include "ops/host/unique.h"
 #include "ops/node.h"
 
 namespace sardonyx::ops {
 namespace {
+
+// Something real that is nonzero wherever `x` is neither 0 nor the empty string.
+Value truth(Value x) {
+  if (is_real(x.dtype())) return x;
+  if (x.dtype() == DType::String) return ~equal(x, 0);
+  const Value parts = cast(components(x), DType::Bool);
+  return select(parts, -1, 0) | select(parts, -1, 1);
+}
 
 // [count, rank]. A scalar has no coordinates, but its row is there if it is nonzero.
 Value coordinates(const Node& node, Value x, DType dtype) {
