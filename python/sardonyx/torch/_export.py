@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import importlib
 import inspect
 import tempfile
 import warnings
@@ -151,8 +152,8 @@ class _Call:
 
     def dynamic_axes(self, module: Any, shapes: Any) -> list[dict[int, Any]]:
         """The dynamic axes of each tensor, from a description that follows the arguments."""
-        positional = list(inspect.signature(module.forward).parameters)[: len(self.args)]
         if isinstance(shapes, Mapping):
+            positional = list(inspect.signature(module.forward).parameters)[: len(self.args)]
             if unknown := set(shapes).difference(positional, self.kwargs):
                 raise InputError(
                     f"dynamic_shapes names {unknown}; the arguments are {[*positional, *self.kwargs]}"
@@ -181,7 +182,6 @@ def _export(
     module: Any, call: _Call, opset: int | None, exporter: str, dynamic_shapes: Any, keep_initializers: bool
 ) -> onnx.ModelProto:
     import torch
-    from torch.jit._script import script  # PyTorch 2.16 has dropped the public name.
 
     class Flat(torch.nn.Module):
         """Tensors in and tensors out: the exporters each have their own rules for anything else."""
@@ -194,9 +194,10 @@ def _export(
         def forward(self, *tensors: Any) -> tuple[Any, ...]:
             return call.apply(self.inner, tensors)
 
-    if exporter == "auto":
-        is_old = opset is not None and opset < _FIRST_DYNAMO_OPSET
-        exporter = "trace" if is_old or isinstance(module, torch.jit.ScriptModule) else "dynamo"
+    if exporter != "dynamo" and isinstance(module, torch.jit.ScriptModule):
+        exporter = "script"
+    elif exporter == "auto":
+        exporter = "trace" if opset is not None and opset < _FIRST_DYNAMO_OPSET else "dynamo"
     axes = call.dynamic_axes(module, dynamic_shapes) if dynamic_shapes else []
     options: dict[str, Any] = {"input_names": call.names, "keep_initializers_as_inputs": keep_initializers}
     if exporter == "dynamo":
@@ -212,7 +213,7 @@ def _export(
             warnings.simplefilter("ignore", category)
         path = f"{folder}/model.onnx"
         try:
-            flat = Flat(script(module) if exporter == "script" else module)
+            flat = _scripted(Flat, module, call) if exporter == "script" else Flat(module)
             dynamo = exporter == "dynamo"
             torch.onnx.export(
                 flat, call.copies(), path, opset_version=opset, dynamo=dynamo, verbose=False, **options
@@ -223,6 +224,15 @@ def _export(
     if opset is not None and _opset_of(model) != opset:
         raise ExportError(f"{failed}: the exporter wrote opset {_opset_of(model)} instead")
     return model
+
+
+def _scripted(wrap: Callable[[Any], Any], module: Any, call: _Call) -> Any:
+    """Only the wrapper is traced: the trace takes in the scripted module whole, control flow included."""
+    # PyTorch 2.16 has dropped the public names of these two.
+    script, trace = (
+        getattr(importlib.import_module(f"torch.jit._{name}"), name) for name in ("script", "trace")
+    )
+    return trace(wrap(script(module)), call.copies(), check_trace=False)
 
 
 def _opset_of(model: onnx.ModelProto) -> int:
