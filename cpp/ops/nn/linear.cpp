@@ -1,4 +1,4 @@
-// Matrix products: MatMul and Gemm.
+// Matrix products: MatMul, Gemm and GroupedMatMul.
 #include <cmath>
 
 #include "ops/nn/operands.h"
@@ -6,12 +6,7 @@
 namespace sardonyx::ops {
 namespace {
 
-Results matrix_product(Node& node) {
-  const Value a = with_rank_at_least(node.input(0), "A", 1);
-  const Value b = with_rank_at_least(node.input(1), "B", 1);
-  require(a.dim(-1) == b.dim(b.rank() == 1 ? 0 : -2), "inner sizes differ: A is ", a, ", B is ", b);
-  return cast(matmul(a, b), a.dtype());
-}
+Results mat_mul(Node& node) { return cast(matmul(node.input(0), node.input(1)), node.input(0).dtype()); }
 
 // Integers stay integers under a whole factor, so that they are exact and wrap.
 Value scaled(Value x, double factor) {
@@ -42,7 +37,49 @@ Results gemm(Node& node) {
   return cast(y, a.dtype());
 }
 
-const Family kFamily("", {{"MatMul", matrix_product}, {"Gemm", gemm}});
+// The rows of input[M, K] that choose each of weights[G, K, N] are brought together, so that a matrix is read
+// once, and only if it is chosen. Gives [M * S, N], for the flattened choices[M, S].
+Value multiply_by_choice(const Node& node, Value input, Value weights, Value choices, Dim per_row) {
+  const Dim count = choices.dim(0);
+  const int64_t groups = weights.dim(0).pin();
+  const auto whole = [](Value x) { return x; };
+  const Value tally = scatter(full({groups}, 0, DType::Int64), whole, {choices},
+                              full({count}, 1, DType::Int64), Reduction::Sum);
+  const Dims sizes =
+      node.read_dims(concat({tally, reduce(Reduction::Min, choices, {0}, /*keep_axes=*/true)}, 0));
+  if (sizes.back() < 0)
+    fail(ErrorKind::Input, "group_indices must be from 0 to ", groups - 1, ", got ", sizes.back());
+
+  const Value order = top_k(choices, 0, count, /*largest=*/false).second;
+  const Value rows = take(input, order / per_row, 0);
+  Values products;
+  Dim start = 0;
+  for (int64_t group = 0; group < groups; ++group) {
+    products.push_back(matmul(slice(rows, 0, start, sizes[group]), select(weights, 0, group)));
+    start = start + sizes[group];
+  }
+  return take(concat(products, 0), scatter(full({count}, 0, DType::Int64), whole, {order}, arange(count)), 0);
+}
+
+Results grouped_matrix_product(Node& node) {
+  const Value input = with_rank(node.input(0), "the input", 2);
+  Value weights = with_rank(node.input(1), "the weights", 3);
+  if (node.flag("transB")) weights = swap_axes(weights, 1, 2);
+  require(input.dim(1) == weights.dim(1), "inner sizes differ: the input is ", input, ", the weights are ",
+          node.input(1));
+  const Dim per_row = with_rank(node.input(2), "group_indices", 2).dim(1);
+  const Value choices =
+      cast(with_shape(node.input(2), "group_indices", {input.dim(0), per_row}), DType::Int64);
+  const Value bias = with_shape(node.optional_input(3), "the bias", {weights.dim(0), weights.dim(2)});
+
+  const Dims shape = {input.dim(0), per_row, weights.dim(2)};
+  Value y = full(shape, 0, compute_type(input.dtype()));
+  if (weights.size() != 0)
+    y = reshape(multiply_by_choice(node, input, weights, flatten(choices, 0, 1), per_row), shape);
+  return cast(bias ? y + widen(take(bias, choices, 0)) : y, input.dtype());
+}
+
+const Family kFamily("", {{"MatMul", mat_mul}, {"Gemm", gemm}, {"GroupedMatMul", grouped_matrix_product}});
 
 }  // namespace
 }  // namespace sardonyx::ops

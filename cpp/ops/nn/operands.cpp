@@ -1,5 +1,9 @@
 #include "ops/nn/operands.h"
 
+#include "ir/builder.h"
+#include "ir/layout.h"
+#include "ir/primitives.h"
+
 namespace sardonyx::ops {
 
 Value with_rank(Value value, std::string_view name, int rank) {
@@ -29,11 +33,7 @@ Value broadcastable(Value value, std::string_view name, const Dims& shape) {
   return value;
 }
 
-Value single_element(Value value, std::string_view name) {
-  if (!value) return value;
-  require(value.size() == 1, name, " must have one element, got ", value);
-  return reshape(value, {});
-}
+Value single_element(Value value, std::string_view name) { return value ? only_element(value, name) : value; }
 
 int64_t positive_integer(const Node& node, std::string_view name, std::optional<int64_t> fallback) {
   const int64_t number = node.integer(name, fallback);
@@ -71,6 +71,31 @@ Value positions_along(Dim count, int64_t axis, int rank) { return along_axis(ara
 Value add_channel_bias(Value y, Value bias) {
   if (!bias) return y;
   return y + along_axis(cast(with_shape(bias, "the bias", {y.dim(1)}), y.dtype()), 1, y.rank());
+}
+
+Value clamp_to(Value whole, DType dtype) {
+  // A cast to 32 or 64 bits clamps by itself.
+  const int bits = info(dtype).bits;
+  if (bits >= 32) return cast(whole, dtype);
+  const int lowest = is_signed_integer(dtype) ? -(1 << (bits - 1)) : 0;
+  return cast(clamp(whole, lowest, lowest + (1 << bits) - 1), dtype);
+}
+
+Value saturate(Value x, DType dtype) {
+  return is_integer(dtype) ? clamp_to(round(x), dtype) : cast(x, dtype);
+}
+
+Value by_parts(Value x, const std::function<Value(Value)>& function) {
+  if (!is_complex(x.dtype())) return function(x);
+  const Value parts = components(x);
+  const Values results = {function(select(parts, -1, 0)), function(select(parts, -1, 1))};
+  Builder& builder = Builder::current();
+  const Value whole = builder.result(x.dtype(), results[0].shape());
+  const Value places = components(whole);
+  builder.emit({.primitive = std::make_shared<Copy>(),
+                .inputs = results,
+                .outputs = {select(places, -1, 0), select(places, -1, 1)}});
+  return whole;
 }
 
 }  // namespace sardonyx::ops

@@ -1,6 +1,7 @@
 // Shape checks whose messages name the operand, and small helpers that the network operators share.
 #pragma once
 
+#include "ops/elements.h"
 #include "ops/node.h"
 
 namespace sardonyx::ops {
@@ -27,6 +28,16 @@ Value positions_along(Dim count, int64_t axis, int rank);  // 0 to count - 1, as
 // y[N, C, ...], which is in its compute_type, plus the optional bias[C].
 Value add_channel_bias(Value y, Value bias);
 
+// Floats that hold whole numbers, clamped to the range of an integer type and cast to it.
+Value clamp_to(Value whole, DType dtype);
+// The same after rounding, ties to even. To any other dtype it is a plain cast.
+Value saturate(Value x, DType dtype);
+// For a function that is linear with real coefficients, keeps the dtype and the rank, and so may take the
+// real and the imaginary parts of a complex x one after the other.
+Value by_parts(Value x, const std::function<Value(Value)>& function);
+
+inline Value shift_left(Value x, Term bits) { return map(ScalarOp::ShiftLeft, {x, bits}); }
+inline Value shift_right(Value x, Term bits) { return map(ScalarOp::ShiftRight, {x, bits}); }
 inline Value square(Value x) { return x * x; }
 
 }  // namespace sardonyx::ops

@@ -1,0 +1,233 @@
+// The adjoints of sliding a window: ConvTranspose and Col2Im.
+#include <algorithm>
+#include <numeric>
+
+#include "ops/nn/window.h"
+
+namespace sardonyx::ops {
+namespace {
+
+// Before cropping, output position q * stride + r belongs to phase r. The positions of one phase all use the
+// same taps of the kernel, so they are an ordinary convolution of the input, with no inserted zeros.
+struct PhaseRun {
+  int64_t phases = 1;  // neighbouring phases whose taps are neighbours too share a Conv
+  int64_t taps = 0;
+  int64_t first_tap = 0;
+  int64_t lag = 0;  // the first tap reads input position q - lag
+};
+
+struct TransposedAxis {
+  int64_t stride;
+  int64_t tap_step;  // between the taps of one phase, in the kernel
+  int64_t input_step;
+  std::vector<PhaseRun> runs;  // they cover the phases in order
+  Dim first_period;            // the q from which outputs are kept
+  Dim periods;
+  Dim crop;
+  Dim extent;
+};
+
+TransposedAxis plan_axis(int64_t kernel, int64_t stride, int64_t dilation, Dim before, Dim extent,
+                         bool merge) {
+  const int64_t common = std::gcd(stride, dilation);
+  TransposedAxis axis{stride, stride / common, dilation / common};
+  std::vector<std::pair<int64_t, int64_t>> starts;  // each phase that has taps, and its first one
+  for (int64_t tap = 0; tap < std::min(kernel, axis.tap_step); ++tap)
+    starts.emplace_back(tap * dilation % stride, tap);
+  std::sort(starts.begin(), starts.end());
+  int64_t next = 0;
+  for (const auto& [phase, tap] : starts) {
+    if (phase > next) axis.runs.push_back({phase - next});
+    const int64_t taps = (kernel - tap - 1) / axis.tap_step + 1;
+    if (merge && dilation == 1 && tap > 0 && axis.runs.back().taps == taps) {
+      ++axis.runs.back().phases;
+    } else {
+      axis.runs.push_back({1, taps, tap, tap * dilation / stride});
+    }
+    next = phase + 1;
+  }
+  if (stride > next) axis.runs.push_back({stride - next});
+  axis.first_period = before / stride;
+  axis.crop = before % stride;
+  axis.periods = ceil_divide(axis.crop + extent, stride);
+  axis.extent = extent;
+  return axis;
+}
+
+struct Transposed {
+  Value x;
+  Value weights;  // [G, C / G, M / G, kernel...]
+  Value bias;     // [G, M / G], or absent
+  std::vector<TransposedAxis> axes;
+};
+
+// One run of each axis, as [N, periods1, phases1, periods2, phases2, ..., G, M / G].
+Value convolve_runs(const Transposed& problem, const std::vector<PhaseRun>& runs) {
+  const int64_t rank = std::ssize(runs);
+  const Dim groups = problem.weights.dim(0);
+  const Dim filters = problem.weights.dim(2);
+  const DType dtype = problem.x.dtype();
+  Dims shape = {problem.x.dim(0)};
+  for (int axis = 0; axis < rank; ++axis)
+    shape = joined(shape, {problem.axes[axis].periods, runs[axis].phases});
+  shape = joined(shape, {groups, filters});
+  if (std::any_of(runs.begin(), runs.end(), [](const PhaseRun& run) { return run.taps == 0; })) {
+    return problem.bias ? broadcast_to(problem.bias, shape) : full(shape, 0, dtype);
+  }
+
+  Value weights = swap_axes(problem.weights, 1, 2);
+  Sliding sliding{Shape(rank, 1)};
+  Dims channels = {groups};
+  Dims kernel;
+  for (int axis = 0; axis < rank; ++axis) {
+    const TransposedAxis& plan = problem.axes[axis];
+    const PhaseRun& run = runs[axis];
+    const int64_t at = 3 + 2 * axis;
+    weights = slice(weights, at, run.first_tap, weights.dim(at) - run.first_tap);
+    weights = flip(windows(weights, at, run.phases, run.taps, 1, plan.tap_step), at + 1);
+    weights = move_axis(weights, at, 1 + axis);
+    sliding.dilations.push_back(plan.input_step);
+    sliding.pads_before.push_back(run.lag + (run.taps - 1) * plan.input_step - plan.first_period);
+    sliding.positions.push_back(plan.periods);
+    channels.emplace_back(run.phases);
+    kernel.emplace_back(run.taps);
+  }
+  channels.push_back(filters);
+  weights = reshape(weights, joined({product(channels), problem.weights.dim(1)}, kernel));
+  Value y = move_axis(conv(problem.x, weights, sliding, groups.pin()), 1, -1);
+  if (problem.bias) {
+    const Value bias = reshape(problem.bias, joined(joined({groups}, Dims(rank, 1)), {filters}));
+    y = y + widen(reshape(broadcast_to(bias, channels), {product(channels)}));
+  }
+  Axes order = {0};
+  for (int axis = 0; axis < rank; ++axis) order.insert(order.end(), {1 + axis, rank + 2 + axis});
+  order.insert(order.end(), {rank + 1, 2 * rank + 2});
+  return transpose(unflatten(cast(y, dtype), -1, channels), order);
+}
+
+// Joins the runs of the axes for which none has been chosen yet.
+Value interleave(const Transposed& problem, std::vector<PhaseRun>& chosen) {
+  const int64_t axis = std::ssize(chosen);
+  if (chosen.size() == problem.axes.size()) return convolve_runs(problem, chosen);
+  Values parts;
+  for (const PhaseRun& run : problem.axes[axis].runs) {
+    chosen.push_back(run);
+    parts.push_back(interleave(problem, chosen));
+    chosen.pop_back();
+  }
+  return parts.size() == 1 ? parts[0] : concat(parts, 2 + 2 * axis);
+}
+
+std::vector<TransposedAxis> plan_axes(const Node& node, const Dims& image, const Shape& kernel,
+                                      int64_t groups) {
+  const int rank = static_cast<int>(image.size());
+  const Shape strides = integer_list(node, "strides", rank, 1);
+  const Shape dilations = integer_list(node, "dilations", rank, 1);
+  const Shape pads = integer_list(node, "pads", 2 * rank, 0);
+  const Shape extra = integer_list(node, "output_padding", rank, 0);
+  const AutoPad mode = auto_pad(node);
+  // Some exporters put the batch and the channels in front.
+  const int given = static_cast<int>(node.integers("output_shape").size());
+  const Shape target = integer_list(node, "output_shape", given == rank + 2 ? given : rank, 0);
+
+  // A depthwise Conv is quickest with one filter per channel, so its phases stay apart while they are few.
+  constexpr double kMostSeparatePhases = 16;
+  const bool merge = groups == 1 || std::accumulate(strides.begin(), strides.end(), 1.0, std::multiplies()) >
+                                        kMostSeparatePhases;
+
+  std::vector<TransposedAxis> axes;
+  for (int axis = 0; axis < rank; ++axis) {
+    const Dim whole =
+        (image[axis] - 1) * strides[axis] + extra[axis] + (kernel[axis] - 1) * dilations[axis] + 1;
+    Dim before = pads[axis];
+    Dim extent = whole - before - pads[rank + axis];
+    if (given > 0 || mode == AutoPad::SameUpper || mode == AutoPad::SameLower) {
+      extent = given > 0 ? target[target.size() - rank + axis] : image[axis] * strides[axis];
+      const Dim total = max(whole - extent, 0);
+      before = mode == AutoPad::SameUpper ? total / 2 : total - total / 2;
+    }
+    require(extent >= 0, "the pads ", pads, " crop more than the ", whole, " positions of spatial axis ",
+            axis);
+    axes.push_back(plan_axis(kernel[axis], strides[axis], dilations[axis], before, extent, merge));
+  }
+  return axes;
+}
+
+Results conv_transpose(Node& node) {
+  const Value x = with_rank_at_least(node.input(0), "X", 3);
+  const Value weights = with_rank(node.input(1), "W", x.rank());
+  const int64_t groups = positive_integer(node, "group", 1);
+  require(x.dim(1) == weights.dim(0), "X must have ", weights.dim(0), " channels, since W is ", weights,
+          ", got ", x);
+  require(x.dim(1) % groups == 0, "the channels must divide into ", groups, " groups, but X is ", x);
+  const Dim filters = weights.dim(1) * groups;
+  const Value bias = with_shape(node.optional_input(2), "the bias", {filters});
+  const Transposed problem{x, unflatten(weights, 0, {groups, x.dim(1) / groups}),
+                           bias ? reshape(bias, {groups, weights.dim(1)}) : bias,
+                           plan_axes(node, spatial_shape(x), kernel_of(node, weights), groups)};
+
+  Dims shape = {x.dim(0)};
+  for (const TransposedAxis& axis : problem.axes) shape.push_back(axis.periods * axis.stride);
+  std::vector<PhaseRun> chosen;
+  Value y = reshape(interleave(problem, chosen), joined(shape, {filters}));
+  for (int axis = 0; axis < x.rank() - 2; ++axis) {
+    y = slice(y, 1 + axis, problem.axes[axis].crop, problem.axes[axis].extent);
+  }
+  return move_axis(y, -1, 1);
+}
+
+// Adds columns[N, C, taps, blocks] into a flat image at places[taps, blocks].
+Value fold(Value columns, Value places, Dim image_size, bool overlapping) {
+  const DType dtype = columns.dtype();
+  Reduction op = Reduction::Replace;
+  if (overlapping) {
+    require(dtype != DType::String, "strings cannot be added, so their blocks must not overlap");
+    op = dtype == DType::Bool ? Reduction::Max : Reduction::Sum;
+    if (is_float(dtype)) columns = widen(columns);
+  }
+  const auto per_block = [&](Value image) {
+    return broadcast_to(unsqueeze(unsqueeze(image, 2), 2), joined(columns.shape(), {image_size}));
+  };
+  const Value blank = zeros({columns.dim(0), columns.dim(1), image_size}, columns.dtype());
+  return cast(scatter(blank, per_block, {places}, columns, op), dtype);
+}
+
+Results columns_to_image(Node& node) {
+  const Value input = with_rank(node.input(0), "the input", 3);
+  const Dims image = node.read_dims(with_rank(node.input(1), "image_shape", 1));
+  const int rank = static_cast<int>(image.size());
+  const Shape block = pin(node.read_dims(with_shape(node.input(2), "block_shape", {rank})));
+  for (int axis = 0; axis < rank; ++axis) {
+    require(image[axis] >= 0 && image[axis] <= kMaxElements, "image_shape must hold extents, got ", image);
+    require(block[axis] >= 1 && block[axis] <= kMaxAttribute, "block_shape must be from 1 to ", kMaxAttribute,
+            ", got ", block);
+  }
+  const Window window = read_window(node, image, block);
+  const Sliding& sliding = window.sliding;
+  const Dim taps = element_count(block);
+  const Dim blocks = product(sliding.positions);
+  require(input.dim(1) % taps == 0 && input.dim(2) == blocks, "the input must have shape [N, C * ", taps,
+          ", ", blocks, "], got ", input);
+
+  Dims padded;
+  Value places = scalar(0, DType::Int64);
+  bool overlapping = false;
+  for (int axis = 0; axis < rank; ++axis) {
+    padded.push_back(image[axis] + sliding.pads_before[axis] + window.pads_after[axis]);
+    places = places * padded[axis] + positions_along(block[axis], axis, 2 * rank) * sliding.dilations[axis] +
+             positions_along(sliding.positions[axis], rank + axis, 2 * rank) * sliding.strides[axis];
+    // Two blocks meet if a multiple of the stride is also one of the dilation, within a block's reach.
+    overlapping |= std::lcm(sliding.strides[axis], sliding.dilations[axis]) < window.extent(axis) &&
+                   sliding.positions[axis] > 1;
+  }
+  places = reshape(places, {taps, blocks});
+  const Value columns = unflatten(input, 1, {input.dim(1) / taps, taps});
+  Value y = unflatten(fold(columns, places, product(padded), overlapping), 2, padded);
+  for (int axis = 0; axis < rank; ++axis) y = slice(y, 2 + axis, sliding.pads_before[axis], image[axis]);
+  return y;
+}
+
+const Family kFamily("", {{"ConvTranspose", conv_transpose}, {"Col2Im", columns_to_image}});
+
+}  // namespace
+}  // namespace sardonyx::ops
