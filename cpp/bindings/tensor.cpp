@@ -2,6 +2,7 @@
 #include "bindings/exchange.h"
 #include "core/error.h"
 #include "core/packing.h"
+#include "targets/cpu/conversion.h"
 
 namespace sardonyx::bindings {
 namespace {
@@ -20,6 +21,12 @@ Tensor construct(py::handle data, py::handle dtype, py::handle target) {
     tensor = to_python_tensor(std::move(tensor)).attr("astype")(dtype).cast<Tensor>();
   }
   return target.is_none() ? tensor : moved_to(tensor, py::str(target));
+}
+
+Tensor convert_on_host(const Tensor& tensor, int onnx_code, bool saturate, int round_mode) {
+  const py::gil_scoped_release unlocked;
+  return cpu::convert_tensor(tensor, dtype_from_code(onnx_code),
+                             {saturate, static_cast<RoundMode>(round_mode)});
 }
 
 py::tuple shape_of(const Tensor& tensor) {
@@ -132,6 +139,8 @@ void bind(py::module_& module) {
   bind_dlpack(tensor);
   module.def("tensor_from_raw_data", tensor_from_raw_data);
   module.def("element_count", [](const py::list& dims) { return element_count(to_shape(dims)); });
+  module.def("copy_tensor", [](const Tensor& source) { return dense_copy(source, source.device()); });
+  module.def("convert_tensor", convert_on_host);
   module.def("dtype_table", dtype_table);
 }
 

@@ -1,5 +1,8 @@
 """Sardonyx: an ONNX engine for every operator, opset and dtype."""
 
+from sardonyx import _tensor as _tensor
+from sardonyx import ops as ops
+from sardonyx._argwhere import argwhere as argwhere
 from sardonyx._core import Tensor as Tensor
 from sardonyx._dtypes import DType as DType
 

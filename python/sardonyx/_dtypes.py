@@ -1,7 +1,8 @@
 """The element types."""
 
+import builtins
 import enum
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from sardonyx._errors import InputError
 
 
 class DType(enum.StrEnum):
-    """An element type. It equals its name, and `DType(x)` also takes a NumPy, ml_dtypes or PyTorch dtype."""
+    """An element type. `DType(x)` takes, and the result equals, a name or a NumPy or PyTorch dtype."""
 
     __module__ = "sardonyx"
 
@@ -61,25 +62,40 @@ class DType(enum.StrEnum):
     def __repr__(self) -> str:
         return f"sardonyx.{self}"
 
+    def __eq__(self, other: object) -> builtins.bool:
+        return str.__eq__(self, other if isinstance(other, str) else _name_of(other))
+
+    def __ne__(self, other: object) -> builtins.bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
     @classmethod
-    def _missing_(cls, value: Any) -> "DType":
-        if type(value).__module__ == "torch":
-            name = str(value).removeprefix("torch.")
-        elif isinstance(value, np.dtype | type):
-            dtype = np.dtype(value)
-            is_text = dtype.kind in "SUT" or value is object or value is np.object_ or value is _OBJECT
-            name = "string" if is_text else dtype.name
-        else:
-            name = ""
+    def _missing_(cls, value: object) -> "DType":
+        name = _name_of(value)
         if name not in cls.__members__:
             raise InputError(f"expected a dtype ({', '.join(cls)}), got {value!r}")
         return cls[name]
 
 
+def _name_of(dtype: object) -> str:
+    """Our name for a NumPy, ml_dtypes or PyTorch dtype, or else a text that names none."""
+    if type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    is_scalar_type = isinstance(dtype, type) and (issubclass(dtype, np.generic) or dtype in _PYTHON_TYPES)
+    if not is_scalar_type and not isinstance(dtype, np.dtype):
+        return ""
+    try:
+        described = np.dtype(cast(Any, dtype))
+    except TypeError:  # a family of types, such as np.floating
+        return ""
+    return "string" if described.kind in "OSUT" else str(described.name)
+
+
 # What an argument that names a dtype may be: see DType.
 DTypeLike = Any
 
-_OBJECT = np.dtype(object)
+_PYTHON_TYPES = (bool, int, float, complex, str, object)
 _BITS = {name: bits for name, _, bits in _core.dtype_table()}
 _ONNX_CODES = {name: code for name, code, _ in _core.dtype_table()}
 DTYPES_BY_ONNX_CODE = {dtype.onnx: dtype for dtype in DType}

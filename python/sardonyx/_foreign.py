@@ -10,13 +10,13 @@ from sardonyx._dtypes import DType
 from sardonyx._errors import InputError
 
 # These have no dtype of their own to insist on.
-VALUE_TYPES = (int, float, complex, str, list, tuple, range, np.generic)
+_VALUE_TYPES = (int, float, complex, str, list, tuple, range, np.generic)
 _DLPACK_VERSION = (1, 1)
 
 
 def unwrap(data: Any, hint: DType | None) -> tuple[object, bool]:
     """An array or a capsule, and whether it holds bare values that should take the hinted dtype."""
-    if isinstance(data, VALUE_TYPES) or (isinstance(data, bytes) and hint is DType.string):
+    if isinstance(data, _VALUE_TYPES) or (isinstance(data, bytes) and hint is DType.string):
         return _array_of_values(data, hint), True
     if type(data).__name__ == "PyCapsule":
         return data, False
@@ -34,6 +34,11 @@ def unwrap(data: Any, hint: DType | None) -> tuple[object, bool]:
         ) from None
 
 
+def is_torch_tensor(data: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(data, torch.Tensor)
+
+
 def plain_torch_tensor(tensor: Any) -> Any:
     """The same values as strided memory, without the flags that only PyTorch understands."""
     if tensor.is_nested or str(tensor.layout) != "torch.strided":
@@ -46,8 +51,7 @@ def plain_torch_tensor(tensor: Any) -> Any:
 
 
 def _capsule_of(producer: Any) -> object:
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(producer, torch.Tensor):
+    if is_torch_tensor(producer):
         producer = plain_torch_tensor(producer)
     try:
         try:
