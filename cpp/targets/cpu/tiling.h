@@ -29,7 +29,8 @@ class Tiling {
       tile_columns_ = columns.extent;
       return;
     }
-    const int64_t widest = crossing >= 0 ? std::max(kSquareSide, capacity / rows.extent) : capacity;
+    const int64_t widest =
+        crossing >= 0 ? std::max(std::min(kSquareSide, capacity), capacity / rows.extent) : capacity;
     tile_columns_ = std::min(columns.extent, rounded(widest));
     tile_rows_ = std::min(rows.extent, rounded(std::max<int64_t>(1, capacity / tile_columns_)));
     across_ = divide_up(columns.extent, tile_columns_);

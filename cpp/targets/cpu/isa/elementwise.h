@@ -1,0 +1,28 @@
+// One loop over a tile for each scalar function and compute type.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/codes.h"
+
+namespace sardonyx::cpu {
+
+struct TileView {
+  const std::byte* data;
+  int64_t pitch;  // bytes from row to row
+  bool repeats;   // each row is one element, repeated
+};
+
+// Rows have at least `min_columns` elements. A loop may compute an element twice, so the result overlaps no
+// argument unless `columns` is a multiple of that. Bools are int32s that hold 0 or 1.
+using TileLoop = void (*)(const TileView* arguments, std::byte* result, int64_t result_pitch, int64_t rows,
+                          int64_t columns);
+
+struct ElementwiseLoops {
+  int64_t min_columns;
+  // Null if there is no such function. `compute` is the type of the last argument.
+  TileLoop (*find)(ScalarOp op, DType compute);
+};
+
+}  // namespace sardonyx::cpu
