@@ -1,12 +1,10 @@
 // The Copy kernel, and copies between host tensors.
 #include "targets/cpu/copy.h"
 
-#include <bit>
 #include <cstdlib>
 
 #include "core/error.h"
 #include "ir/primitives.h"
-#include "targets/cpu/isa/move.h"
 #include "targets/cpu/tiling.h"
 
 namespace sardonyx::cpu {
@@ -53,8 +51,8 @@ void copy_strided(const Machine& machine, std::span<const int64_t> shape, int wi
     nest.push({shape[order[i]], {to_strides[order[i]], from_strides[order[i]]}});
   }
 
-  const int shift = std::countr_zero(static_cast<unsigned>(width));
-  const CopyBlock copy_block = loops<MoveLoops>(machine.isa).copy_block[shift];
+  const int shift = shift_of(width);
+  const CopyBlock copy_block = copy_block_for(width, machine.isa);
   const bool plain_rows = nest.rank > 0 && nest.unit_axis(1) == nest.rank - 1;
   const Tiling<2> tiling(nest, (plain_rows ? kGrainBytes : kTileBytes) >> shift);
   const BlockStrides to_block{tiling.rows.strides[0], tiling.columns.strides[0]};

@@ -1,9 +1,17 @@
 // Strided copies, which depend on the width of an element alone.
 #pragma once
 
+#include "targets/cpu/isa/move.h"
 #include "targets/cpu/kernel.h"
 
 namespace sardonyx::cpu {
+
+// The base-2 logarithm of an element's bytes.
+inline int shift_of(int64_t width) { return __builtin_ctzll(width); }
+
+inline CopyBlock copy_block_for(int64_t width, Isa isa) {
+  return loops<MoveLoops>(isa).copy_block[shift_of(width)];
+}
 
 // Strides are in elements of `width` bytes. The two arrays do not overlap.
 void copy_strided(const Machine& machine, std::span<const int64_t> shape, int width, const std::byte* from,

@@ -1,7 +1,6 @@
 // Turns an ir::Program into steps, and gives them registers.
-#include <bit>
-
 #include "core/error.h"
+#include "targets/cpu/copy.h"
 #include "targets/cpu/program_code.h"
 
 namespace sardonyx::cpu {
@@ -14,7 +13,7 @@ constexpr int64_t kMaxCapacity = 4096;
 // The float32 lanes of the widest vector.
 constexpr int64_t kCapacityUnit = 16;
 
-int shift_of(DType dtype) { return std::countr_zero(static_cast<unsigned>(size_of(dtype))); }
+int shift_of(DType dtype) { return cpu::shift_of(size_of(dtype)); }
 
 // Whether the result in the compute type is always a value of the narrow type too.
 bool is_exact(ScalarOp op) {

@@ -26,6 +26,37 @@ SARDONYX_VECTOR_INLINE Floats times_sign(Floats x, Floats sign) {
   return from_bits(bits_of(x) ^ (bits_of(sign) & kSignBit));
 }
 
+// A comparison of whole vectors as one bit per lane.
+template <class Mask>
+SARDONYX_VECTOR_INLINE uint64_t lane_bits(Mask mask) {
+  [[maybe_unused]] constexpr int kWidth = sizeof(LaneOf<Mask>);
+#if defined(SARDONYX_BUILD_AVX512)
+  if constexpr (kWidth == 1) return _mm512_movepi8_mask(bit_cast<__m512i>(mask));
+  if constexpr (kWidth == 2) return _mm512_movepi16_mask(bit_cast<__m512i>(mask));
+  if constexpr (kWidth == 4) return _mm512_movepi32_mask(bit_cast<__m512i>(mask));
+  if constexpr (kWidth == 8) return _mm512_movepi64_mask(bit_cast<__m512i>(mask));
+#elif defined(SARDONYX_BUILD_AVX2)
+  if constexpr (kWidth == 1) return static_cast<uint32_t>(_mm256_movemask_epi8(bit_cast<__m256i>(mask)));
+  if constexpr (kWidth == 2) {
+    const auto both = bit_cast<__m256i>(mask);
+    return _mm_movemask_epi8(
+        _mm_packs_epi16(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
+  }
+  if constexpr (kWidth == 4) return _mm256_movemask_ps(bit_cast<__m256>(mask));
+  if constexpr (kWidth == 8) return _mm256_movemask_pd(bit_cast<__m256d>(mask));
+#elif defined(__x86_64__)
+  if constexpr (kWidth == 1) return _mm_movemask_epi8(bit_cast<__m128i>(mask));
+  if constexpr (kWidth == 2) return _mm_movemask_epi8(_mm_packs_epi16(bit_cast<__m128i>(mask), __m128i{}));
+  if constexpr (kWidth == 4) return _mm_movemask_ps(bit_cast<__m128>(mask));
+  if constexpr (kWidth == 8) return _mm_movemask_pd(bit_cast<__m128d>(mask));
+#else
+  uint64_t bits = 0;
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanesOf<Mask>; ++i) bits |= static_cast<uint64_t>(mask[i] & 1) << i;
+  return bits;
+#endif
+}
+
 // Of any type. NaN wins.
 template <class V>
 SARDONYX_VECTOR_INLINE V minimum(V a, V b) {
