@@ -84,7 +84,7 @@ Number evaluate(ScalarOp op, std::span<const Number> arguments) {
   if (op == ScalarOp::Not && a.dtype == DType::Bool) return {DType::Bool, a.bits ^ 1};
   const Number result = evaluate_widened(op, a, arguments.back());
   if (op >= ScalarOp::Equal && op <= ScalarOp::LessEqual) return {DType::Bool, result.bits != 0};
-  return result.dtype == a.dtype ? result : convert(result, a.dtype);
+  return result.dtype == a.dtype ? result : convert(result, a.dtype, {.saturate = false});
 }
 
 }  // namespace sardonyx

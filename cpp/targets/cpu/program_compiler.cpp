@@ -51,7 +51,7 @@ class Compiler {
       step = converted(computed(index), narrow, instruction.dtype, {.saturate = false});
     } else {
       step = converted(unrounded(instruction), narrow, instruction.dtype,
-                       instruction.op == Cast ? instruction.mode : CastMode{});
+                       instruction.op == Cast ? instruction.mode : CastMode{.saturate = false});
     }
     return stored_[index] = step;
   }

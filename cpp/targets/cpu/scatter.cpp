@@ -112,15 +112,13 @@ class ScatterKernel final : public Kernel {
   void update_run(const std::byte* from, std::byte* to, const int64_t* strides, int64_t length) const {
     if (op_ == Reduction::Replace) return copy_block_(from, {0, strides[0]}, to, {0, strides[1]}, 1, length);
     if (!widen_) return combine_.across({from, 0, 1, length}, 1, 0, to, true);
-    // An extreme is one of the two elements, and saturating would turn an infinity into a number.
-    const CastMode mode{.saturate = op_ == Reduction::Sum || op_ == Reduction::Product};
     for (int64_t first = 0; first < length; first += kPiece) {
       const int64_t count = std::min(kPiece, length - first);
       alignas(kAlignment) std::byte updates[kPiece * sizeof(float)], totals[kPiece * sizeof(float)];
       widen_(from + first * width_, updates, count, {});
       widen_(to + first * width_, totals, count, {});
       combine_.across({updates, 0, 1, count}, 1, 0, totals, true);
-      narrow_(totals, to + first * width_, count, mode);
+      narrow_(totals, to + first * width_, count, {.saturate = false});
     }
   }
 
