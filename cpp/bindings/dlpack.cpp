@@ -91,15 +91,16 @@ DeviceType device_type(Device device) {
   return device.kind == Device::Kind::Cuda ? kCuda : kExtension;
 }
 
-Tensor import_view(const View& view, uint64_t flags, std::shared_ptr<void> owner) {
+Tensor import_view(const View& view, uint64_t flags, const py::capsule& owner) {
   const Device device = device_of_view(view);
   if (view.rank < 0) fail(ErrorKind::Input, "a DLPack tensor has ", view.rank, " axes");
   Tensor tensor{dtype_of(view), Shape(view.shape, view.shape + view.rank)};
   if (tensor.size() > 0 && !view.data) fail(ErrorKind::Input, "the tensor ", tensor, " has no data");
   tensor.strides = view.strides ? Shape(view.strides, view.strides + view.rank) : dense_strides(tensor.shape);
   tensor.data = static_cast<std::byte*>(view.data) + view.byte_offset;
-  lend(tensor, std::make_shared<Buffer>(Buffer{
-                   .device = device, .read_only = (flags & kReadOnly) != 0, .owner = std::move(owner)}));
+  lend(tensor, buffer_holding(owner));
+  tensor.buffer->device = device;
+  tensor.buffer->read_only = (flags & kReadOnly) != 0;
 
   if (view.bits < 8 && !(flags & kSubBytePadded)) {
     if (!device.is_host() || !tensor.is_dense()) {
@@ -121,13 +122,15 @@ Managed* contents(PyObject* capsule) {
   return static_cast<Managed*>(PyCapsule_GetPointer(capsule, Managed::kName));
 }
 
-// Takes over the duty to call the deleter.
+// Takes over the duty to call the deleter. The owner is a Python object, because deleters often take the GIL.
 template <class Managed>
-std::shared_ptr<void> consume(py::handle capsule, Managed* managed) {
+py::capsule consume(py::handle capsule, Managed* managed) {
+  py::capsule owner(managed, [](void* pointer) {
+    auto* held = static_cast<Managed*>(pointer);
+    if (held->deleter) held->deleter(held);
+  });
   PyCapsule_SetName(capsule.ptr(), Managed::kUsedName);
-  return {managed, [](Managed* held) {
-            if (held->deleter && Py_IsInitialized()) held->deleter(held);
-          }};
+  return owner;
 }
 
 template <class Managed>

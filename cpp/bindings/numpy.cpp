@@ -87,11 +87,18 @@ py::object to_strings(const Tensor& tensor) {
   return array;
 }
 
+// The values under a mask are not the array's.
+void refuse_masked_values(py::handle array) {
+  if (py::hasattr(array, "mask") && py::module_::import("numpy.ma").attr("is_masked")(array).cast<bool>()) {
+    fail(ErrorKind::Input, "the array has masked values. Use .filled(value).");
+  }
+}
+
 void drop_buffer(PyObject* capsule) {
   delete static_cast<std::shared_ptr<Buffer>*>(PyCapsule_GetPointer(capsule, nullptr));
 }
 
-void bind(py::module_& /*module*/) {
+void import_numpy(py::module_& /*module*/) {
   if (PyArray_ImportNumPyAPI() < 0) throw py::error_already_set();
   py::module_::import("ml_dtypes");  // teaches NumPy the names of the narrow types
   for (int code = 1; code < kDTypeCount; ++code) {
@@ -101,7 +108,7 @@ void bind(py::module_& /*module*/) {
   }
 }
 
-const Part kPart(0, bind);
+const Part kNumpyPart(0, import_numpy);
 
 }  // namespace
 
@@ -109,6 +116,7 @@ bool is_numpy_array(py::handle data) { return PyArray_Check(data.ptr()); }
 
 Tensor from_numpy(py::handle data) {
   PyArrayObject* array = as_array(data);
+  if (!PyArray_CheckExact(data.ptr())) refuse_masked_values(data);
   const int rank = PyArray_NDIM(array);
   Tensor tensor{dtype_of(PyArray_DESCR(array)), Shape(PyArray_DIMS(array), PyArray_DIMS(array) + rank)};
   if (tensor.dtype == DType::String) return from_strings(data, std::move(tensor.shape));

@@ -118,7 +118,7 @@ constexpr const char* kDocumentation = R"(An array of any ONNX dtype, on the CPU
 a PyTorch tensor, anything with `__dlpack__` or the buffer protocol, a scalar or a nested list. An array is
 converted to `dtype` as by `astype`; the values of a scalar or a list must fit it.)";
 
-void bind(py::module_& module) {
+void bind_tensor(py::module_& module) {
   py::class_<Tensor> tensor(module, "Tensor", py::is_final(), py::custom_type_setup(add_buffer_protocol),
                             kDocumentation);
   tensor.attr("__module__") = "sardonyx";
@@ -144,7 +144,7 @@ void bind(py::module_& module) {
   module.def("dtype_table", dtype_table);
 }
 
-const Part kPart(1, bind);
+const Part kTensorPart(1, bind_tensor);
 
 }  // namespace
 

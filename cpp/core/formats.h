@@ -73,6 +73,10 @@ struct SmallFloat : Layout<Stored, float, Kind, 1 + ExponentBits + MantissaBits>
                                   (Kind == Encoding::Ieee        ? 1 << MantissaBits
                                    : Kind == Encoding::FiniteNan ? 1
                                                                  : 0);
+  // What a NaN becomes: a quiet one, or the largest value where there is none.
+  static constexpr int kNan = Kind == Encoding::Ieee     ? kLargest + 1 + (1 << MantissaBits) / 2
+                              : Kind == Encoding::Finite ? kLargest
+                                                         : kLargest + 1;
   // A normal code, shifted left by kShift and added to kRebias, is the float32 of the same value.
   static constexpr int kShift = kFloatMantissaBits - MantissaBits;
   static constexpr int kRebias = (127 - kBias) << kFloatMantissaBits;
@@ -150,30 +154,38 @@ static inline Lanes decode_small_float(Lanes code) {
   return bits | ((code & F::kSignBit) != 0 ? Lanes{} + ~kFloatMagnitude : Lanes{});
 }
 
+// The code of a magnitude. A NaN is taken for an overflow.
 template <class F, class Reals, class Lanes>
-static inline Lanes encode_small_float(Lanes bits, CastMode mode) {
+static inline Lanes round_magnitude(Lanes magnitude, CastMode mode) {
   const bool saturate = F::kEncoding == Encoding::Finite || (F::kBits == 8 && mode.saturate);
-  const Lanes magnitude = bits & kFloatMagnitude;
   const Lanes clamped = at_most(magnitude, ((F::kLargest + (saturate ? 0 : 1)) << F::kShift) + F::kRebias);
   // Adding a power of two whose last place is the format's own makes the hardware round to even, and
   // leaves the significand in the low bits of the sum.
   const Lanes exponent = at_least(clamped & kFloatInfinity, F::kSmallestNormal);
   const Lanes anchor = exponent + (F::kShift << kFloatMantissaBits);
   const Lanes sum = reinterpret<Lanes>(reinterpret<Reals>(clamped) + reinterpret<Reals>(anchor));
-  const Lanes code = (sum - anchor) + ((exponent - F::kSmallestNormal) >> F::kShift);
-  const Lanes sign = (bits >> 31) & F::kSignBit;
-  const auto is_nan = magnitude > kFloatInfinity;
-  if constexpr (F::kEncoding == Encoding::Ieee) {
-    // Quiet, with as much of the payload as fits: what the processors' own float16 conversions do.
-    const Lanes payload = ((magnitude | kFloatNan) >> F::kShift) & (F::kSignBit - 1);
-    return (is_nan ? payload : code) | sign;
-  } else if constexpr (F::kEncoding == Encoding::FiniteNan) {
-    return (is_nan ? Lanes{} + (F::kLargest + 1) : code) | sign;
-  } else if constexpr (F::kEncoding == Encoding::UnsignedZero) {
-    return is_nan ? Lanes{} + F::kSignBit : code | (code == 0 ? Lanes{} : sign);
+  return (sum - anchor) + ((exponent - F::kSmallestNormal) >> F::kShift);
+}
+
+// Completes what round_magnitude gave. The lanes need be no wider than the format.
+template <class F, class Lanes, class Mask>
+static inline Lanes with_sign_and_nan(Lanes code, Lanes sign, Mask is_nan, Lanes nan) {
+  if constexpr (F::kEncoding == Encoding::UnsignedZero) {
+    return is_nan ? nan : code | (code == 0 ? Lanes{} : sign);
+  } else if constexpr (F::kEncoding == Encoding::Finite) {
+    return is_nan ? nan : code | sign;
   } else {
-    return is_nan ? code : code | sign;
+    return (is_nan ? nan : code) | sign;
   }
+}
+
+template <class F, class Reals, class Lanes>
+static inline Lanes encode_small_float(Lanes bits, CastMode mode) {
+  const Lanes magnitude = bits & kFloatMagnitude;
+  // A float16 keeps as much of a NaN's payload as fits, as the processors' own conversions do.
+  const Lanes payload = F::kBits == 16 ? (magnitude >> F::kShift) & (F::kSignBit - 1) : Lanes{};
+  return with_sign_and_nan<F>(round_magnitude<F, Reals>(magnitude, mode), (bits >> 31) & F::kSignBit,
+                              magnitude > kFloatInfinity, payload | F::kNan);
 }
 
 // The sign is ignored. Whether a value is in range is decided before rounding, as in Cast's table.

@@ -2,7 +2,7 @@
 
 import builtins
 import enum
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
@@ -43,6 +43,10 @@ class DType(enum.StrEnum):
     complex64 = enum.auto()
     complex128 = enum.auto()
     string = enum.auto()
+
+    if TYPE_CHECKING:
+
+        def __new__(cls, value: object) -> Self: ...
 
     @property
     def bits(self) -> int:

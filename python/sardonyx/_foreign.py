@@ -65,14 +65,23 @@ def _capsule_of(producer: Any) -> object:
 def _array_of_values(values: Any, hint: DType | None) -> NDArray[Any]:
     try:
         array = np.asarray(values)
+    except UnicodeError:  # str among bytes that are not ASCII
+        return np.asarray(values, dtype=object)
     except ValueError as error:
         raise InputError(f"expected a nested list that is not ragged: {error}") from None
     kind = array.dtype.kind
     if kind in "SU":
         # NumPy would turn numbers among the strings into text, and drop trailing zero bytes.
         return np.asarray(values, dtype=object)
+    if kind == "O":
+        _check_objects(array, hint)
+    if hint is None and kind == "f" and array.size and float(array.max()) >= 2**63:
+        # Integers on both sides of 2^63 have no common dtype for NumPy but float64.
+        objects = np.asarray(values, dtype=object)
+        if all(isinstance(item, int) for item in objects.flat):
+            return _exact_integers(objects, DType.uint64)
     if hint is None or hint is DType.string:
-        return _refuse_huge(array) if kind == "O" else array
+        return array
     if hint in (DType.int64, DType.uint64) and kind in "fO":
         return _exact_integers(np.asarray(values, dtype=object), hint)
     if kind == "O" and all(isinstance(item, int | float) for item in array.flat):
@@ -89,10 +98,13 @@ def _array_of_values(values: Any, hint: DType | None) -> NDArray[Any]:
     return array
 
 
-def _refuse_huge(objects: NDArray[Any]) -> NDArray[Any]:
-    if any(isinstance(item, int) and not -(2**63) <= item < 2**64 for item in objects.flat):
-        raise InputError("an integer does not fit 64 bits")
-    return objects
+def _check_objects(objects: NDArray[Any], hint: DType | None) -> None:
+    """Names the item that kept NumPy from finding a dtype."""
+    for item in objects.flat:
+        if not isinstance(item, int | float | complex | str | bytes | np.generic):
+            raise InputError(f"expected numbers or strings in the list, got {type(item).__name__}")
+        if hint is None and isinstance(item, int) and not -(2**63) <= item < 2**64:
+            raise InputError("an integer does not fit 64 bits")
 
 
 def _exact_integers(objects: NDArray[Any], dtype: DType) -> NDArray[Any]:

@@ -5,7 +5,7 @@ import functools
 import numbers
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -26,6 +26,10 @@ _TYPE_NAMES = {
     for code, dtype in DTYPES_BY_ONNX_CODE.items()
     if code in onnx.TensorProto.DataType.values()
 }
+# How the names of the attributes that hold a dtype end.
+_DTYPE_ATTRIBUTES = ("to", "type", "precision")
+# Keeps a slip in `outputs` from building a node of gigabytes.
+_MOST_OUTPUTS = 1 << 16
 # What a scalar or a list becomes when its own dtype is not allowed, in order of preference.
 _FALLBACK_DTYPES = (DType.float32, DType.int64, DType.int32, DType.float64, DType.uint8, DType.bool)
 
@@ -96,7 +100,7 @@ class Operator:
 
     def _schema(self, opset: int) -> OpSchema:
         first = self._versions[0].since_version
-        if not isinstance(opset, numbers.Integral) or not first <= opset <= self.newest_opset:
+        if not isinstance(opset, numbers.Integral) or not first <= int(opset) <= self.newest_opset:
             raise InputError(f"opset must be an integer from {first} to {self.newest_opset}")
         return [schema for schema in self._versions if schema.since_version <= opset][-1]
 
@@ -142,8 +146,10 @@ class _Signature:
         self._inputs = [_Parameter(formal) for formal in schema.inputs]
         self._positions = {parameter.name: index for index, parameter in enumerate(self._inputs)}
         self._input_range = (schema.min_input, schema.max_input)
-        self._output_range = (max(schema.min_output, 1), schema.max_output)
-        self._attribute_types = {name: int(attribute.type) for name, attribute in schema.attributes.items()}
+        self._output_range = (max(schema.min_output, 1), min(schema.max_output, _MOST_OUTPUTS))
+        self._attribute_types = {
+            name: int(cast(Any, attribute.type)) for name, attribute in schema.attributes.items()
+        }
         self._required = [name for name, attribute in schema.attributes.items() if attribute.required]
 
     def sort_arguments(
@@ -208,7 +214,7 @@ class _Signature:
         )
 
     def _split_count(self, asked: int | None, inputs: list[Input], attributes: dict[str, Any]) -> int:
-        sizes = inputs[1] if len(inputs) > 1 else attributes.get("split")
+        sizes: Any = inputs[1] if len(inputs) > 1 else attributes.get("split")
         count = asked or (attributes.get("num_outputs") if sizes is None else np.size(sizes))
         if count is None:
             raise InputError("expected the sizes of the parts in `split`, or their number in `outputs`")
@@ -220,7 +226,7 @@ class _Signature:
     def attribute(self, name: str, value: Any) -> bytes:
         kind: Any = self._attribute_types[name]
         try:
-            proto = helper.make_attribute(name, _attribute_value(kind, value), attr_type=kind)
+            proto = helper.make_attribute(name, _attribute_value(name, kind, value), attr_type=kind)
         except (TypeError, ValueError, OverflowError) as error:
             expected = AttributeProto.AttributeType.Name(kind).lower()
             detail = error if isinstance(error, InputError) else f"got {value!r:.80}"
@@ -229,7 +235,7 @@ class _Signature:
 
 
 def _check_count(what: str, count: Any, fewest: int, most: int) -> None:
-    if not isinstance(count, numbers.Integral) or not fewest <= count <= most:
+    if not isinstance(count, numbers.Integral) or not fewest <= int(count) <= most:
         expected = (
             str(fewest)
             if fewest == most
@@ -259,10 +265,11 @@ def _convert_input(parameter: _Parameter, value: Any, group_dtype: DType | None)
     return Tensor(value, group_dtype or parameter.dtype_for(value)) if _is_bare(value) else Tensor(value)
 
 
-def _attribute_value(kind: int, value: Any) -> Any:
+def _attribute_value(name: str, kind: int, value: Any) -> Any:
     if kind == AttributeProto.INT:
-        # `to` and its like hold a dtype.
-        return int(value) if isinstance(value, numbers.Integral | np.bool_) else _dtype_code(value)
+        if name.endswith(_DTYPE_ATTRIBUTES) and not isinstance(value, numbers.Integral):
+            return DType(value).onnx
+        return int(value) if isinstance(value, np.bool_) else int(operator.index(value))
     if kind == AttributeProto.FLOAT:
         return _real(value)
     if kind == AttributeProto.INTS:
@@ -274,13 +281,6 @@ def _attribute_value(kind: int, value: Any) -> Any:
     if kind == AttributeProto.TENSOR and not isinstance(value, onnx.TensorProto):
         return Tensor(value).to_proto()
     return value
-
-
-def _dtype_code(value: Any) -> int:
-    try:
-        return DType(value).onnx
-    except InputError:
-        raise TypeError from None
 
 
 def _real(value: Any) -> float:

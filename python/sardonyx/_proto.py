@@ -83,7 +83,7 @@ def _entry_count(dtype: DType, elements: int) -> int:
 def _narrowed(values: NDArray[Any], dtype: DType, field: str) -> NDArray[Any]:
     """Cuts entries down to the width of an element, or of a byte of packed ones."""
     if dtype is DType.bool:
-        return np.not_equal(values, 0)
+        return values.astype(bool)
     bits = 8 if dtype.bits in (2, 4) else dtype.bits
     if dtype.bits >= 8 and dtype.numpy.kind in "iu":
         lowest, highest = np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max
