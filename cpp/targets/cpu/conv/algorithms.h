@@ -1,0 +1,19 @@
+// The ways to compute a convolution. Each is given an input that its loops can read where it lies.
+#pragma once
+
+#include "targets/cpu/conv/geometry.h"
+#include "targets/cpu/matmul/multiplication.h"
+
+namespace sardonyx::cpu {
+
+// A matrix product whose rows are read through a table of addresses. `zeros` is as long as a pixel, or with
+// `whole_windows` as a window's line, which must then lie inside the input's and have no gaps.
+void convolve_direct(const Geometry& geometry, bool whole_windows, const std::byte* zeros,
+                     const FactorTypes& types, const RightFactor& weights, const Output& output,
+                     Stream& stream);
+
+// One filter for each channel. The weights are a single panel.
+void convolve_depthwise(const Geometry& geometry, const FactorTypes& types, const Panels& weights,
+                        const Output& output, Stream& stream);
+
+}  // namespace sardonyx::cpu

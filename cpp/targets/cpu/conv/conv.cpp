@@ -1,0 +1,163 @@
+// The Conv kernel: picks an algorithm, and brings the input and the weights to the form that it reads.
+#include <cstring>
+
+#include "core/error.h"
+#include "targets/cpu/conv/algorithms.h"
+
+namespace sardonyx::cpu {
+namespace {
+
+// A tap of fewer channels is too short a loop, so the taps along a line are made one.
+constexpr int64_t kFewChannels = 16;
+// With so many filters for each channel, the lanes are better spent on one channel's filters.
+constexpr int64_t kManyFilters = 8;
+
+enum class Algorithm : uint8_t { Empty, Pointwise, Direct, Depthwise };
+
+bool is_depthwise(const ir::Node& node) {
+  const ir::Value weights = node.inputs[1];
+  const int64_t groups = node.as<ir::Conv>()->groups;
+  return groups > 1 && weights.dim(-1).is(1) && weights.dim(0).hint() < kManyFilters * groups;
+}
+
+class ConvKernel final : public Kernel {
+ public:
+  ConvKernel(const ir::Node& node, const Machine& machine)
+      : conv_(*node.as<ir::Conv>()),
+        depthwise_(is_depthwise(node)),
+        types_(node.inputs[0].dtype(), node.inputs[1].dtype(), machine.isa, /*plain=*/depthwise_),
+        input_converter_(node.inputs[0].dtype(), types_.operand, machine.isa),
+        weight_converter_(types_.packed, types_.operand, machine.isa),
+        epilogue_(node, types_.sum, machine.isa) {
+    if (const std::optional<Argument> view = static_view(node.inputs[1])) {
+      const MatrixLayout layout = layout_of(*view);
+      panels_ = pack_constant(node.inputs[1], layout, types_, panel_width(layout), *machine.pool);
+    }
+  }
+
+  bool holds_input(size_t index) const override { return index == 1 && panels_; }
+
+  std::string describe(const Launch& launch) const override {
+    switch (choose(Geometry(conv_, launch))) {
+      case Algorithm::Empty: return "";
+      case Algorithm::Pointwise: return "pointwise";
+      case Algorithm::Direct: return "direct";
+      case Algorithm::Depthwise: return "depthwise";
+    }
+    return "";
+  }
+
+ private:
+  MatrixLayout layout_of(const Argument& weights) const {
+    const size_t last = weights.shape.size() - 1;
+    const int64_t groups = depthwise_ ? 1 : conv_.groups, filters = weights.shape[0] / groups;
+    MatrixLayout layout{{},
+                        nest_of(weights.shape, weights.strides, 1, last),
+                        weights.shape[last],
+                        filters,
+                        {weights.strides[last], weights.strides[0]}};
+    layout.matrices.push({groups, {filters * weights.strides[0]}});
+    return layout;
+  }
+
+  int64_t panel_width(const MatrixLayout& layout) const {
+    const int64_t lanes = types_.loop->lanes;
+    return depthwise_ ? std::max(round_up(layout.columns, lanes), lanes)
+                      : types_.panel_vectors(layout.columns) * lanes;
+  }
+
+  Algorithm choose(const Geometry& geometry) const {
+    if (geometry.channels * geometry.outer_taps() * geometry.last().taps == 0) return Algorithm::Empty;
+    if (depthwise_) return Algorithm::Depthwise;
+    bool pointwise = geometry.groups == 1;
+    for (int i = 0; i < geometry.rank; ++i) {
+      const SlidingAxis& axis = geometry.axes[i];
+      pointwise &= axis.taps == 1 && axis.stride == 1 && axis.pad == 0 && axis.positions <= axis.extent;
+    }
+    return pointwise ? Algorithm::Pointwise : Algorithm::Direct;
+  }
+
+  std::optional<Staging> staging_for(const Geometry& geometry, Algorithm algorithm) const {
+    if (algorithm == Algorithm::Empty || algorithm == Algorithm::Pointwise) return {};
+    const SlidingAxis& axis = geometry.last();
+    Staging staging;
+    staging.pads_lines = geometry.groups == 1 && geometry.channels < kFewChannels && axis.taps > 1 &&
+                         axis.dilation == 1 && axis.stride <= axis.taps;
+    staging.repeats = depthwise_ ? geometry.filters : 1;
+    staging.group_pitch = round_up(geometry.channels * staging.repeats, types_.per_step);
+    const bool readable = !input_converter_.converts() && types_.per_step == 1 && geometry.channel_pitch == 1;
+    if (readable && !staging.pads_lines && staging.repeats == 1) return {};
+    return staging;
+  }
+
+  void execute(const Launch& launch, Stream& stream) const override {
+    Geometry geometry(conv_, launch);
+    const Algorithm algorithm = choose(geometry);
+    const std::optional<Staging> staging = staging_for(geometry, algorithm);
+    const bool whole_windows = staging && staging->pads_lines;
+    const MatrixLayout layout = layout_of(launch.inputs[1]);
+    Panels packed_now(layout, types_, panel_width(layout));
+
+    const int element_bytes = input_converter_.to_width();
+    const size_t staged_bytes = staging ? staging->bytes(geometry, element_bytes) : 0;
+    const size_t packed_bytes = panels_ ? 0 : round_up(static_cast<int64_t>(packed_now.bytes()), kAlignment);
+    const size_t zero_bytes = algorithm != Algorithm::Direct
+                                  ? 0
+                                  : (whole_windows ? geometry.last().taps : geometry.groups) *
+                                        types_.steps(geometry.channels) * types_.width;
+    std::byte* const scratch = stream.shared_scratch(staged_bytes + packed_bytes + zero_bytes);
+    if (staging) staging->apply(geometry, input_converter_, scratch, stream.pool());
+    if (!panels_) {
+      packed_now.data = scratch + staged_bytes;
+      pack(launch.inputs[1].data, launch.inputs[1].dtype, layout, types_, packed_now, stream.pool());
+    }
+    std::byte* const zeros = scratch + staged_bytes + packed_bytes;
+    std::memset(zeros, 0, zero_bytes);
+
+    const Panels& panels = panels_ ? *panels_ : packed_now;
+    const RightFactor weights{.panels = &panels, .converter = &weight_converter_};
+    const Output output(epilogue_, launch);
+    switch (algorithm) {
+      case Algorithm::Empty: return store_zeros(geometry, output, stream);
+      case Algorithm::Pointwise: return convolve_pointwise(geometry, weights, output, stream);
+      case Algorithm::Direct:
+        return convolve_direct(geometry, whole_windows, zeros, types_, weights, output, stream);
+      case Algorithm::Depthwise: return convolve_depthwise(geometry, types_, panels, output, stream);
+    }
+  }
+
+  void convolve_pointwise(const Geometry& geometry, const RightFactor& weights, const Output& output,
+                          Stream& stream) const {
+    const Nest<1> one_batch;
+    Nest<1> pixels;
+    pixels.push({geometry.images, {geometry.image_pitch}});
+    for (int i = 0; i < geometry.rank; ++i)
+      pixels.push({geometry.axes[i].positions, {geometry.axes[i].pitch}});
+    multiply({.rows = pixels.size(), .columns = geometry.filters, .depth = geometry.channels}, types_,
+             StridedRows(geometry.data, one_batch, pixels, geometry.channels, geometry.channel_pitch, types_,
+                         input_converter_),
+             weights, output, stream);
+  }
+
+  // A product of no depth, which still runs the epilogue.
+  void store_zeros(const Geometry& geometry, const Output& output, Stream& stream) const {
+    const Nest<1> none;
+    multiply({.rows = geometry.output_lines() * geometry.last().positions,
+              .columns = geometry.groups * geometry.filters},
+             types_, StridedRows(nullptr, none, none, 0, 0, types_, input_converter_),
+             {.converter = &weight_converter_}, output, stream);
+  }
+
+  const ir::Conv& conv_;
+  bool depthwise_;
+  FactorTypes types_;
+  BlockConverter input_converter_;
+  BlockConverter weight_converter_;
+  SplitEpilogue epilogue_;
+  std::shared_ptr<const Panels> panels_;
+};
+
+const KernelRegistration registration(typeid(ir::Conv), make_kernel<ConvKernel>);
+
+}  // namespace
+}  // namespace sardonyx::cpu

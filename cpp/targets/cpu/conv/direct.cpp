@@ -1,0 +1,71 @@
+// Convolution as a matrix product: a row for each output pixel, and a segment of it for each tap.
+#include "targets/cpu/conv/algorithms.h"
+
+namespace sardonyx::cpu {
+namespace {
+
+class WindowRows final : public RowSource {
+ public:
+  WindowRows(const Geometry& geometry, int64_t line_taps, int element_bytes, const std::byte* zeros)
+      : geometry_(geometry),
+        outer_taps_(geometry.outer_taps()),
+        line_taps_(line_taps),
+        element_bytes_(element_bytes),
+        zeros_(zeros) {}
+
+  int64_t segments() const { return outer_taps_ * line_taps_; }
+
+  // The table, and room for the list of lines.
+  int64_t scratch_per_row() const override {
+    return (segments() + outer_taps_) * static_cast<int64_t>(sizeof(std::byte*));
+  }
+
+  void fetch(int64_t, int64_t first, int64_t count, std::byte* scratch, Product& product) const override {
+    const auto** table = reinterpret_cast<const std::byte**>(scratch);
+    const std::byte** lines = table + segments() * count;
+    const SlidingAxis axis = geometry_.last();
+    const int64_t pixel_bytes = axis.pitch * element_bytes_;
+    int64_t line = first / axis.positions, position = first % axis.positions;
+    for (int64_t row = 0, run = 0; row < count; row += run, ++line, position = 0) {
+      run = std::min(count - row, axis.positions - position);
+      geometry_.find_lines(line, element_bytes_, lines);
+      const std::byte** entries = table + row;
+      for (int64_t outer = 0; outer < outer_taps_; ++outer) {
+        const std::byte* const pixels = lines[outer];
+        const uint64_t extent = pixels ? axis.extent : 0;
+        for (int64_t tap = 0; tap < line_taps_; ++tap, entries += count) {
+          int64_t x = position * axis.stride + tap * axis.dilation - axis.pad;
+          for (int64_t i = 0; i < run; ++i, x += axis.stride) {
+            entries[i] = static_cast<uint64_t>(x) < extent ? pixels + x * pixel_bytes : zeros_;
+          }
+        }
+      }
+    }
+    product.table = table;
+    product.table_pitch = count;
+  }
+
+ private:
+  const Geometry& geometry_;
+  int64_t outer_taps_;
+  int64_t line_taps_;
+  int element_bytes_;
+  const std::byte* zeros_;
+};
+
+}  // namespace
+
+void convolve_direct(const Geometry& geometry, bool whole_windows, const std::byte* zeros,
+                     const FactorTypes& types, const RightFactor& weights, const Output& output,
+                     Stream& stream) {
+  const int64_t taps = geometry.last().taps;
+  const WindowRows rows(geometry, whole_windows ? 1 : taps, size_of(types.operand), zeros);
+  multiply({.rows = geometry.output_lines() * geometry.last().positions,
+            .groups = geometry.groups,
+            .columns = geometry.filters,
+            .segments = rows.segments(),
+            .depth = geometry.channels * (whole_windows ? taps : 1)},
+           types, rows, weights, output, stream);
+}
+
+}  // namespace sardonyx::cpu

@@ -1,0 +1,124 @@
+#include "targets/cpu/conv/geometry.h"
+
+#include <cstring>
+
+namespace sardonyx::cpu {
+namespace {
+
+// A piece of a line that stays in L1 while it is transposed, and the least that is worth a thread.
+constexpr int64_t kPieceElements = 4 << 10;
+constexpr int64_t kGrainElements = 8 << 10;
+
+int64_t staged_width(const SlidingAxis& axis, bool padded) {
+  return padded ? (axis.positions - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1 : axis.extent;
+}
+
+}  // namespace
+
+Geometry::Geometry(const ir::Conv& conv, const Launch& launch) {
+  const Argument& x = launch.inputs[0];
+  const Shape& kernel = launch.inputs[1].shape;
+  const Shape& result = launch.outputs[0].shape;
+  data = x.data;
+  images = x.shape[0];
+  image_pitch = x.strides[0];
+  channel_pitch = x.shape.back() == 1 ? 1 : x.strides.back();
+  groups = conv.groups;
+  channels = x.shape.back() / groups;
+  filters = result.back() / groups;
+  rank = 0;
+  for (size_t i = 0; i + 2 < x.shape.size(); ++i) {
+    const SlidingAxis axis{x.shape[i + 1],  x.strides[i + 1],  result[i + 1],  kernel[i + 1],
+                           conv.strides[i], conv.dilations[i], launch.sizes[i]};
+    // A trailing axis of one pixel, as in a signal held as an image, would leave every line that short.
+    const bool trivial = axis.extent == 1 && axis.positions == 1 && axis.taps == 1 && axis.pad == 0;
+    if (!trivial) axes[rank++] = axis;
+  }
+  if (rank == 0) axes[rank++] = {1, 0, 1, 1, 1, 1, 0};
+}
+
+int64_t Geometry::output_lines() const {
+  int64_t lines = images;
+  for (int i = 0; i + 1 < rank; ++i) lines *= axes[i].positions;
+  return lines;
+}
+
+int64_t Geometry::outer_taps() const {
+  int64_t taps = 1;
+  for (int i = 0; i + 1 < rank; ++i) taps *= axes[i].taps;
+  return taps;
+}
+
+void Geometry::find_lines(int64_t output_line, int element_bytes, const std::byte** lines) const {
+  int64_t positions[kMaxRank];
+  for (int i = rank - 2; i >= 0; --i) {
+    positions[i] = output_line % axes[i].positions;
+    output_line /= axes[i].positions;
+  }
+  lines[0] = data + output_line * image_pitch * element_bytes;
+  // Each axis multiplies the list, from the back so that it can do so in place.
+  for (int64_t i = 0, count = 1; i + 1 < rank; count *= axes[i++].taps) {
+    const SlidingAxis& axis = axes[i];
+    for (int64_t outer = count - 1; outer >= 0; --outer) {
+      const std::byte* origin = lines[outer];
+      for (int64_t tap = 0; tap < axis.taps; ++tap) {
+        const int64_t at = positions[i] * axis.stride + tap * axis.dilation - axis.pad;
+        const bool inside = origin && at >= 0 && at < axis.extent;
+        lines[outer * axis.taps + tap] = inside ? origin + at * axis.pitch * element_bytes : nullptr;
+      }
+    }
+  }
+}
+
+size_t Staging::bytes(const Geometry& geometry, int element_bytes) const {
+  int64_t pixels = geometry.images * staged_width(geometry.last(), pads_lines);
+  for (int i = 0; i + 1 < geometry.rank; ++i) pixels *= geometry.axes[i].extent;
+  return round_up(pixels * geometry.groups * group_pitch * element_bytes, kAlignment);
+}
+
+void Staging::apply(Geometry& geometry, const BlockConverter& converter, std::byte* to,
+                    ThreadPool& pool) const {
+  Nest<1> lines;
+  lines.push({geometry.images, {geometry.image_pitch}});
+  for (int i = 0; i + 1 < geometry.rank; ++i) lines.push({geometry.axes[i].extent, {geometry.axes[i].pitch}});
+  SlidingAxis& last = geometry.axes[geometry.rank - 1];
+  const int64_t width = staged_width(last, pads_lines), shift = pads_lines ? last.pad : 0;
+  const int64_t pixel = geometry.groups * group_pitch;
+  const int64_t piece = std::max<int64_t>(kPieceElements / pixel, 16), pieces = divide_up(width, piece);
+  // Without gaps between the groups, all channels are one run.
+  const bool gaps = group_pitch != geometry.channels * repeats;
+  const int64_t runs = gaps ? geometry.groups : 1, run = geometry.groups * geometry.channels / runs;
+  const int from_width = converter.from_width(), to_width = converter.to_width();
+
+  const int64_t grain = divide_up(kGrainElements, std::max<int64_t>(std::min(piece, width) * pixel, 1));
+  pool.split(lines.size() * pieces, grain, [&](int64_t first_task, int64_t last_task, int) {
+    for (int64_t task = first_task; task < last_task; ++task) {
+      const int64_t line = task / pieces, begin = task % pieces * piece, end = std::min(begin + piece, width);
+      const int64_t low = std::clamp(shift, begin, end), high = std::clamp(shift + last.extent, low, end);
+      const auto place = [&](int64_t x) { return to + (line * width + x) * pixel * to_width; };
+      std::memset(place(begin), 0, place(gaps ? end : low) - place(begin));
+      std::memset(place(high), 0, place(end) - place(high));
+      const int64_t origin = Nest<1>::Cursor(lines, line)[0] + (low - shift) * last.pitch;
+      for (int64_t r = 0; r < runs && low < high; ++r) {
+        for (int64_t copy = 0; copy < repeats; ++copy) {
+          converter(geometry.data + (origin + r * run * geometry.channel_pitch) * from_width,
+                    {last.pitch, geometry.channel_pitch}, place(low) + (r * group_pitch + copy) * to_width,
+                    {pixel, repeats}, high - low, run);
+        }
+      }
+    }
+  });
+
+  last.extent = width;
+  last.pad -= shift;
+  geometry.data = to;
+  geometry.channels = group_pitch;
+  geometry.channel_pitch = 1;
+  geometry.image_pitch = pixel;
+  for (int i = geometry.rank - 1; i >= 0; --i) {
+    geometry.axes[i].pitch = geometry.image_pitch;
+    geometry.image_pitch *= geometry.axes[i].extent;
+  }
+}
+
+}  // namespace sardonyx::cpu

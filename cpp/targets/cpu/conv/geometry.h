@@ -1,0 +1,52 @@
+// One launch of a convolution as numbers, and the input image in the form that the loops read.
+#pragma once
+
+#include "ir/primitives.h"
+#include "targets/cpu/matmul/factors.h"
+
+namespace sardonyx::cpu {
+
+// Along one spatial axis, tap t of output position p reads input p * stride + t * dilation - pad.
+struct SlidingAxis {
+  int64_t extent;
+  int64_t pitch;  // of the input, in elements
+  int64_t positions;
+  int64_t taps;
+  int64_t stride;
+  int64_t dilation;
+  int64_t pad;
+};
+
+// A "line" is the pixels along the last spatial axis. There is always at least one axis.
+struct Geometry {
+  Geometry(const ir::Conv& conv, const Launch& launch);
+
+  const std::byte* data;
+  int64_t images;
+  int64_t image_pitch;
+  int64_t channel_pitch;
+  int64_t groups;
+  int64_t channels;  // of the input, in one group
+  int64_t filters;   // in one group
+  int rank;
+  SlidingAxis axes[kMaxRank];
+
+  const SlidingAxis& last() const { return axes[rank - 1]; }
+  int64_t output_lines() const;
+  int64_t outer_taps() const;
+  // Writes outer_taps() addresses: the input lines that an output line reads, and null for padding.
+  void find_lines(int64_t output_line, int element_bytes, const std::byte** lines) const;
+};
+
+// How an input is copied when the loops cannot read it where it lies: dense, channels last, and converted.
+struct Staging {
+  bool pads_lines = false;  // each line gets the zeros that its windows reach
+  int64_t repeats = 1;      // of each channel
+  int64_t group_pitch = 0;  // elements for each group of a pixel; zeros follow its channels
+
+  size_t bytes(const Geometry& geometry, int element_bytes) const;
+  // Copies on all threads, and makes `geometry` describe the copy.
+  void apply(Geometry& geometry, const BlockConverter& converter, std::byte* to, ThreadPool& pool) const;
+};
+
+}  // namespace sardonyx::cpu

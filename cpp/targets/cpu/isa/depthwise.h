@@ -1,0 +1,36 @@
+// Depthwise convolution, one line of the output at a time, with the channels in the lanes.
+#pragma once
+
+#include "targets/cpu/isa/product.h"
+
+namespace sardonyx::cpu {
+
+// Pitches are in elements.
+struct DepthwiseLine {
+  // The input lines that the kernel's outer axes cover, each at its first pixel; null in the padding.
+  const std::byte* const* lines;
+  int64_t line_count;
+  int64_t width;  // pixels outside [0, width) are zeros
+  int64_t pixel_pitch;
+
+  // Along a line, tap t of output i reads pixel first + i * stride + t * dilation.
+  int64_t first;
+  int64_t stride;
+  int64_t dilation;
+  int64_t taps;
+
+  const void* weights;  // [line][tap][channel], readable in whole vectors
+  int64_t weight_pitch;
+
+  void* output;
+  int64_t output_pitch;
+  int64_t count;
+  int64_t channels;
+  Finish finish;
+};
+
+struct DepthwiseLoops {
+  void (*convolve[4])(const DepthwiseLine&);  // by Arithmetic, from Float32 to Int64
+};
+
+}  // namespace sardonyx::cpu

@@ -1,0 +1,83 @@
+// Matrix products on register tiles: what MatMul, Conv and Attention have in common.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace sardonyx::cpu {
+
+// The element types of C += A * B. Integers wrap, whatever their sign.
+enum class Arithmetic : uint8_t {
+  Float32,
+  Float64,
+  Int32,
+  Int64,
+  Int16Pairs,  // an element of A or B is two int16 that are neighbours in depth; C is int32
+  BFloat16,    // B alone is narrow; A and C are float32
+  Float16,
+};
+constexpr int kArithmeticCount = 7;
+
+// Every tile's height divides this, so blocks of rows should be multiples of it.
+constexpr int64_t kRowMultiple = 12;
+
+// What is done to float32 sums while they are in registers: add each addend, then clamp.
+struct Finish {
+  struct Addend {
+    const float* data;  // at the first row and column
+    int64_t pitch;      // in elements; 0 for a bias
+  };
+  static constexpr int kMaxAddends = 2;
+
+  Addend addends[kMaxAddends];
+  int addend_count = 0;
+  bool clamps = false;
+  float low = 0;
+  float high = 0;
+};
+
+// C[rows, columns] = A[rows, segments * depth] * B. Pitches are in bytes, and no extent but depth is zero.
+struct Product {
+  // Row i of A is dense, and starts at a + i * a_pitch. With a table, a row comes in segments instead, and
+  // segment s starts at table[s * table_pitch + i] + table_offset: so a convolution needs no copy.
+  const void* a = nullptr;
+  int64_t a_pitch = 0;
+  const std::byte* const* table = nullptr;
+  int64_t table_pitch = 0;
+  int64_t table_offset = 0;
+
+  // B is a row of panels, each `panel_vectors` vectors wide; a row-major matrix is that too. Its rows are
+  // read in whole vectors, so up to lanes - 1 elements past the last column must be readable.
+  const void* b = nullptr;
+  int64_t b_pitch = 0;
+  int64_t panel_pitch = 0;
+  int panel_vectors = 0;
+
+  void* c = nullptr;
+  int64_t c_pitch = 0;
+
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t depth = 0;
+  int64_t segments = 1;
+  bool accumulates = false;  // starts from what C holds, which gives the bits of one longer product
+  Finish finish;
+
+  // Memory that is brought into the cache during the first panel; panel_pitch further on for each next one.
+  const void* upcoming = nullptr;
+  int64_t upcoming_bytes = 0;
+};
+
+struct ProductLoop {
+  void (*multiply)(const Product&);  // null for a narrow B that this instruction set cannot widen cheaply
+  int lanes;
+  int max_panel_vectors;
+};
+
+struct ProductLoops {
+  ProductLoop by_arithmetic[kArithmeticCount];
+  // Does nothing but independent float32 multiply-adds, and returns how many operations that was.
+  int64_t (*saturate)(int64_t rounds);
+};
+
+}  // namespace sardonyx::cpu

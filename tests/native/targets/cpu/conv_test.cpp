@@ -1,0 +1,137 @@
+#include <random>
+
+#include "targets/cpu/product_rig.h"
+#include "testing.h"
+
+namespace sardonyx::cpu::testing {
+namespace {
+
+using enum DType;
+
+struct Window {
+  int64_t stride = 1;
+  int64_t dilation = 1;
+  int64_t before = 0;
+  int64_t after = 0;
+};
+
+// The last window serves any further axes.
+ProductRig conv(Tensor x, Tensor weights, const std::vector<Window>& windows, Ending ending = Ending::None) {
+  auto primitive = std::make_shared<ir::Conv>();
+  primitive->groups = weights.shape.back() == 0 ? 1 : x.shape.back() / weights.shape.back();
+  Shape result{x.shape[0]}, pads;
+  for (size_t i = 1; i + 1 < x.shape.size(); ++i) {
+    const Window& window = windows[std::min(i, windows.size()) - 1];
+    const int64_t room =
+        x.shape[i] + window.before + window.after - (weights.shape[i] - 1) * window.dilation - 1;
+    result.push_back(std::max<int64_t>(room, 0) / window.stride + 1);
+    primitive->strides.push_back(window.stride);
+    primitive->dilations.push_back(window.dilation);
+    pads.push_back(window.before);
+  }
+  result.push_back(weights.shape[0]);
+  return {primitive, std::move(x), std::move(weights), result, pads, true, ending};
+}
+
+void check(const ProductRig& rig, double tolerance = 0) {
+  const auto& primitive = static_cast<const ir::Conv&>(*rig.primitive);
+  const size_t last = rig.result.size() - 1;
+  const int64_t channels = rig.b.shape[last], filters = rig.b.shape[0] / primitive.groups;
+  Shape one_filter = rig.b.shape;
+  one_filter[0] = 1;
+  Shape in_x, in_weights;
+  const auto sum_at = [&](const Shape& index) {
+    double sum = 0;
+    in_x = index;
+    for_each_index(one_filter, [&](const Shape& tap) {
+      bool inside = true;
+      for (size_t i = 1; i < last; ++i) {
+        in_x[i] =
+            index[i] * primitive.strides[i - 1] + tap[i] * primitive.dilations[i - 1] - rig.sizes[i - 1];
+        inside &= in_x[i] >= 0 && in_x[i] < rig.a.shape[i];
+      }
+      in_x[last] = index[last] / filters * channels + tap[last];
+      in_weights = tap;
+      in_weights[0] = index[last];
+      sum += (inside ? element(rig.a, in_x) : 0) * element(rig.b, in_weights);
+    });
+    return sum;
+  };
+  rig.check(sum_at, tolerance);
+}
+
+// ONNX's order in memory: the channels come second.
+std::vector<int> channels_first(size_t rank) {
+  std::vector<int> order{0, static_cast<int>(rank) - 1};
+  for (size_t i = 1; i + 1 < rank; ++i) order.push_back(static_cast<int>(i));
+  return order;
+}
+
+TEST_CASE("Conv is right on drawn geometries", "[conv]") {
+  std::minstd_rand random(7);
+  const auto pick = [&](std::initializer_list<int64_t> choices) {
+    return choices.begin()[random() % choices.size()];
+  };
+  const DType dtypes[] = {Float32, Float32, Float32, BFloat16, Float16, Float64, Int8, Int32, Int64};
+  for (int turn = 0; turn < 600; ++turn) {
+    const DType dtype = dtypes[random() % std::size(dtypes)];
+    const int64_t rank = pick({1, 2, 2, 3}), groups = pick({1, 1, 2, 3, 9});
+    const int64_t channels = pick({1, 1, 3, 4, groups == 1 ? 17 : 2, turn % 20 == 0 ? 0 : 1});
+    Shape x{pick({1, 2})}, weights{groups * pick({1, 1, 2, 4, groups == 1 ? 27 : 9})};
+    std::vector<Window> windows;
+    for (int64_t i = 0; i < rank; ++i) {
+      x.push_back(pick({1, 2, 5, rank == 3 ? 3 : 11, turn % 20 == 1 ? 0 : 4}));
+      weights.push_back(pick({1, 1, 2, 3, rank == 3 ? 2 : 5}));
+      windows.push_back({pick({1, 1, 2, 3}), pick({1, 1, 2}), pick({0, 0, 1, 2, -1}), pick({0, 1, 3})});
+    }
+    x.push_back(groups * channels);
+    weights.push_back(channels);
+    const std::vector<int> order = channels_first(x.size()), plain;
+    ProductRig rig = conv(small_integers(dtype, x, pick({0, 1}) ? order : plain, pick({0, 0, 3})),
+                          small_integers(dtype, weights, pick({0, 1}) ? order : plain), windows,
+                          static_cast<Ending>(random() % 5));
+    rig.constant = pick({0, 1, 1});
+    check(rig);
+  }
+}
+
+TEST_CASE("Depthwise Conv is right for each size of kernel and line", "[conv]") {
+  int turn = 0;
+  for (const int64_t taps : {3, 4, 5, 7}) {
+    for (const int64_t stride : {1, 2}) {
+      for (const int64_t width : {4, 6, 7, 10, 13, 31}) {
+        check(conv(small_integers(Float32, {1, 3, width, 35}), small_integers(Float32, {35, 3, taps, 1}),
+                   {{1, 1, 1, 1}, {stride, 1, taps / 2, taps / 2}}, static_cast<Ending>(turn++ % 5)));
+      }
+    }
+  }
+  check(conv(small_integers(Float32, {2, 200, 64}), small_integers(Float32, {64, 3, 1}), {{1, 1, 2, 0}},
+             Ending::BiasThenAbs));
+}
+
+TEST_CASE("Conv is right across blocks and pieces", "[conv]") {
+  const DType dtype = GENERATE(Float32, Float16, Int8);
+  check(conv(small_integers(dtype, {2, 37, 41, 3}, channels_first(4)), small_integers(dtype, {16, 5, 5, 3}),
+             {{2, 1, 2, 2}}, Ending::BiasResidualClamp));
+  check(conv(small_integers(dtype, {1, 7, 900}), small_integers(dtype, {48, 5, 900}), {{1, 1, 1, 1}},
+             Ending::BiasThenAbs));
+  check(conv(small_integers(dtype, {1, 4, 2200}), small_integers(dtype, {24, 2, 2200}), {{}}));
+  check(conv(small_integers(dtype, {1, 3000, 2}), small_integers(dtype, {3, 4, 2}), {{1, 1, 3, 0}}));
+}
+
+TEST_CASE("Conv multiplies its padding like any other zero", "[conv]") {
+  for (const int64_t channels : {1, 16}) {
+    const Tensor weights = small_integers(Float32, {16, 3, 3, channels});
+    set_element(weights, {3, 0, 0, 0}, INFINITY);
+    check(conv(small_integers(Float32, {1, 8, 8, 16}), weights, {{1, 1, 1, 1}}), 1e-3);
+  }
+}
+
+TEST_CASE("Conv gives the same bits on any number of threads", "[conv]") {
+  for (const Shape& weights : {Shape{40, 3, 3, 48}, {48, 5, 5, 1}, {96, 1, 1, 48}, {24, 2, 2, 12}}) {
+    conv(fractions({2, 23, 30, 48}), fractions(weights), {{1, 1, 1, 1}}).check_same_bits_on_any_threads();
+  }
+}
+
+}  // namespace
+}  // namespace sardonyx::cpu::testing
