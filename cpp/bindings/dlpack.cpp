@@ -164,9 +164,18 @@ py::tuple dlpack_device(const Tensor& tensor) {
   return py::make_tuple(static_cast<int>(device_type(tensor.device())), tensor.device().index);
 }
 
-// `stream` needs no wait: the work that made a tensor has ended before Python sees it.
-py::object to_dlpack(const Tensor& tensor, py::handle /*stream*/, py::handle max_version,
-                     py::handle dl_device, py::handle copy) {
+// Our own work on a tensor has ended before Python sees it. A borrowed one may still be in the making, which
+// only the legacy default stream knows to wait for; reading an element waits for that stream.
+void make_ready_for(const Tensor& tensor, py::handle stream) {
+  constexpr int64_t kUnordered = -1, kLegacyDefault = 1;
+  const int64_t consumer = stream.is_none() ? kLegacyDefault : stream.cast<int64_t>();
+  if (tensor.device().kind != Device::Kind::Cuda || !tensor.buffer->borrowed || tensor.size() == 0) return;
+  if (consumer == kUnordered || consumer == kLegacyDefault) return;
+  dense_copy({tensor.dtype, {}, {}, tensor.data, tensor.buffer}, Device{});
+}
+
+py::object to_dlpack(const Tensor& tensor, py::handle stream, py::handle max_version, py::handle dl_device,
+                     py::handle copy) {
   const bool versioned = !max_version.is_none() && max_version[py::int_(0)].cast<uint32_t>() >= kMajorVersion;
   const bool sub_byte = info(tensor.dtype).bits < 8;
   if (type_code(tensor.dtype) < 0) throw py::buffer_error("DLPack has no type for strings");
@@ -191,6 +200,7 @@ py::object to_dlpack(const Tensor& tensor, py::handle /*stream*/, py::handle max
   }
 
   Tensor exported = copied ? dense_copy(tensor, device) : tensor;
+  make_ready_for(exported, stream);
   if (!versioned) return make_capsule(std::move(exported), Unversioned{});
   uint64_t flags = 0;
   if (exported.buffer->read_only) flags |= kReadOnly;

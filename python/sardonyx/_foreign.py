@@ -12,6 +12,9 @@ from sardonyx._errors import InputError
 # These have no dtype of their own to insist on.
 _VALUE_TYPES = (int, float, complex, str, list, tuple, range, np.generic)
 _DLPACK_VERSION = (1, 1)
+_DLPACK_CUDA = (2, 13)  # device and managed memory
+# Our streams follow this one. It must be named: left to itself, PyTorch orders nothing.
+_LEGACY_DEFAULT_STREAM = 1
 
 
 def unwrap(data: Any, hint: DType | None) -> tuple[object, bool]:
@@ -53,11 +56,20 @@ def plain_torch_tensor(tensor: Any) -> Any:
 def _capsule_of(producer: Any) -> object:
     if is_torch_tensor(producer):
         producer = plain_torch_tensor(producer)
+        if producer.is_cuda:  # PyTorch exports from its current device only
+            with sys.modules["torch"].cuda.device(producer.device):
+                return _export(producer)
+    return _export(producer)
+
+
+def _export(producer: Any) -> object:
     try:
+        on_cuda = hasattr(producer, "__dlpack_device__") and producer.__dlpack_device__()[0] in _DLPACK_CUDA
+        ordering = {"stream": _LEGACY_DEFAULT_STREAM} if on_cuda else {}
         try:
-            return producer.__dlpack__(max_version=_DLPACK_VERSION)
+            return producer.__dlpack__(max_version=_DLPACK_VERSION, **ordering)
         except TypeError:  # a producer from before DLPack 1.0
-            return producer.__dlpack__()
+            return producer.__dlpack__(**ordering)
     except (BufferError, RuntimeError) as error:
         raise InputError(f"the {type(producer).__name__} cannot be shared through DLPack: {error}") from error
 

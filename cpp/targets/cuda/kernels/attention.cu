@@ -1,0 +1,147 @@
+// Attention for a tile of queries, one tile of keys at a time, so that the scores never leave the block.
+//
+// Each row keeps its largest score so far, and its sums are scaled down whenever that rises.
+#include "targets/cuda/kernels/group.cuh"
+#include "targets/cuda/kernels/tiles.cuh"
+
+namespace sardonyx::cuda::kernels {
+
+// [batch, head, position, feature]
+template <DType D>
+struct Heads {
+  const Stored<D>* data;
+  Word strides[4];
+
+  template <class Index>
+  const Stored<D>* address(Index batch, Index head, Index position, Index feature) const {
+    return data + (batch * Index(strides[0]) + head * Index(strides[1]) + position * Index(strides[2]) +
+                   feature * Index(strides[3]));
+  }
+};
+
+struct Weights {
+  float rows[kProductTile][kProductTile + 1];
+
+  using Place = int;
+  bool is_dense_in_depth() const { return true; }
+  int line(int row) const { return row; }
+  int step(int key) const { return key; }
+  float fetch(int row, int key) const { return key < kProductTile ? rows[row][key] : 0; }
+};
+
+// A block computes Slabs tiles of the result's features. A null mask is none.
+template <DType Query, DType Key, DType Value, DType Mask, int Slabs, class Out>
+struct Attend {
+  using Index = typename Out::Index;
+  using Square = float[kSquare][kSquare];
+  static constexpr bool kNeedsAllRegisters = true;
+  struct Shared {
+    Panels<float> panels;
+    Weights weights;
+  };
+  Heads<Query> query;
+  Heads<Key> key;
+  Heads<Value> value;
+  Heads<Mask> mask;
+  const float* scale;
+  Out out;
+  Word queries, keys, depth, features;
+  Word causal_offset;  // `keys` or more if it is not causal
+  Word zero_nan_rows;
+  Extent heads, heads_per_group, query_tiles, feature_blocks;
+
+  void run(Shared& shared) const {
+    Index batch = blockIdx.x;
+    const Index first_feature = feature_blocks.peel(batch) * Slabs * kProductTile;
+    const Index first_query = query_tiles.peel(batch) * kProductTile;
+    const Index head = heads.peel(batch);
+    Index group = head;
+    heads_per_group.peel(group);
+    const Index own_query = first_query + first_row_of_square();
+
+    Square sums[Slabs] = {};
+    float largest[kSquare], totals[kSquare] = {};
+#pragma unroll
+    for (float& score : largest) score = minus_infinity();
+
+    for (Index first_key = 0; first_key < Index(keys); first_key += kProductTile) {
+      Square scores = {};
+      // Hidden keys have no weight, but a NaN among their values must still reach the result.
+      if (first_key < first_query + kProductTile + Index(causal_offset)) {
+        multiply_tile(positions_of(query, batch, head, first_query, queries),
+                      positions_of(key, batch, group, first_key, keys), Index(depth), shared.panels, scores);
+      }
+#pragma unroll
+      for (int i = 0; i < kSquare; ++i) {
+        const float shrink = weigh(scores[i], batch, head, own_query + i, first_key, largest[i]);
+        totals[i] *= shrink;
+#pragma unroll
+        for (int j = 0; j < kSquare; ++j) {
+          totals[i] += scores[i][j];
+          shared.weights.rows[first_row_of_square() + i][first_column_of_square() + j] = scores[i][j];
+#pragma unroll
+          for (Square& slab : sums) slab[i][j] *= shrink;
+        }
+      }
+      __syncthreads();
+      const Index count = smaller<Index>(kProductTile, Index(keys) - first_key);
+#pragma unroll
+      for (int slab = 0; slab < Slabs; ++slab) {
+        const Index feature = first_feature + slab * kProductTile;
+        const Lines<Value, Index> columns{value.address(batch, group, first_key, feature),
+                                          Index(features) - feature, Index(value.strides[3]), count,
+                                          Index(value.strides[2])};
+        multiply_tile(shared.weights, columns, count, shared.panels, sums[slab]);
+      }
+    }
+
+#pragma unroll
+    for (int i = 0; i < kSquare; ++i) {
+      const float total = fold_lanes<Sum<float>>(totals[i], kSquares);
+      const bool is_zero = keys == 0 || (zero_nan_rows && !(total > 0));
+      const Index row = (batch * Index(queries) + own_query + i) * Index(heads.size) + head;
+#pragma unroll
+      for (int slab = 0; slab < Slabs; ++slab) {
+        const Index feature = first_feature + slab * kProductTile + first_column_of_square();
+#pragma unroll
+        for (float& sum : sums[slab][i]) sum = is_zero ? 0 : sum / total;
+        if (own_query + i < Index(queries))
+          out.write_some(row * Index(features) + feature, sums[slab][i], Index(features) - feature);
+      }
+    }
+  }
+
+  template <DType D>
+  Lines<D, Index> positions_of(const Heads<D>& tensor, Index batch, Index head, Index first,
+                               Index count) const {
+    return {tensor.address(batch, head, first, Index(0)), count - first, Index(tensor.strides[2]),
+            Index(depth), Index(tensor.strides[3])};
+  }
+
+  // Turns this thread's products in one row into weights, and returns the factor for the row's earlier ones.
+  float weigh(float (&scores)[kSquare], Index batch, Index head, Index row, Index first_key,
+              float& largest) const {
+    const float earlier = largest;
+#pragma unroll
+    for (int j = 0; j < kSquare; ++j) {
+      const Index column = first_key + first_column_of_square() + j;
+      float score = minus_infinity();
+      if (row < Index(queries) && column < Index(keys) && column <= row + Index(causal_offset)) {
+        score = scores[j] * global(scale);
+        if (mask.data) {
+          const auto element = widen_element<Mask>(global(mask.address(batch, head, row, column)));
+          score = Mask != DType::Bool ? score + element : element ? score : minus_infinity();
+        }
+      }
+      scores[j] = score;
+      largest = Max<float>::combine(largest, score);
+    }
+    largest = fold_lanes<Max<float>>(largest, kSquares);
+    const float origin = largest == minus_infinity() ? 0 : largest;
+#pragma unroll
+    for (float& score : scores) score = apply_scalar<ScalarOp::Exp>(score - origin);
+    return apply_scalar<ScalarOp::Exp>(earlier - origin);
+  }
+};
+
+}  // namespace sardonyx::cuda::kernels

@@ -1,0 +1,47 @@
+// One run's queue: transfers through pinned memory, and the errors that kernels leave behind.
+#pragma once
+
+#include "targets/cuda/dispatch.h"
+
+namespace sardonyx::cuda {
+
+class Stream final : public runtime::Stream {
+ public:
+  Stream(Gpu& gpu, Settings settings) : gpu_(gpu), settings_(settings), channel_(gpu.borrow_channel()) {}
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream() override;
+
+  void copy(const Tensor& from, const Tensor& to) override;
+  void synchronize() override;
+  void enter() override;
+  void leave() noexcept override;
+
+  // The stream that this thread has entered on the device, or null.
+  static Stream* entered(const Gpu& gpu);
+
+  std::shared_ptr<Buffer> allocate(size_t bytes) { return gpu_.memory.allocate(bytes, channel_.queue); }
+  Queue& queue();  // to add work to
+
+  std::byte* fault() const { return channel_.fault->data; }
+  int64_t add_fault_site(const std::shared_ptr<const std::string>& origin);
+
+ private:
+  void upload(const std::byte* from, std::byte* to, size_t bytes);
+  void download(const std::byte* from, std::byte* to, size_t bytes);
+  void copy_on_device(const Tensor& from, const Tensor& to);
+  void next_stage();
+  void wait();
+  void abandon() noexcept;
+
+  Gpu& gpu_;
+  Settings settings_;
+  Channel channel_;
+  bool busy_ = false;
+  int stage_ = 0;
+  size_t staged_ = 0;                                      // bytes of the stage that queued uploads read
+  std::vector<std::shared_ptr<const std::string>> sites_;  // of the kernels that may have left a fault
+  std::vector<Stream*> outer_;                             // what the thread had entered before
+};
+
+}  // namespace sardonyx::cuda

@@ -1,0 +1,110 @@
+#include "targets/cuda/target.h"
+
+#include <typeindex>
+#include <unordered_map>
+
+#include "core/error.h"
+#include "targets/cuda/stream.h"
+
+namespace sardonyx::cuda {
+namespace {
+
+struct Entry {
+  Registration::Factory factory;
+  Registration::Accepts accepts;
+};
+
+std::unordered_map<std::type_index, Entry>& registry() {
+  static std::unordered_map<std::type_index, Entry> entries;
+  return entries;
+}
+
+// The value as it is in the trace, in a storage that is aligned as the executor's are.
+std::vector<Argument> traced(const ir::Values& values) {
+  std::vector<Argument> arguments;
+  for (const ir::Value value : values) {
+    Argument& argument = arguments.emplace_back();
+    if (!value) continue;
+    const uintptr_t address = kAlignment + value.offset().hint() * size_of(value.dtype());
+    argument = {value.dtype(), ir::hints(value.shape()), ir::hints(value.strides()),
+                reinterpret_cast<std::byte*>(address), value.storage().kind == ir::Storage::Kind::Index};
+  }
+  return arguments;
+}
+
+class Target final : public runtime::Target {
+ public:
+  explicit Target(Gpu& gpu) : gpu_(gpu) {}
+
+  Device device() const override { return gpu_.device; }
+
+  bool accepts(const ir::Primitive& primitive, const ir::Values& inputs) const override {
+    const auto found = registry().find(typeid(primitive));
+    return found != registry().end() && (!found->second.accepts || found->second.accepts(primitive, inputs));
+  }
+
+  std::vector<std::unique_ptr<runtime::Kernel>> compile(std::span<const ir::Node* const> nodes) override {
+    std::vector<std::unique_ptr<runtime::Kernel>> kernels;
+    std::vector<Instance> instances;
+    Stream uploads(gpu_, settings_);
+    for (const ir::Node* node : nodes) {
+      const ir::Primitive& primitive = *node->primitive;
+      const auto found = registry().find(typeid(primitive));
+      ensure(found != registry().end(), "the CUDA target has no kernel for ", primitive.name());
+      auto kernel = found->second.factory(*node);
+      kernel->gpu = &gpu_;
+      kernel->settings = settings_;
+      kernel->prepare(uploads);
+      const Launch launch{traced(node->inputs), traced(node->outputs), traced(node->operands),
+                          ir::hints(node->sizes)};
+      Dispatch rehearsal(gpu_, settings_, launch, nullptr);
+      if (has_results(launch)) kernel->enqueue(launch, rehearsal);
+      for (Instance& instance : rehearsal.instances) instances.push_back(std::move(instance));
+      kernels.push_back(std::move(kernel));
+    }
+    gpu_.functions.load(std::move(instances));
+    uploads.synchronize();
+    return kernels;
+  }
+
+  std::shared_ptr<Buffer> allocate(size_t bytes) override {
+    Stream* stream = Stream::entered(gpu_);
+    return stream ? stream->allocate(bytes) : gpu_.memory.allocate(bytes, nullptr);
+  }
+  std::unique_ptr<runtime::Stream> create_stream() override {
+    return std::make_unique<Stream>(gpu_, settings_);
+  }
+  void trim() override { gpu_.memory.trim(); }
+
+ private:
+  Gpu& gpu_;
+  Settings settings_ = Settings::from_environment();
+};
+
+}  // namespace
+
+Registration::Registration(const std::type_info& primitive, Factory factory, Accepts accepts) {
+  registry().emplace(primitive, Entry{factory, accepts});
+}
+
+runtime::TargetRegistration register_target(const std::string& name, std::string (*describe)(),
+                                            Gpu& (*open)(int index)) {
+  const auto probe = [=]() -> runtime::TargetInfo {
+    try {
+      return {name, true, describe()};
+    } catch (const Error& error) {
+      return {name, false, error.what()};
+    }
+  };
+  const auto create = [=](const runtime::TargetOptions& options) -> std::shared_ptr<runtime::Target> {
+    try {
+      return std::make_shared<Target>(open(options.index));
+    } catch (Error& error) {
+      error.locate(cat("the ", name, " target is not available"));
+      throw;
+    }
+  };
+  return {name, probe, create};
+}
+
+}  // namespace sardonyx::cuda

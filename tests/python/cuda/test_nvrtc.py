@@ -1,0 +1,59 @@
+"""Every kernel that the cases reach compiles for real GPUs, and keeps its values in registers."""
+
+import re
+
+import pytest
+from support.cuda_cases import CASES
+from support.fresh_process import run_python
+from support.text_models import ones, text_model
+
+DUMP_ALL = """
+import os
+for case in CASES.values():
+    os.environ.pop("SARDONYX_CUDA_LIBRARIES", None)
+    os.environ.update(case.environment)
+    source, feeds = case.build()
+    sx.load(source, target="cuda-sim").explain(feeds)
+"""
+# The slow paths of tan and its like index a local array.
+NEEDS_A_STACK = "// tan float64"
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    """The source of each kernel by its name."""
+    folder = tmp_path_factory.mktemp("kernels")
+    run_python(DUMP_ALL, SARDONYX_CUDA_DUMP=folder)
+    return {path.stem: path.read_text() for path in sorted(folder.iterdir())}
+
+
+@pytest.mark.targets("cuda-sim")
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_kernels_compile_without_spills(target, nvrtc_log, sources, architecture):
+    expected = {kernel for case in CASES.values() for kernel in case.kernels.split()} - {"cuBLASLt", "cuDNN"}
+    assert {name.partition("_")[0] for name in sources} == expected
+    for name, source in sources.items():
+        log = nvrtc_log(source, architecture)
+        assert "warning" not in log
+        report = re.search(
+            rf"properties for {name}\n.* (\d+) bytes stack frame, (\d+) bytes spill stores", log
+        )
+        assert report, log
+        assert report[2] == "0", log
+        assert report[1] == "0" or NEEDS_A_STACK in source, log
+
+
+@pytest.mark.targets("cuda-sim")
+def test_no_text_of_a_model_enters_the_source(target, tmp_path):
+    text = 'telltale */ "\n#error'
+    model = text_model("t = Gather(x, i) y = Exp(t)", {"x": ones(3), "i": ones(2).astype("int64")})
+    model.graph.name = model.graph.input[0].name = model.graph.node[0].input[0] = text
+    for node in model.graph.node:
+        node.name = node.doc_string = text
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    run_python(
+        f"sx.load({str(tmp_path / 'model.onnx')!r}, target='cuda-sim').prepare()", SARDONYX_CUDA_DUMP=tmp_path
+    )
+    dumped = [path.read_text() for path in tmp_path.glob("*.cu")]
+    assert dumped
+    assert not any("telltale" in source for source in dumped)
