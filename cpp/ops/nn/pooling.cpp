@@ -57,13 +57,7 @@ Value window_counts(Dims image, Window window, bool count_padding, DType dtype) 
   return pool(Reduction::Sum, full(joined({1, 1}, image), 1, dtype), window.kernel, sliding);
 }
 
-Results average_pool(Node& node) {
-  const Value x = node.input(0);
-  const Window window = pool_window(node, x);
-  const Value counts =
-      window_counts(spatial_shape(x), window, node.flag("count_include_pad"), compute_type(x.dtype()));
-  return cast(pool(Reduction::Sum, x, window.kernel, window.sliding) / counts, x.dtype());
-}
+Results average_pool(Node& node) { return cast(window_means(node, node.input(0)), node.input(0).dtype()); }
 
 // The order of the norm: a float in the first version, an integer since.
 double norm_order(const Node& node) {
@@ -139,4 +133,12 @@ const Family kFamily("", {{"MaxPool", max_pool},
                           {"MaxUnpool", max_unpool}});
 
 }  // namespace
+
+Value window_means(const Node& node, Value x) {
+  const Window window = pool_window(node, x);
+  const Value counts =
+      window_counts(spatial_shape(x), window, node.flag("count_include_pad"), compute_type(x.dtype()));
+  return pool(Reduction::Sum, x, window.kernel, window.sliding) / counts;
+}
+
 }  // namespace sardonyx::ops

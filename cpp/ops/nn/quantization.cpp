@@ -76,10 +76,6 @@ Value centred_matmul(Value a, Value a_zero, Value b, Value b_zero) {
   return y - rows * cast(b_zero, y.dtype());
 }
 
-namespace {
-
-using Elementwise = std::function<Value(Value x, Value scale, Value zero_point)>;
-
 // Whole blocks are an axis of their own, along which the parameters broadcast. A shorter last one is apart.
 Value in_blocks(Value x, Value scale, Value zero_point, int axis, int64_t block,
                 const Elementwise& function) {
@@ -99,6 +95,8 @@ Value in_blocks(Value x, Value scale, Value zero_point, int axis, int64_t block,
   return rest == 0 ? stretch(0, whole, block)
                    : concat({stretch(0, whole, block), stretch(whole, 1, rest)}, axis);
 }
+
+namespace {
 
 // Lines the node's scale and zero point up with its input: per tensor, per axis or per block.
 Value with_parameters(const Node& node, const Elementwise& function) {

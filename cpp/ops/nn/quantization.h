@@ -11,6 +11,10 @@ Value quantize(Value scaled, Value zero_point, DType dtype, CastMode mode = {});
 // (x - zero_point) * scale, in float32.
 Value dequantize(Value x, Value scale, Value zero_point);
 
+// Applies `function` to x and parameters that have one element for each `block` along the axis.
+using Elementwise = std::function<Value(Value x, Value scale, Value zero_point)>;
+Value in_blocks(Value x, Value scale, Value zero_point, int axis, int64_t block, const Elementwise& function);
+
 struct Quantized {
   Value codes;
   Value scale;

@@ -23,4 +23,7 @@ Shape kernel_of(const Node& node, Value weights);
 // The window of a convolution, once its operands have been checked against each other.
 Window convolution_window(const Node& node, Value x, Value weights, int64_t groups);
 
+// AveragePool of x with the node's attributes, in compute_type.
+Value window_means(const Node& node, Value x);
+
 }  // namespace sardonyx::ops

@@ -1,0 +1,162 @@
+// Operators whose weights are quantized while their activations are floats.
+#include "ops/microsoft/inputs.h"
+#include "ops/nn/quantization.h"
+#include "ops/nn/recurrent.h"
+
+namespace sardonyx::ops {
+namespace {
+
+int code_bits(const Node& node) {
+  const int64_t bits = node.integer("bits");
+  require(bits == 2 || bits == 4 || bits == 8, "bits must be 2, 4 or 8, got ", bits);
+  return static_cast<int>(bits);
+}
+
+// Older exporters flatten their parameters.
+Value shaped(Value value, std::string_view name, const Dims& shape) {
+  require(value.size() == product(shape), name, " must have shape ", shape, ", got ", value);
+  return reshape(value, shape);
+}
+
+// The weights of MatMulNBits as float32[N, K].
+Value block_quantized_weights(const Node& node, int64_t columns, int64_t depth) {
+  const int bits = code_bits(node);
+  const int64_t block = positive_integer(node, "block_size");
+  require(block >= 16 && (block & (block - 1)) == 0, "block_size must be a power of two from 16 up, got ",
+          block);
+  const int64_t blocks = (depth + block - 1) / block;
+  require(node.input(1).dtype() == DType::UInt8, "B must be uint8, got ", node.input(1));
+  const Value codes =
+      regroup_bits(shaped(node.input(1), "B", {columns, blocks, block * bits / 8}), 8, bits, block);
+  const Value scales = shaped(floats(node.input(2), "the scales"), "the scales", {columns, blocks});
+
+  Value zero_points = node.optional_input(3);
+  if (!zero_points) {
+    zero_points = full({columns, blocks}, 1 << (bits - 1), DType::UInt8);
+  } else if (zero_points.dtype() == DType::UInt8) {
+    zero_points = regroup_bits(shaped(zero_points, "the zero points", {columns, (blocks * bits + 7) / 8}), 8,
+                               bits, blocks);
+  } else {
+    zero_points = shaped(floats(zero_points, "the zero points"), "the zero points", {columns, blocks});
+  }
+  const auto rows = [&](Value x) { return slice(flatten(x, 1, 2), 1, 0, depth); };
+  if (const Value owners = with_rank(indices(node.optional_input(4), "g_idx"), "g_idx", 1)) {
+    require(owners.dim(0) >= depth, "g_idx must have ", depth, " elements or more, got ", owners);
+    const Value used = slice(owners, 0, 0, depth);
+    return dequantize(rows(codes), take(scales, used, 1), take(zero_points, used, 1));
+  }
+  return rows(dequantize(codes, unsqueeze(scales, 2), unsqueeze(zero_points, 2)));
+}
+
+// accuracy_level is the least precision that A may be reduced to, so keeping all of it meets every level.
+Results matmul_n_bits(Node& node) {
+  refuse_if(node.flag("weight_prepacked"), "weight_prepacked");
+  const int64_t level = node.integer("accuracy_level");
+  require(level >= 0 && level <= 4, "accuracy_level must be from 0 to 4, got ", level);
+  const int64_t depth = positive_integer(node, "K");
+  const int64_t columns = positive_integer(node, "N");
+  const Value a = with_rank_at_least(floats(node.input(0), "A"), "A", 1);
+  require(a.dim(-1) == depth, "A must end in an axis of K = ", depth, ", got ", a);
+  const DType wide = compute_type(a.dtype());
+  Dims shape = a.shape();
+  shape.back() = columns;
+  // Empty weights stand for a projection that is left out.
+  const Value y = node.input(1).size() == 0
+                      ? zeros(shape, wide)
+                      : matmul(a, swap_axes(cast(block_quantized_weights(node, columns, depth), wide), 0, 1));
+  return cast(plus_bias(y, node.optional_input(5)), a.dtype());
+}
+
+// Only the rows that are gathered are dequantized. An index that is out of range gives zeros.
+Results gather_block_quantized(Node& node) {
+  const Value data = node.input(0);
+  const Value scales = with_rank(floats(node.input(2), "the scales"), "the scales", data.rank());
+  const Value zero_points = with_rank(node.optional_input(3), "the zero points", data.rank());
+  const int axis = data.axis(node.integer("gather_axis"));
+  const int quantized_axis = data.axis(node.integer("quantize_axis"));
+  const bool packed = data.dtype() == DType::UInt8;
+  const int bits = packed ? code_bits(node) : 8;
+  require(is_real(data.dtype()) && size_of(data.dtype()) == 1 &&
+              (!zero_points || zero_points.dtype() == data.dtype()),
+          "the data and its zero points must have one quantized type, got ", data);
+  require(bits == 8 || (axis != quantized_axis && axis != data.rank() - 1),
+          "packed data cannot be gathered along its last or its quantized axis");
+  Dims shape = data.shape();
+  shape.back() = shape.back() * (8 / bits);
+  const int64_t block = node.integer("block_size") == 0 ? max(shape[quantized_axis], 1).pin()
+                                                        : positive_integer(node, "block_size");
+  shape[quantized_axis] = ceil_divide(shape[quantized_axis], block);
+  broadcastable(scales, "the scales", shape);
+
+  const Value given = cast(indices(node.input(1), "the indices"), DType::Int64);
+  const Value wrapped =
+      flatten(unsqueeze(where(less(given, 0), given + data.dim(axis), given), 0), 0, given.rank());
+  const Value rows = clamp(wrapped, 0, data.dim(axis) - 1);
+  const Value parameter_rows = axis == quantized_axis ? rows / block : rows;
+  const Value codes = take(data, rows, axis);
+  const Value scale = take(broadcast_to(scales, shape), parameter_rows, axis);
+  Value zero_point = packed ? full(scale.shape(), 1 << (bits - 1), data.dtype()) : Value();
+  if (zero_points) {
+    shape.back() = ceil_divide(shape.back() * bits, 8);
+    zero_point = regroup_bits(take(with_shape(zero_points, "the zero points", shape), parameter_rows, axis),
+                              8, bits, scale.dim(-1));
+  }
+  const Value unpacked = regroup_bits(codes, 8, bits, codes.dim(-1) * (8 / bits));
+  const Value y =
+      in_blocks(unpacked, scale, zero_point, quantized_axis, axis == quantized_axis ? 1 : block, dequantize);
+  const Value found = where(along_axis(equal(rows, wrapped), axis, y.rank()), y, 0);
+  return unflatten(cast(found, node.working_type(scales.dtype())), axis, given.shape());
+}
+
+Value scaled_product(const Quantized& a, Value b, Value b_scale, Value b_zero, Value bias) {
+  const Value a_zero = row_parameter(bytes(a.zero_point, "a_zero_point"), "a_zero_point", a.codes, b);
+  b_zero = column_parameter(bytes(b_zero, "b_zero_point"), "b_zero_point", a.codes, b);
+  const Value sums = cast(centred_matmul(a.codes, a_zero, b, b_zero), DType::Float32);
+  const Value factor =
+      cast(row_parameter(floats(a.scale, "a_scale"), "a_scale", a.codes, b), DType::Float32) *
+      cast(column_parameter(floats(b_scale, "b_scale"), "b_scale", a.codes, b), DType::Float32);
+  return plus_bias(sums * factor, bias);
+}
+
+Value byte_matrix(const Node& node, int index, std::string_view name) {
+  return with_rank_at_least(bytes(node.input(index), name), name, 1);
+}
+
+Results dynamic_quantize_matmul(Node& node) {
+  const Value a = with_rank_at_least(floats(node.input(0), "A"), "A", 1);
+  const Value y = scaled_product(quantize_dynamically(cast(a, DType::Float32)), byte_matrix(node, 1, "B"),
+                                 node.input(2), node.optional_input(3), node.optional_input(4));
+  return cast(y, node.working_type(a.dtype()));
+}
+
+Results matmul_integer_to_float(Node& node) {
+  const Quantized a{byte_matrix(node, 0, "A"), node.input(2), node.optional_input(4)};
+  const Value y = scaled_product(a, byte_matrix(node, 1, "B"), node.input(3), node.optional_input(5),
+                                 node.optional_input(6));
+  return cast(y, node.working_type(a.scale.dtype()));
+}
+
+// The activations stay in floating point, where ONNX Runtime rounds them to 8 bits at every step.
+Results dynamic_quantize_lstm(Node& node) {
+  const DType wide = compute_type(floats(node.input(0), "X").dtype());
+  const auto weights = [&](int index, std::string_view name, int scale_at) {
+    const Value codes = swap_axes(with_rank(bytes(node.input(index), name), name, 3), 1, 2);
+    const auto parameter = [&](Value value) {
+      const Dims shape = {codes.dim(0), value.rank() == 2 ? codes.dim(1) : 1, 1};
+      return shaped(value, cat("the scale and the zero point of ", name), shape);
+    };
+    return cast(dequantize(codes, parameter(node.input(scale_at)), parameter(node.input(scale_at + 1))),
+                wide);
+  };
+  const Value input_weights = weights(1, "W", 8);
+  return recurrent_layer(node, Cell::LongShortTerm, input_weights, weights(2, "R", 10));
+}
+
+const Family kFamily(kMicrosoft, {{"MatMulNBits", matmul_n_bits, 1 << 2 | 1 << 3},
+                                  {"GatherBlockQuantized", gather_block_quantized, kAllInputs},
+                                  {"DynamicQuantizeMatMul", dynamic_quantize_matmul, kAllInputs},
+                                  {"MatMulIntegerToFloat", matmul_integer_to_float, kAllInputs},
+                                  {"DynamicQuantizeLSTM", dynamic_quantize_lstm, kAllInputs << 8}});
+
+}  // namespace
+}  // namespace sardonyx::ops

@@ -1,0 +1,45 @@
+"""What masks mean to Attention."""
+
+import numpy as np
+import pytest
+from support.one_node import run_node
+from support.peers import assert_agrees, normal
+
+from sardonyx.testing import assert_close
+
+pytestmark = pytest.mark.targets("cpu", "cuda*")
+
+QUERY, KEY, VALUE = normal(2, 4, 3, 8), normal(2, 2, 5, 8), normal(2, 2, 5, 6)
+# The first row is padded on the left, so its first causal queries see nothing; the second sees nothing at all.
+PADDING = np.array([[0, 0, 1, 1, 1], [0, 0, 0, 0, 0]], bool).reshape(2, 1, 1, 5).repeat(3, axis=2)
+
+
+@pytest.mark.parametrize("extras", [{}, {"softcap": 2.0}, {"left_window_size": 0}])
+@pytest.mark.parametrize("causal", [0, 1])
+@pytest.mark.parametrize(
+    "mask", [PADDING, np.where(PADDING, 0.5, -np.inf).astype(np.float32)], ids=["bool", "float"]
+)
+def test_a_query_that_sees_no_key_gives_zeros(target, mask, causal, extras):
+    assert_agrees(
+        target, "reference", "Attention", [QUERY, KEY, VALUE, mask], opset=25, is_causal=causal, **extras
+    )
+
+
+def test_a_mask_does_not_hide_a_nan_in_the_data(target):
+    query = QUERY.copy()
+    query[0, 1, 2, 0] = np.nan
+    y = run_node(target, "Attention", [query, KEY, VALUE, PADDING], opset=24)
+    assert np.isnan(y[0, 1, 2]).all()
+    assert np.isnan(y).sum() == y.shape[-1]
+
+
+def test_a_scale_of_zero_averages_the_values(target):
+    y = run_node(target, "Attention", [QUERY, KEY, VALUE], opset=23, scale=0.0)
+    assert_close(y, VALUE.mean(2, keepdims=True).repeat(3, axis=2).repeat(2, axis=1))
+
+
+def test_the_first_kind_of_scores_is_from_before_the_cap(target):
+    scores = run_node(target, "Attention", [QUERY, KEY, VALUE], outputs=4, opset=24, scale=1.0, softcap=0.5)[
+        3
+    ]
+    assert_close(scores, QUERY @ KEY.repeat(2, axis=1).swapaxes(2, 3))

@@ -1,0 +1,116 @@
+"""Operators that read an image at computed places, and detection."""
+
+import numpy as np
+import pytest
+from support.one_node import run_node
+from support.peers import assert_agrees, codes, normal
+
+from sardonyx.testing import assert_close
+
+pytestmark = pytest.mark.targets("cpu", "cuda*")
+
+
+def regions(count, size):
+    """Corners in order, some of them outside the image."""
+    corners = np.random.default_rng(count).uniform(-0.3 * size, 1.3 * size, (count, 2, 2)).astype(np.float32)
+    return np.sort(corners, axis=1).reshape(count, 4)
+
+
+@pytest.mark.parametrize("align_corners", [0, 1])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize(("mode", "image"), [("nearest", (4, 5)), ("linear", (4, 5)), ("linear", (3, 2, 4))])
+def test_grid_sample(target, mode, image, padding, align_corners):
+    inputs = [normal(2, 19, *image), normal(2, *[3] * len(image), len(image), scale=2)]
+    attributes = {"mode": mode, "padding_mode": padding, "align_corners": align_corners}
+    assert_agrees(target, "onnxruntime", "GridSample", inputs, **attributes)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_cubic_grid_sample_agrees_with_pytorch(target, padding, align_corners):
+    torch = pytest.importorskip("torch")
+    inputs = [normal(2, 3, 4, 5, dtype=np.float64), normal(2, 6, 7, 2, dtype=np.float64)]
+    want = torch.nn.functional.grid_sample(*map(torch.from_numpy, inputs), "bicubic", padding, align_corners)
+    got = run_node(
+        target, "GridSample", inputs, mode="cubic", padding_mode=padding, align_corners=int(align_corners)
+    )
+    assert_close(got, want.numpy())
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize(("padding", "want"), [("zeros", [0, 0, 0]), ("border", [1, 3, 3])])
+def test_grid_sample_far_outside(target, mode, padding, want):
+    x, grid = np.array([[[1, 2, 3]]], np.float32), np.array([[[-np.inf], [1e30], [np.inf]]], np.float32)
+    assert run_node(target, "GridSample", [x, grid], mode=mode, padding_mode=padding).ravel().tolist() == want
+
+
+def test_grid_sample_over_four_axes(target):
+    assert_agrees(
+        target, "reference", "GridSample", [normal(1, 2, 2, 3, 2, 3), normal(1, 2, 1, 2, 1, 4, scale=0.5)]
+    )
+
+
+def test_deformable_convolution(target):
+    inputs = [
+        normal(1, 4, 4, 5),
+        normal(2, 2, 2, 3),
+        normal(1, 48, 3, 2, scale=2),
+        normal(2),
+        normal(1, 24, 3, 2),
+    ]
+    attributes = {"group": 2, "offset_group": 4, "strides": [1, 2], "dilations": [2, 1], "pads": [1, 0, 0, 1]}
+    assert_agrees(target, "reference", "DeformConv", inputs, **attributes)
+
+
+@pytest.mark.parametrize("image", [(7,), (4, 3, 5)])
+def test_deformable_convolution_without_offsets_is_a_convolution(target, image):
+    rank = len(image)
+    x, weights = normal(2, 3, *image), normal(4, 3, *[2] * rank)
+    want = run_node(target, "Conv", [x, weights])
+    offsets = np.zeros((2, 2**rank * rank, *want.shape[2:]), np.float32)
+    assert_close(run_node(target, "DeformConv", [x, weights, offsets]), want, atol=1e-5)
+
+
+@pytest.mark.parametrize("transform", ["half_pixel", "output_half_pixel"])
+@pytest.mark.parametrize("ratio", [0, 3])
+@pytest.mark.parametrize("mode", ["avg", "max"])
+def test_roi_align(target, mode, ratio, transform):
+    inputs = [normal(2, 19, 9, 11), regions(12, 20), codes(12, dtype=np.int64, low=0, high=1)]
+    inputs[1][0] = 4  # an empty region
+    attributes = {
+        "output_height": 2,
+        "output_width": 3,
+        "spatial_scale": 0.5,
+        "sampling_ratio": ratio,
+        "mode": mode,
+    }
+    assert_agrees(
+        target, "onnxruntime", "RoiAlign", inputs, coordinate_transformation_mode=transform, **attributes
+    )
+
+
+def test_roi_align_without_regions(target):
+    y = run_node(
+        target, "RoiAlign", [normal(1, 2, 3, 3), regions(0, 3), np.zeros(0, np.int64)], output_width=4
+    )
+    assert y.shape == (0, 2, 1, 4)
+
+
+def test_max_roi_pool(target):
+    rois = np.column_stack([np.arange(20, dtype=np.float32) % 2, np.rint(regions(20, 20))])
+    attributes = {"pooled_shape": [2, 4], "spatial_scale": 0.5}
+    assert_agrees(target, "onnxruntime", "MaxRoiPool", [normal(2, 19, 9, 11), rois], opset=21, **attributes)
+
+
+@pytest.mark.parametrize("limit", [0, 5, 2**31 - 1])
+@pytest.mark.parametrize("centred", [0, 1])
+def test_non_max_suppression(target, centred, limit):
+    boxes, scores = abs(regions(120, 10)).reshape(2, 60, 4), np.round(normal(2, 3, 60), 1)  # with ties
+    inputs = [boxes, scores, np.array([limit]), np.array([0.3], np.float32), np.array([-0.5], np.float32)]
+    assert_agrees(target, "onnxruntime", "NonMaxSuppression", inputs, center_point_box=centred)
+
+
+def test_col2im_adds_overlapping_blocks(target):
+    attributes = {"strides": [2, 1], "dilations": [2, 3], "pads": [1, 0, 2, 1]}
+    assert_agrees(target, "onnxruntime", "Col2Im", [normal(2, 18, 12), [6, 6], [3, 2]], **attributes)
