@@ -23,6 +23,7 @@ Constant::Constant(Tensor dense_host_tensor)
       shape_(dense_host_tensor.shape),
       tensor_(std::move(dense_host_tensor)) {
   ensure(tensor_.is_dense() && tensor_.device().is_host(), "a constant must be dense and on the host");
+  tensor_.buffer->read_only = true;
   key_ = key_for(tensor_);
 }
 
@@ -34,6 +35,7 @@ Tensor Constant::tensor() const {
   if (held.buffer) return held;
   // What was asked for once will be asked for again, but only its users keep it.
   held = restore_();
+  held.buffer->read_only = true;
   released_ = held.buffer;
   tensor_.data = held.data;
   return held;

@@ -114,7 +114,7 @@ Axes inverse(const Axes& permutation) {
 }
 
 Value view_through(Value view, Value contents) {
-  if (view.dtype() != contents.dtype()) return {};
+  if (view.dtype() != view.storage().dtype) return {};
   if (is_dense(contents))
     return strided(contents, view.shape(), view.strides(), contents.offset() + view.offset());
   if (is_whole(view)) return try_reshape(contents, view.shape());

@@ -1,5 +1,6 @@
 #include "ir/operator_graph.h"
 
+#include <algorithm>
 #include <queue>
 
 #include "core/error.h"
@@ -54,6 +55,13 @@ std::string to_text(const OperatorNode& node) {
              ", opset ", node.opset, ")");
 }
 
+size_t OperatorNode::find_capture(const std::string& outer_name) const {
+  const auto found = std::partition_point(captures.begin(), captures.end(),
+                                          [&](const auto& capture) { return capture.first < outer_name; });
+  require(found != captures.end() && found->first == outer_name, "nothing defines '", outer_name, "'");
+  return found - captures.begin();
+}
+
 int OperatorGraphBuilder::index_of(const std::string& name) {
   if (name.empty()) return kAbsent;
   const auto [entry, is_new] = graph_.index_of.try_emplace(name, static_cast<int>(graph_.names.size()));
@@ -84,9 +92,11 @@ void OperatorGraphBuilder::add_node(OperatorNode node, const std::vector<std::st
     if (!subgraph) continue;
     for (const int inner : (*subgraph)->captures) {
       const std::string& captured = (*subgraph)->names[inner];
-      node.captures[captured] = index_of(captured);
+      node.captures.emplace_back(captured, index_of(captured));
     }
   }
+  std::sort(node.captures.begin(), node.captures.end());
+  node.captures.erase(std::unique(node.captures.begin(), node.captures.end()), node.captures.end());
   graph_.nodes.push_back(std::move(node));
 }
 

@@ -55,13 +55,15 @@ struct OperatorNode {
   int version = 0;          // the opset that last changed this operator
   std::vector<int> inputs;  // indices into OperatorGraph::names, or kAbsent
   std::vector<int> outputs;
-  std::map<std::string, int> captures;  // the outer names that its subgraphs use
+  std::vector<std::pair<std::string, int>> captures;  // the outer names that its subgraphs use, sorted
   std::map<std::string, Attribute, std::less<>> attributes;
   std::shared_ptr<const Signature> signature;
   // At most one of these replaces the registered lowering: the schema's function body for these input
   // types, or a function of the user's on dense host tensors.
   std::function<std::shared_ptr<const OperatorGraph>(const std::vector<DeclaredType>&)> expand;
   std::function<std::vector<Object>(std::span<const Object>)> custom;
+
+  size_t find_capture(const std::string& outer_name) const;  // its position in `captures`
 };
 std::string to_text(const OperatorNode& node);  // node '/fc/Gemm' (Gemm, opset 13)
 

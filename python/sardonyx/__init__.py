@@ -1,10 +1,31 @@
 """Sardonyx: an ONNX engine for every operator, opset and dtype."""
 
+import importlib as _importlib
+import typing as _typing
+
 from sardonyx import _tensor as _tensor
 from sardonyx import ops as ops
 from sardonyx._argwhere import argwhere as argwhere
 from sardonyx._core import Tensor as Tensor
+from sardonyx._custom import CustomOp as CustomOp
 from sardonyx._dtypes import DType as DType
+from sardonyx._errors import Error as Error
+from sardonyx._errors import InputError as InputError
+from sardonyx._errors import ModelError as ModelError
+from sardonyx._errors import OutOfMemoryError as OutOfMemoryError
+from sardonyx._errors import TargetError as TargetError
+from sardonyx._errors import UnsupportedError as UnsupportedError
+from sardonyx._model import Model as Model
+from sardonyx._model import load as load
+from sardonyx._profile import Profile as Profile
+from sardonyx._read.types import ValueInfo as ValueInfo
+from sardonyx._targets import TargetInfo as TargetInfo
+from sardonyx._targets import targets as targets
+
+if _typing.TYPE_CHECKING:
+    from sardonyx import backend as backend
+    from sardonyx import testing as testing
+    from sardonyx.testing import verify as verify
 
 bool = DType.bool
 int2 = DType.int2
@@ -34,3 +55,14 @@ float64 = DType.float64
 complex64 = DType.complex64
 complex128 = DType.complex128
 string = DType.string
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """The parts that take time to import are imported when they are first used."""
+    if name in ("backend", "testing", "torch"):
+        return _importlib.import_module(f"sardonyx.{name}")
+    if name == "verify":
+        return _importlib.import_module("sardonyx.testing").verify
+    if name == "__version__":
+        return _importlib.import_module("importlib.metadata").version("sardonyx")
+    raise AttributeError(f"module 'sardonyx' has no attribute {name!r}")

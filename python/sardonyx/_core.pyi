@@ -50,3 +50,79 @@ def fma_peak(threads: int) -> float: ...
 # CUDA.
 
 def nvrtc_log(source: str, architecture: int, /) -> str: ...
+
+# Reading a model.
+
+_Bytes = bytes | tuple[int, int]
+
+@final
+class Constant:
+    def __init__(self, tensor: Any, /) -> None: ...
+    def tensor(self) -> Tensor: ...
+
+@final
+class Definition:
+    def __init__(
+        self,
+        domain: str,
+        op_type: str,
+        opset: int,
+        version: int,
+        inputs: list[tuple[str, int, int, int, Any]],
+        /,
+    ) -> None: ...
+
+@final
+class Graph:
+    @property
+    def names(self) -> list[str]: ...
+    def unread_attributes(self) -> list[tuple[str, str]]: ...
+
+@final
+class GraphBuilder:
+    def add_input(self, name: str, /) -> None: ...
+    def add_initializer(self, name: str, constant: Constant, /) -> None: ...
+    def add_node(
+        self,
+        definition: Definition,
+        name: str,
+        inputs: list[str],
+        outputs: list[str],
+        attributes: dict[str, tuple[int, Any]],
+        expand: Any,
+        custom: Any,
+        /,
+    ) -> None: ...
+    def add_output(self, name: str, declared: tuple[int, int, list[int] | None], /) -> None: ...
+    def finish(self, is_subgraph: bool, /) -> Graph: ...
+
+def model_skeleton(source: _Bytes, /) -> bytes: ...
+def read_constant(
+    source: _Bytes, onnx_code: int, dims: list[int], offset: int, length: int, /
+) -> Constant: ...
+def registered_operators() -> list[tuple[str, str]]: ...
+
+# Running it.
+
+@final
+class Session:
+    def __init__(
+        self,
+        graph: Graph,
+        inputs: list[tuple[Any, str, list[int] | None]],
+        target: str,
+        threads: int,
+        optimize: bool,
+        precision: int,
+        memory_limit: int,
+        /,
+    ) -> None: ...
+    def run(self, feeds: Any, outputs: Any, as_tensors: bool, /) -> dict[str, Any]: ...
+    def prepare(self, feeds: Any, /) -> None: ...
+    def profile(self, feeds: Any, /) -> list[Any]: ...
+    def trim(self) -> None: ...
+    def lowerings(self) -> int: ...
+    def threads(self) -> int: ...
+    def device(self) -> str: ...
+
+def list_targets() -> list[tuple[str, bool, str]]: ...

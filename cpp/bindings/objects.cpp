@@ -1,0 +1,109 @@
+#include "bindings/objects.h"
+
+#include "core/error.h"
+
+namespace sardonyx::bindings {
+namespace {
+
+class Conversion {
+ public:
+  Conversion(const std::string& name, const std::string& declared) : name_(name), declared_(declared) {}
+
+  Object convert(py::handle data, const InputType& type) const {
+    if (data.is_none()) {
+      if (!type.is_optional) refuse("None");
+      return {};
+    }
+    if (type.kind == ObjectKind::Sequence) return sequence(data, type.inner.at(0));
+    if (type.kind == ObjectKind::Map) return map(data, type);
+    return tensor(data, type);
+  }
+
+ private:
+  [[noreturn]] void refuse(const std::string& got) const {
+    fail(ErrorKind::Input, "input '", name_, "' must be ", declared_, ", got ", got, ".");
+  }
+
+  Tensor tensor(py::handle data, const InputType& type) const {
+    Tensor tensor;
+    try {
+      tensor = to_tensor(data, type.dtype);
+    } catch (Error& error) {
+      error.locate(cat("input '", name_, "' must be ", declared_));
+      throw;
+    }
+    if (type.dtype != DType::Undefined && tensor.dtype != type.dtype) {
+      refuse(
+          cat(tensor, ". Use .astype(\"", type.dtype == DType::String ? "str" : to_text(type.dtype), "\")"));
+    }
+    const auto fits = [](int64_t declared, int64_t extent) { return declared < 0 || declared == extent; };
+    if (type.shape &&
+        !std::equal(type.shape->begin(), type.shape->end(), tensor.shape.begin(), tensor.shape.end(), fits)) {
+      refuse(to_text(tensor));
+    }
+    return tensor;
+  }
+
+  Sequence sequence(py::handle data, const InputType& item_type) const {
+    if (!py::isinstance<py::list>(data) && !py::isinstance<py::tuple>(data)) {
+      refuse(cat(Py_TYPE(data.ptr())->tp_name, ". Pass a list"));
+    }
+    // The declared shape of a sequence's items is often that of the first alone, and nothing relies on it.
+    InputType any_shape = item_type;
+    any_shape.shape.reset();
+    std::vector<Object> items;
+    for (const py::handle item : data) items.push_back(convert(item, any_shape));
+    if (item_type.kind == ObjectKind::Sequence || item_type.kind == ObjectKind::Map)
+      return {DType::Undefined, std::move(items)};
+    const DType dtype = items.empty() ? item_type.dtype : items[0].dtype();
+    return {dtype, std::move(items)};
+  }
+
+  Dictionary map(py::handle data, const InputType& type) const {
+    if (!py::isinstance<py::dict>(data)) refuse(cat(Py_TYPE(data.ptr())->tp_name, ". Pass a dict"));
+    const auto column = [&](const char* part, DType dtype) {
+      const py::list entries(data.attr(part)());
+      if (entries.empty()) return Tensor::empty(dtype, {0});
+      return tensor(entries, {.dtype = dtype, .shape = Shape{-1}});
+    };
+    return {column("keys", type.dtype), column("values", type.inner.at(0).dtype)};
+  }
+
+  const std::string& name_;
+  const std::string& declared_;
+};
+
+}  // namespace
+
+Object to_object(py::handle data, const InputType& type, const std::string& name,
+                 const std::string& declared) {
+  return Conversion(name, declared).convert(data, type);
+}
+
+py::object to_python(const Object& object, bool as_tensors) {
+  switch (object.kind()) {
+    case ObjectKind::None: return py::none();
+    case ObjectKind::Tensor:
+      return as_tensors ? to_python_tensor(object.tensor()) : to_numpy(object.tensor());
+    case ObjectKind::Sequence: {
+      py::list items;
+      for (const Object& item : object.sequence().items()) items.append(to_python(item, as_tensors));
+      return items;
+    }
+    case ObjectKind::Map: break;
+  }
+  const py::list keys = to_numpy(object.map().keys).attr("tolist")();
+  const py::list values = to_numpy(object.map().values).attr("tolist")();
+  py::dict entries;
+  for (size_t i = 0; i < keys.size(); ++i) entries[keys[i]] = values[i];
+  return entries;
+}
+
+std::shared_ptr<py::object> share(py::object object) {
+  return {new py::object(std::move(object)), [](py::object* held) {
+            const py::gil_scoped_acquire lock;
+            delete held;
+          }};
+}
+
+}  // namespace sardonyx::bindings

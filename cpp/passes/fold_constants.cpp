@@ -1,0 +1,130 @@
+// Computes once what depends on constants alone. Results are known by a digest of how they are computed, so
+// a later plan finds them without redoing the steps in between, which are never kept.
+#include <algorithm>
+
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+
+namespace sardonyx::passes {
+
+using namespace ir;
+
+namespace {
+
+// A result may be twice the size of its sources (a 16-bit weight as float32), or this large (index tables,
+// masks). Anything larger is computed in each run, so that loading never builds a huge tensor.
+constexpr int64_t kGrowth = 2;
+constexpr int64_t kFreeBytes = int64_t{8} << 20;
+// Quantized weights stay quantized: past a small table, one-byte elements get no free allowance.
+constexpr int64_t kLargestByteTable = 4096;
+
+struct Foldable {
+  std::string key;  // empty: not constant
+  int64_t source_bytes = 0;
+  bool quantized = false;
+};
+
+int64_t bytes_of(const Storage& storage) { return product(storage.shape).hint() * size_of(storage.dtype); }
+
+std::string digest(const std::string& text) {
+  const std::hash<std::string> hash;
+  return cat(hash(text), ".", hash(cat(text.size(), "/", text)));
+}
+
+bool is_static(const Node& node) {
+  bool all = std::all_of(node.sizes.begin(), node.sizes.end(), [](Dim size) { return size.is_static(); });
+  node.for_each_read([&](Value value) { all = all && ir::is_static(value); });
+  for (const Value output : node.outputs) {
+    // A string's handle would outlive the constant that holds its text.
+    all = all && ir::is_static(output) && product(output.storage().shape).is_static() &&
+          output.dtype() != DType::String;
+  }
+  return all;
+}
+
+// By storage.
+std::vector<Foldable> find_foldable(const Graph& graph) {
+  std::vector<Foldable> facts(graph.storage_count());
+  for (size_t id = 0; id < facts.size(); ++id) {
+    const Storage& storage = graph.storage(id);
+    if (storage.kind == Storage::Kind::Index) facts[id].key = "index";
+    if (!storage.constant) continue;
+    const bool is_narrow = size_of(storage.dtype) == 1 && storage.dtype != DType::Bool;
+    facts[id] = {storage.constant->key(), bytes_of(storage),
+                 is_narrow && bytes_of(storage) > kLargestByteTable};
+  }
+  for (const Node* node : graph.nodes) {
+    bool foldable = node->primitive->is_pure();
+    Foldable sources;
+    node->for_each_read([&](Value value) {
+      const Foldable& fact = facts[value.storage().id];
+      foldable = foldable && !fact.key.empty();
+      sources.source_bytes += fact.source_bytes;
+      sources.quantized |= fact.quantized;
+    });
+    if (!foldable || !is_static(*node)) continue;
+
+    const std::vector<Storage*> results = written_by(*node);
+    int64_t bytes = 0;
+    for (const Storage* result : results) bytes += bytes_of(*result);
+    // Sums of quantized weights, such as zero-point corrections, are small and no longer weights.
+    const bool quantized = sources.quantized && bytes >= sources.source_bytes / 2;
+    const bool dequantizes = quantized && is_float(results[0]->dtype) && size_of(results[0]->dtype) > 1;
+    if (dequantizes || bytes > std::max(kGrowth * sources.source_bytes, quantized ? 0 : kFreeBytes)) continue;
+
+    const std::string key =
+        digest(signature_of(*node, [&](const Storage& storage) { return facts[storage.id].key; }));
+    for (size_t i = 0; i < results.size(); ++i) {
+      facts[results[i]->id] = {cat(key, ".", i), std::min(sources.source_bytes, bytes), quantized};
+    }
+  }
+  return facts;
+}
+
+void make_constant(Storage& storage, std::shared_ptr<const ir::Constant> constant) {
+  storage.kind = Storage::Kind::Constant;
+  storage.constant = std::move(constant);
+  storage.producer = nullptr;
+}
+
+}  // namespace
+
+void fold_constants(Graph& graph, Folder& folder) {
+  const std::vector<Foldable> facts = find_foldable(graph);
+  const auto is_foldable = [&](const Node* node) {
+    return !facts[node->outputs[0].storage().id].key.empty();
+  };
+  std::erase_if(folder.results, [](const auto& entry) { return entry.second.expired(); });
+
+  for (const Node* node : graph.nodes) {
+    if (!is_foldable(node)) continue;
+    const std::vector<Storage*> results = written_by(*node);
+    std::vector<std::shared_ptr<const ir::Constant>> found;
+    for (const Storage* result : results) {
+      const auto entry = folder.results.find(facts[result->id].key);
+      if (auto constant = entry == folder.results.end() ? nullptr : entry->second.lock())
+        found.push_back(constant);
+    }
+    for (size_t i = 0; found.size() == results.size() && i < results.size(); ++i)
+      make_constant(*results[i], found[i]);
+  }
+  remove_dead_code(graph);
+
+  std::vector<int> reads = graph.count_reads();
+  for (Node*& node : graph.nodes) {
+    if (!is_foldable(node)) continue;
+    const std::vector<Storage*> results = written_by(*node);
+    std::vector<Tensor> contents = folder.evaluate(*node);
+    for (size_t i = 0; i < results.size(); ++i) {
+      make_constant(*results[i], std::make_shared<ir::Constant>(std::move(contents[i])));
+      folder.results[facts[results[i]->id].key] = results[i]->constant;
+    }
+    node->for_each_read([&](Value value) {
+      if (--reads[value.storage().id] == 0) value.storage().constant.reset();
+    });
+    node = nullptr;
+  }
+  std::erase(graph.nodes, nullptr);
+}
+
+}  // namespace sardonyx::passes

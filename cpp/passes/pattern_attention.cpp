@@ -1,0 +1,150 @@
+// Attention, as exporters spell it out: MatMul(Softmax(scale * MatMul(Q, K) + mask), V), where the scale
+// may also sit on Q and K, and NaN weights may be replaced by zero.
+#include <cmath>
+
+#include "ir/builder.h"
+#include "ir/fused/attention.h"
+#include "ir/fused/rows.h"
+#include "passes/rewrite.h"
+
+namespace sardonyx::passes {
+
+using namespace ir;
+using enum ScalarOp;
+
+namespace {
+
+// Looks past casts between float32 and the 16-bit floats: the primitive rounds once, at its end.
+Value unrounded(Value x) {
+  const auto is_short_or_single = [](DType dtype) {
+    return is_float(dtype) && (size_of(dtype) == 2 || size_of(dtype) == 4);
+  };
+  for (Values source; is_short_or_single(x.dtype()) && !(source = arguments_of(x, Cast)).empty();
+       x = source[0]) {
+    if (!is_short_or_single(source[0].dtype())) break;
+  }
+  return x;
+}
+
+bool is_uniform(Value x) {
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (!is_broadcast(x, axis)) return false;
+  }
+  return x.size() != 0;
+}
+
+// Takes one scalar factor or divisor off x, into `scale`.
+Value unscaled(Value x, Value& scale) {
+  const auto single = [&](Value uniform) {
+    return cast(strided(uniform, {}, {}, uniform.offset()), scale.dtype());
+  };
+  if (const Values quotient = arguments_of(x, Divide); !quotient.empty() && is_uniform(quotient[1])) {
+    scale = scale / single(quotient[1]);
+    return quotient[0];
+  }
+  const Value rest = either_order(x, Multiply, [&](Value tensor, Value factor) -> Value {
+    if (!is_uniform(factor)) return {};
+    scale = scale * single(factor);
+    return tensor;
+  });
+  return rest ? rest : x;
+}
+
+// The node of type P whose result x is, with at most the batch axes regrouped.
+template <class P>
+const Node* batched_producer(Value x) {
+  const Node* node = producer_of<P>(x);
+  if (!node || !is_whole(x) || node->outputs[0].rank() < 2) return nullptr;
+  const Value result = node->outputs[0];
+  return same(result.dim(-1), x.dim(-1)) && same(result.dim(-2), x.dim(-2)) ? node : nullptr;
+}
+
+// p, if x is Where(IsNaN(p), 0, p).
+Value before_nan_removal(Value x) {
+  const Values choice = arguments_of(x, Select);
+  if (choice.empty() || !is_constant(choice[1], 0)) return {};
+  const Values is_number = arguments_of(choice[0], Not);
+  const Values compared = is_number.empty() ? Values() : arguments_of(is_number[0], Equal);
+  return !compared.empty() && same(compared[0], choice[2]) && same(compared[1], choice[2]) ? choice[2]
+                                                                                           : Value();
+}
+
+// heads[B, H, T, D] without the copy that repeated each head for its group of queries; else absent.
+Value unrepeated(Value heads) {
+  const Node* node = producer_of<Copy>(heads);
+  if (!node || node->inputs.size() != 1 || node->inputs[0].rank() != 5) return {};
+  const Value source = node->inputs[0];
+  if (!is_broadcast(source, 2) || !is_whole(node->outputs[0]) ||
+      !same(source.dim(1) * source.dim(2), heads.dim(1)))
+    return {};
+  const Value grouped = view_through(unflatten(heads, 1, {source.dim(1), source.dim(2)}), source);
+  return grouped && is_broadcast(grouped, 2) && source.dim(2) > 0 ? select(grouped, 2, 0) : Value();
+}
+
+struct Scores {
+  const Node* product = nullptr;
+  Value scale;
+  Value mask;
+  explicit operator bool() const { return product != nullptr; }
+};
+
+Scores match_scores(Value x, Value mask, DType accumulator) {
+  Scores scores{.scale = scalar(1, accumulator), .mask = mask};
+  scores.product = batched_producer<MatMul>(unrounded(unscaled(unrounded(x), scores.scale)));
+  return scores;
+}
+
+Scores match_masked_scores(Value x, DType accumulator) {
+  x = unrounded(x);
+  if (const Values choice = arguments_of(x, Select); !choice.empty()) {
+    if (is_constant(choice[2], -INFINITY)) return match_scores(choice[1], choice[0], accumulator);
+    return is_constant(choice[1], -INFINITY) ? match_scores(choice[2], ~choice[0], accumulator) : Scores();
+  }
+  const Scores masked =
+      either_order(x, Add, [&](Value rest, Value mask) { return match_scores(rest, mask, accumulator); });
+  return masked ? masked : match_scores(x, {}, accumulator);
+}
+
+}  // namespace
+
+Value match_attention(const Node& node) {
+  const Value result = node.outputs[0];
+  if (result.rank() < 3 || result.rank() > 4 || !is_float(result.dtype())) return {};
+  Value weights = unrounded(node.inputs[0]);
+  const Value raw_weights = before_nan_removal(weights);
+  if (raw_weights) weights = unrounded(raw_weights);
+  const Node* softmax = batched_producer<Softmax>(weights);
+  if (!softmax || softmax->as<Softmax>()->logarithm) return {};
+  const Value logits = softmax->inputs[0];
+  Scores scores = match_masked_scores(logits, result.dtype());
+  if (!scores || scores.product->outputs[0].dtype() != result.dtype() || logits.rank() < 3 ||
+      logits.rank() > 4)
+    return {};
+
+  // Everything takes the batch axes of the logits, where the mask has its own.
+  const Dims batch = {logits.rank() == 4 ? logits.dim(0) : 1, logits.dim(-3)};
+  if (batch[1] == 0) return {};
+  const auto batched = [&](Value x) { return reshape(x, {batch[0], batch[1], x.dim(-2), x.dim(-1)}); };
+  const Value query = batched(unscaled(scores.product->inputs[0], scores.scale));
+  Value key = swap_axes(batched(unscaled(scores.product->inputs[1], scores.scale)), 2, 3);
+  Value value = batched(node.inputs[1]);
+  const Value shared_key = unrepeated(key);
+  const Value shared_value = unrepeated(value);
+  if (shared_key && shared_value && same(shared_key.dim(1), shared_value.dim(1))) {
+    key = shared_key;
+    value = shared_value;
+  }
+  const AttentionOptions options{.scale = scores.scale,
+                                 .mask = scores.mask ? batched(scores.mask) : Value(),
+                                 .zero_nan_rows = static_cast<bool>(raw_weights)};
+  Builder& builder = Builder::current();
+  if (!builder.accepts(Attention(), {query, key, value, options.scale, options.mask})) return {};
+  for (const Node* absorbed : {scores.product, softmax}) {
+    if (absorbed->origins != node.origins) {
+      builder.origins.insert(builder.origins.end(), absorbed->origins.begin(), absorbed->origins.end());
+    }
+  }
+  return reshape(attention(query, key, value, options), result.shape());
+}
+
+}  // namespace sardonyx::passes

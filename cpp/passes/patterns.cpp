@@ -1,0 +1,107 @@
+// GELU and normalization, as exporters spell them out. Only float32 and float64 are matched: a narrow
+// spelling rounds after each step, and that is part of its result.
+#include <algorithm>
+#include <numbers>
+
+#include "ir/builder.h"
+#include "ir/fused/rows.h"
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+
+namespace sardonyx::passes {
+
+using namespace ir;
+using enum ScalarOp;
+
+namespace {
+
+// x, if `factor` is 1 + erf(x / sqrt 2).
+Value gelu_argument(Value factor) {
+  return either_order(factor, Add, [](Value erf, Value one) -> Value {
+    const Values scaled = is_constant(one, 1) ? arguments_of(erf, Erf) : Values();
+    if (scaled.empty()) return {};
+    const Values quotient = arguments_of(scaled[0], Divide);
+    if (!quotient.empty()) return is_constant(quotient[1], std::numbers::sqrt2) ? quotient[0] : Value();
+    return either_order(scaled[0], Multiply, [](Value x, Value by) {
+      return is_constant(by, std::numbers::sqrt2 / 2) ? x : Value();
+    });
+  });
+}
+
+// The input of the mean over trailing axes that `mean` broadcasts back along them, and how many they are.
+std::pair<Value, int> averaged(Value mean) {
+  const Node* node = producer_of<Reduce>(mean);
+  if (!node || node->as<Reduce>()->op != Reduction::Mean) return {};
+  const Value input = node->inputs[0];
+  Value expected = node->outputs[0];
+  while (expected.rank() < input.rank()) expected = unsqueeze(expected, -1);
+  if (!same(input.shape(), mean.shape()) || !same(broadcast_to(expected, input.shape()), mean)) return {};
+  return {input, node->as<Reduce>()->axes};
+}
+
+// The result of deviation / root, if root is sqrt(mean(deviation^2) + epsilon).
+Value normalized(Value deviation, Value root) {
+  const Values radicand = arguments_of(root, Sqrt);
+  if (radicand.empty()) return {};
+  return either_order(radicand[0], Add, [&](Value variance, Value offset) -> Value {
+    const auto epsilon = uniform_constant(offset);
+    const auto [squares, axes] = averaged(variance);
+    const Values factors = epsilon && squares ? arguments_of(squares, Multiply) : Values();
+    if (factors.empty() || !same(factors[0], deviation) || !same(factors[1], deviation)) return {};
+    if (!Builder::current().accepts(Normalize(), {deviation})) return {};
+
+    if (const Values terms = arguments_of(deviation, Subtract); !terms.empty()) {
+      const auto [source, centered_axes] = averaged(terms[1]);
+      if (source && centered_axes == axes && same(source, terms[0]))
+        return normalize(source, -axes, epsilon->real());
+    }
+    return normalize(deviation, -axes, epsilon->real(), /*center=*/false);
+  });
+}
+
+}  // namespace
+
+Value match_gelu(const Node& node) {
+  if (node.outputs[0].dtype() != DType::Float32) return {};  // the constants match to that precision
+  return either_order(node.outputs[0], Multiply, [](Value pair, Value third) -> Value {
+    Values factors = arguments_of(pair, Multiply);
+    if (factors.empty()) return {};
+    factors.push_back(third);
+    for (size_t i = 0; i < 3; ++i) {
+      const Value x = gelu_argument(factors[i]);
+      const Value a = factors[(i + 1) % 3];
+      const Value b = factors[(i + 2) % 3];
+      if (x && ((same(a, x) && is_constant(b, 0.5)) || (same(b, x) && is_constant(a, 0.5))))
+        return map(Gelu, {x});
+    }
+    return {};
+  });
+}
+
+Value match_normalization(const Node& node) {
+  const Value result = node.outputs[0];
+  if (result.dtype() != DType::Float32 && result.dtype() != DType::Float64) return {};
+  if (const Values quotient = arguments_of(result, Divide); !quotient.empty()) {
+    return normalized(quotient[0], quotient[1]);
+  }
+  return either_order(result, Multiply, [](Value deviation, Value reciprocal) {
+    const Values quotient = arguments_of(reciprocal, Divide);
+    const auto numerator = quotient.empty() ? std::nullopt : uniform_constant(quotient[0]);
+    return numerator && numerator->real() == 1 ? normalized(deviation, quotient[1]) : Value();
+  });
+}
+
+void recognize_patterns(Graph& graph) {
+  rewrite(graph, [](const Node& node) -> Value {
+    if (node.as<MatMul>()) return match_attention(node);
+    // A copy that made some view dense is idle once a pattern has produced it that way.
+    if (node.as<Copy>() && node.inputs.size() == 1 && is_whole(node.inputs[0]) && is_whole(node.outputs[0])) {
+      return try_reshape(node.inputs[0], node.outputs[0].storage().shape);
+    }
+    if (!node.as<Map>()) return {};
+    const Value gelu = match_gelu(node);
+    return gelu ? gelu : match_normalization(node);
+  });
+}
+
+}  // namespace sardonyx::passes

@@ -1,0 +1,52 @@
+// What the rewriting passes share: replacing a node, and reading the graph as algebra. They run before
+// elementwise fusion, while each Map is one scalar function.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "ir/layout.h"
+#include "ir/primitives.h"
+
+namespace sardonyx::passes {
+
+// Visits the nodes in order. Where `rule` returns a value, with the shape of the node's only storage and
+// any strides, later nodes read that instead.
+void rewrite(ir::Graph& graph, const std::function<ir::Value(const ir::Node&)>& rule);
+
+// The storages that a node writes, in order.
+std::vector<ir::Storage*> written_by(const ir::Node& node);
+ir::Value whole_of(ir::Storage& storage);
+
+// A text that is equal for two nodes only if they compute the same, given such a text for each storage.
+std::string signature_of(const ir::Node& node, const std::function<std::string(const ir::Storage&)>& name);
+
+// The node that computes all of x's storage, if it is a P.
+template <class P>
+const ir::Node* producer_of(ir::Value x) {
+  const ir::Storage& storage = x.storage();
+  const bool is_plain = storage.kind == ir::Storage::Kind::Computed && x.dtype() == storage.dtype;
+  return is_plain && storage.producer->as<P>() ? storage.producer : nullptr;
+}
+
+// If x is `op` of something, the arguments, seen through the same view as x; otherwise empty.
+ir::Values arguments_of(ir::Value x, ScalarOp op);
+
+// For x = op(a, b), what `match` first gives for (a, b) or (b, a).
+template <class Match>
+auto either_order(ir::Value x, ScalarOp op, Match match) -> decltype(match(x, x)) {
+  const ir::Values arguments = arguments_of(x, op);
+  if (arguments.empty()) return {};
+  auto found = match(arguments[0], arguments[1]);
+  return found ? found : match(arguments[1], arguments[0]);
+}
+
+// Whether every element is this number, to float32's precision.
+bool is_constant(ir::Value x, double number);
+
+// The root of each pattern, as a rule for rewrite().
+ir::Value match_gelu(const ir::Node& node);
+ir::Value match_normalization(const ir::Node& node);
+ir::Value match_attention(const ir::Node& node);
+
+}  // namespace sardonyx::passes

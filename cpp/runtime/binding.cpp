@@ -1,0 +1,134 @@
+#include "runtime/binding.h"
+
+#include <algorithm>
+
+#include "ir/formula.h"
+
+namespace sardonyx::runtime {
+namespace {
+
+void evaluate_dims(const ir::Dims& dims, std::span<const Number> values, Shape& result) {
+  result.resize(dims.size());
+  for (size_t i = 0; i < dims.size(); ++i) result[i] = ir::value_of(dims[i], values);
+}
+
+int64_t bytes_of(const ir::Storage& storage, std::span<const Number> values, Shape& scratch) {
+  evaluate_dims(storage.shape, values, scratch);
+  return element_count(scratch) * size_of(storage.dtype);
+}
+
+// Lowerings and guards keep every view inside its storage. This check makes a slip an error, not an overrun.
+void check_bounds(const Argument& argument, int64_t storage_bytes) {
+  if (element_count(argument.shape) == 0 || argument.is_index) return;
+  __int128 lowest = argument.first;
+  __int128 highest = argument.first;
+  for (size_t axis = 0; axis < argument.shape.size(); ++axis) {
+    const __int128 reach = static_cast<__int128>(argument.shape[axis] - 1) * argument.strides[axis];
+    (reach < 0 ? lowest : highest) += reach;
+  }
+  ensure(lowest >= 0 && (highest + 1) * size_of(argument.dtype) <= storage_bytes, "a view of shape ",
+         argument.shape, " leaves its storage");
+}
+
+// Fills in all but the addresses, and calls visit(argument, storage) with the view's offset in `first`.
+template <class Visit>
+void fill_launch(const ir::Node& node, std::span<const Number> values, Launch& launch, Visit visit) {
+  const auto fill = [&](const ir::Values& views, std::vector<Argument>& arguments) {
+    arguments.resize(views.size());
+    for (size_t i = 0; i < views.size(); ++i) {
+      if (!views[i]) continue;
+      Argument& argument = arguments[i];
+      argument.dtype = views[i].dtype();
+      evaluate_dims(views[i].shape(), values, argument.shape);
+      evaluate_dims(views[i].strides(), values, argument.strides);
+      argument.is_index = views[i].storage().kind == ir::Storage::Kind::Index;
+      argument.first = element_count(argument.shape) == 0 ? 0 : ir::value_of(views[i].offset(), values);
+      visit(argument, views[i].storage());
+    }
+  };
+  try {
+    fill(node.inputs, launch.inputs);
+    fill(node.outputs, launch.outputs);
+    fill(node.operands, launch.operands);
+  } catch (Error& error) {
+    if (!node.origins.empty()) error.locate(node.origins[0]);
+    throw;
+  }
+  evaluate_dims(node.sizes, values, launch.sizes);
+}
+
+void lay_out(const Plan& plan, Binding& binding) {
+  binding.bytes.resize(plan.places.size());
+  binding.offsets.resize(plan.places.size());
+  std::vector<passes::Block> blocks = plan.blocks;
+  int64_t formula_bytes = 0;
+  Shape scratch;
+  for (size_t i = 0; i < plan.places.size(); ++i) {
+    const Place& place = plan.places[i];
+    binding.bytes[i] = bytes_of(*place.storage, binding.values, scratch);
+    if (place.kind == Place::Kind::Arena) blocks[place.block].bytes = binding.bytes[i];
+    if (place.kind != Place::Kind::Formula) continue;
+    constexpr int64_t kFormulaAlignment = 16;  // the widest load on a GPU
+    binding.offsets[i] = formula_bytes;
+    formula_bytes += (binding.bytes[i] + kFormulaAlignment - 1) / kFormulaAlignment * kFormulaAlignment;
+  }
+  binding.arena_bytes = passes::plan_memory(blocks);
+  if (!binding.formulas.buffer) binding.formulas = Tensor::empty(DType::UInt8, {formula_bytes});
+  binding.formulas_on_target = {};
+
+  for (size_t i = 0; i < plan.places.size(); ++i) {
+    const Place& place = plan.places[i];
+    if (place.kind == Place::Kind::Arena) binding.offsets[i] = blocks[place.block].offset;
+    if (place.kind != Place::Kind::Formula) continue;
+    std::byte* element = binding.formulas.data + binding.offsets[i];
+    for (const ir::Scalar scalar : place.storage->elements) {
+      store_number(ir::value_of(scalar, binding.values), element);
+      element += size_of(scalar.dtype());
+    }
+  }
+}
+
+}  // namespace
+
+bool Binding::resize(const Plan& plan) {
+  if (is_complete && next_symbols == symbols) return true;
+  if (!plan.graph.formulas().evaluate(next_symbols, next_values)) return false;
+  is_complete = false;
+  symbols = next_symbols;
+  values.swap(next_values);
+  lay_out(plan, *this);
+
+  patches.clear();
+  launches.resize(plan.graph.nodes.size());
+  is_empty.resize(launches.size());
+  for (size_t i = 0; i < launches.size(); ++i) {
+    fill_launch(*plan.graph.nodes[i], values, launches[i],
+                [&](Argument& argument, const ir::Storage& storage) {
+                  const int place = plan.place_of[storage.id];
+                  check_bounds(argument, bytes[place]);
+                  if (!argument.is_index)
+                    patches.push_back({&argument, place, argument.first * size_of(argument.dtype)});
+                });
+    is_empty[i] = std::all_of(launches[i].outputs.begin(), launches[i].outputs.end(),
+                              [](const Argument& output) { return element_count(output.shape) == 0; });
+  }
+  export_shapes.resize(plan.graph.outputs.size());
+  for (size_t i = 0; i < export_shapes.size(); ++i)
+    evaluate_dims(plan.graph.outputs[i].shape(), values, export_shapes[i]);
+  addresses.resize(plan.places.size());
+  held.resize(plan.places.size());
+  is_complete = true;
+  return true;
+}
+
+Launch static_launch(const ir::Node& node, const std::function<std::byte*(const ir::Storage&)>& address) {
+  Launch launch;
+  fill_launch(node, {}, launch, [&](Argument& argument, const ir::Storage& storage) {
+    if (argument.is_index) return;
+    check_bounds(argument, element_count(ir::hints(storage.shape)) * size_of(storage.dtype));
+    argument.data = address(storage) + argument.first * size_of(argument.dtype);
+  });
+  return launch;
+}
+
+}  // namespace sardonyx::runtime

@@ -1,0 +1,44 @@
+// A plan at one set of sizes: its formulas evaluated, its launches filled in and its arena laid out. A run
+// with the same sizes as the last one reuses all of it, and only sets addresses.
+#pragma once
+
+#include "runtime/plan.h"
+
+namespace sardonyx::runtime {
+
+struct Binding {
+  // Argument::data is this far into a place.
+  struct Patch {
+    Argument* argument;
+    int place;
+    int64_t bytes;
+  };
+
+  bool is_complete = false;
+  std::vector<Number> symbols;
+  std::vector<Number> values;  // by formula
+  std::vector<Launch> launches;
+  std::vector<bool> is_empty;  // by launch: it has nothing to write
+  std::vector<Patch> patches;
+  std::vector<Shape> export_shapes;
+
+  std::vector<int64_t> bytes;    // by place
+  std::vector<int64_t> offsets;  // by place: in the arena, or in `formulas`
+  int64_t arena_bytes = 0;
+  Tensor formulas;  // the elements of every Formula place, on the host
+  Tensor formulas_on_target;
+
+  // Scratch for the run in progress.
+  std::vector<Number> next_symbols;
+  std::vector<Number> next_values;
+  std::vector<std::byte*> addresses;          // by place
+  std::vector<std::shared_ptr<Buffer>> held;  // by place
+
+  // Takes on the sizes in `next_symbols`. False, and nothing changes, if a guard fails.
+  bool resize(const Plan& plan);
+};
+
+// The launch of a node whose sizes are static, given the address of each storage.
+Launch static_launch(const ir::Node& node, const std::function<std::byte*(const ir::Storage&)>& address);
+
+}  // namespace sardonyx::runtime

@@ -1,0 +1,166 @@
+// The executor's work inside one plan: memory, launches and results.
+#include <utility>
+
+#include "ir/primitives.h"
+#include "runtime/executor.h"
+
+namespace sardonyx::runtime {
+
+Tensor Executor::to_host(const Tensor& tensor) {
+  if (tensor.device().is_host() && tensor.is_dense()) return tensor;
+  Tensor dense = Tensor::empty(tensor.dtype, tensor.shape);
+  copy(tensor, dense);
+  stream_.synchronize();  // raises a kernel's error before its result is trusted
+  return dense;
+}
+
+Tensor Executor::to_target(const Tensor& tensor) {
+  if (tensor.device() == device_ && tensor.is_dense()) return tensor;
+  Tensor dense = allocate(tensor.dtype, tensor.shape);
+  copy(tensor, dense);
+  return dense;
+}
+
+void Executor::copy(const Tensor& from, const Tensor& to) {
+  ensure(from.dtype == to.dtype && from.shape == to.shape, "cannot copy ", from, " to ", to);
+  if (from.size() > 0) stream_.copy(from, to);
+}
+
+Tensor Executor::allocate(DType dtype, Shape shape) {
+  std::shared_ptr<Buffer> buffer = allocate_counted(element_count(shape) * size_of(dtype));
+  return Tensor::over(std::move(buffer), dtype, std::move(shape));
+}
+
+void Executor::check_limit(int64_t arena_bytes, int64_t more_bytes) const {
+  if (!counted_bytes_) return;
+  const int64_t needed = arena_bytes + *counted_bytes_ + more_bytes;
+  if (needed > session_.options_.memory_limit) {
+    fail(ErrorKind::OutOfMemory, "the run needs ", needed, " bytes of working memory, and memory_limit is ",
+         session_.options_.memory_limit);
+  }
+}
+
+std::shared_ptr<Buffer> Executor::allocate_counted(size_t bytes) {
+  if (!counted_bytes_) return target_.allocate(bytes);
+  const auto size = static_cast<int64_t>(bytes);
+  check_limit(arena_in_use_, size);
+  std::shared_ptr<Buffer> buffer = target_.allocate(bytes);
+  *counted_bytes_ += size;
+  Buffer* const pointer = buffer.get();
+  return {pointer, [buffer = std::move(buffer), counted = counted_bytes_, size](Buffer*) mutable {
+            *counted -= size;
+            buffer.reset();
+          }};
+}
+
+void Executor::set_addresses(const Plan& plan, Binding& binding, const Frame& frame) {
+  arena_in_use_ = binding.arena_bytes;
+  check_limit(arena_in_use_, 0);
+  std::shared_ptr<Buffer>& arena = workspace_.arena;
+  if (!arena || std::cmp_less(arena->bytes, binding.arena_bytes)) {
+    arena.reset();
+    arena = target_.allocate(binding.arena_bytes);
+  }
+  for (size_t i = 0; i < plan.places.size(); ++i) {
+    const Place& place = plan.places[i];
+    std::byte*& address = binding.addresses[i];
+    address = nullptr;
+    if (!place.is_used_by_kernel) continue;
+    switch (place.kind) {
+      case Place::Kind::Arena: address = arena->data + binding.offsets[i]; break;
+      case Place::Kind::Constant: address = place.constant.data; break;
+      case Place::Kind::Formula:
+        if (!binding.formulas_on_target.buffer) binding.formulas_on_target = to_target(binding.formulas);
+        address = binding.formulas_on_target.data + binding.offsets[i];
+        break;
+      case Place::Kind::Heap:
+        binding.held[i] = allocate_counted(binding.bytes[i]);
+        address = binding.held[i]->data;
+        break;
+      case Place::Kind::Import: {
+        const Tensor& given = frame.at(plan.imports[place.storage->input].source).object.tensor();
+        address = given.data;
+        if (given.device() == device_ && given.is_dense()) break;
+        binding.held[i] = to_target(given).buffer;
+        address = binding.held[i]->data;
+      }
+    }
+  }
+  for (const Binding::Patch& patch : binding.patches) {
+    std::byte* const address = binding.addresses[patch.place];
+    patch.argument->data = address ? address + patch.bytes : nullptr;
+  }
+}
+
+void Executor::launch_kernels(const Plan& plan, const Binding& binding) {
+  // Reading the clock costs as much as a tiny kernel, and a tiny model ends soon anyway.
+  constexpr size_t kLaunchesPerCheck = 8;
+  for (size_t i = 0; i < plan.kernels.size(); ++i) {
+    if (binding.is_empty[i]) continue;
+    if (i % kLaunchesPerCheck == kLaunchesPerCheck - 1) notice_interrupt();
+    const ir::Node& node = *plan.graph.nodes[i];
+    const Kernel* kernel = plan.kernels[i].get();
+    const auto start = options_.profile ? Profile::Clock::now() : Profile::Clock::time_point();
+    try {
+      kernel ? kernel->run(binding.launches[i], stream_) : run_on_host(node, binding.launches[i]);
+    } catch (Error& error) {
+      if (!node.origins.empty()) error.locate(node.origins[0]);
+      throw;
+    }
+    if (options_.profile) {
+      stream_.synchronize();
+      options_.profile->add_kernel(node, kernel, binding.launches[i], device_, start);
+    }
+  }
+}
+
+void Executor::run_on_host(const ir::Node& node, const Launch& launch) {
+  const auto memory = std::make_shared<Buffer>(Buffer{.device = device_, .borrowed = true});
+  const auto as_tensor = [&](const Argument& argument) {
+    return Tensor{argument.dtype, argument.shape, argument.strides, argument.data, memory};
+  };
+  std::vector<Tensor> inputs;
+  for (const Argument& input : launch.inputs) {
+    inputs.push_back(input.dtype == DType::Undefined ? Tensor() : to_host(as_tensor(input)));
+  }
+  std::vector<Tensor> outputs;
+  for (const Argument& output : launch.outputs) {
+    outputs.push_back(device_.is_host() ? as_tensor(output) : Tensor::empty(output.dtype, output.shape));
+  }
+  node.as<ir::Host>()->function(inputs, outputs, strings_);
+  for (size_t i = 0; !device_.is_host() && i < outputs.size(); ++i)
+    copy(outputs[i], as_tensor(launch.outputs[i]));
+}
+
+Slot Executor::exported(const Plan& plan, const Binding& binding, const Frame& frame, size_t index) {
+  const Export& how = plan.exports[index];
+  if (how.constant) return {.constant = how.constant};
+  const ir::Value value = plan.graph.outputs[index];
+  const Shape& shape = binding.export_shapes[index];
+  const int place = plan.place_of[value.storage().id];
+  switch (plan.places[place].kind) {
+    case Place::Kind::Heap:
+      return {.object = Tensor::over(binding.held[place], value.dtype(), shape), .tags = how.tags};
+    case Place::Kind::Formula: {
+      const std::span<const std::byte> bytes(binding.formulas.data + binding.offsets[place],
+                                             binding.bytes[place]);
+      return {
+          .object = Tensor::from_bytes(value.dtype(), shape, bytes), .tags = how.tags, .is_formula = true};
+    }
+    case Place::Kind::Import: {
+      const Object& given = frame.at(plan.imports[value.storage().input].source).object;
+      if (given.kind() != ObjectKind::Tensor) return {.object = given};
+      Tensor tensor = given.tensor();
+      if (tensor.shape != shape || size_of(tensor.dtype) != size_of(value.dtype())) {
+        if (!tensor.is_dense()) tensor = to_target(tensor);
+        tensor.shape = shape;
+        tensor.strides = dense_strides(shape);
+      }
+      tensor.dtype = value.dtype();
+      return {.object = std::move(tensor), .tags = how.tags};
+    }
+    default: return {};  // an empty optional
+  }
+}
+
+}  // namespace sardonyx::runtime

@@ -1,0 +1,92 @@
+// A plan: a stretch of an operator graph, lowered and compiled, and valid wherever its guards hold.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "ops/node.h"
+#include "passes/memory_plan.h"
+#include "runtime/frame.h"
+#include "runtime/target.h"
+
+namespace sardonyx::runtime {
+
+struct Binding;
+
+// A plan starts at a node, after some of that node's steps.
+struct Position {
+  int node = 0;
+  int steps_done = 0;
+};
+
+// An input, and what the plan assumes of it.
+struct Import {
+  Source source;
+  ObjectKind kind;
+  DType dtype;
+  ir::Dims shape;  // each is static or a symbol
+  std::shared_ptr<const ConstantView> constant;
+};
+
+// Where a run finds the value of a symbol.
+struct Symbol {
+  enum class Kind : uint8_t { Extent, Element, Entropy };
+  Kind kind;
+  int import = -1;
+  int64_t position = 0;  // the axis, or the element in row-major order
+};
+
+// How the plan hands on the one of Graph::outputs with the same index.
+struct Export {
+  int slot = -1;  // -1 for the input of a step
+  std::shared_ptr<const ConstantView> constant;
+  std::shared_ptr<const AxisTags> tags;
+};
+
+// The memory of a storage that the plan uses.
+struct Place {
+  enum class Kind : uint8_t { Import, Constant, Formula, Arena, Heap };
+  Kind kind;
+  const ir::Storage* storage;
+  bool is_used_by_kernel = false;
+  int block = -1;   // for Arena
+  Tensor constant;  // on the target
+};
+
+struct Plan {
+  Plan();
+  ~Plan();
+
+  // Set by the tracer.
+  Position start;
+  int end = 0;  // the first node that it does not finish
+  ir::Graph graph;
+  std::vector<Import> imports;
+  std::vector<Symbol> symbols;
+  std::vector<Export> exports;
+  std::vector<int> dead_slots;  // that no later plan reads
+  int slot_count = 0;
+  // If set, node `end` needs this step next. Its inputs are the exports, followed by the node's captures.
+  ops::Step step;
+  std::string step_label;
+
+  // Set by compile().
+  std::vector<std::unique_ptr<Kernel>> kernels;  // by node; null for a Host primitive
+  std::vector<Place> places;
+  std::vector<int> place_of;  // by storage
+  std::vector<passes::Block> blocks;
+  bool holds_strings = false;
+
+  void compile(Target& target, Stream& stream);
+
+  // A binding that no other run is using; the one returned last, if there is any.
+  std::unique_ptr<Binding> take_binding() const;
+  void return_binding(std::unique_ptr<Binding> binding) const;
+
+ private:
+  mutable std::mutex mutex_;
+  mutable std::vector<std::unique_ptr<Binding>> idle_bindings_;
+};
+
+}  // namespace sardonyx::runtime

@@ -1,0 +1,3 @@
+from sardonyx._cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Reads ONNX files into the engine's operator graph."""
