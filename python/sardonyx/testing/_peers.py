@@ -86,6 +86,10 @@ class OnnxRuntime:
             values = self._session.run(None, _as_arrays(feeds))
         return dict(zip(self._names, values, strict=True))
 
+    def bare_run(self, feeds: Values) -> Any:
+        """The call that a user would make, without this class's own work: for timing."""
+        return self.run(feeds) if self._narrow else self._session.run(None, feeds)
+
     @staticmethod
     def _wrap(array: Any) -> Any:
         from onnxruntime import OrtValue

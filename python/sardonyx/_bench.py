@@ -1,0 +1,171 @@
+"""Times engines fairly: each in a process of its own, with equal threads, taking short turns."""
+
+import contextlib
+import multiprocessing
+import re
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sardonyx._errors import Error, TargetError
+from sardonyx.testing._targets import get_target
+
+# Short enough that a noisy neighbour slows every engine alike.
+_TURN_SECONDS = 0.2
+# Relative L2 error, by the narrowest float among the outputs.
+_TOLERANCES = {8: 1e-4, 4: 1e-4, 2: 2e-2, 1: 2e-1}
+
+
+@dataclass(frozen=True)
+class Engine:
+    target: str
+    precision: str | None = None
+
+    def __str__(self) -> str:
+        name = f"sardonyx {self.target}" if get_target(self.target).is_sardonyx else self.target
+        return f"{name} {self.precision}" if self.precision else name
+
+
+@dataclass(frozen=True)
+class Result:
+    engine: str
+    median_ms: float
+    best_ms: float
+    first_result_ms: float  # From the start of loading.
+    peak_memory_mb: float  # Resident, above what the process held once the engine was imported.
+    error: float  # The largest relative L2 distance of an output from the first engine's.
+    agrees: bool
+
+
+def compare(
+    path: str, feeds: Mapping[str, Any], engines: Sequence[Engine], threads: int, seconds: float
+) -> list[Result]:
+    context = multiprocessing.get_context("spawn")
+    with contextlib.ExitStack() as cleanup:
+        pipes, firsts = [], []
+        for engine in engines:
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, engine, path, feeds, threads), daemon=True)
+            process.start()
+            theirs.close()
+            cleanup.callback(process.join)
+            cleanup.callback(process.kill)
+            pipes.append(ours)
+            firsts.append(_receive(ours, engine))
+
+        times: list[list[float]] = [[] for _ in engines]
+        peaks = [0.0] * len(engines)
+        for _ in range(max(3, round(seconds / _TURN_SECONDS))):
+            for index, (engine, pipe) in enumerate(zip(engines, pipes, strict=True)):
+                pipe.send(min(seconds, _TURN_SECONDS))
+                turn, peaks[index] = _receive(pipe, engine)
+                times[index] += turn
+
+    results = []
+    for engine, (outputs, first), runs, peak in zip(engines, firsts, times, peaks, strict=True):
+        error, tolerance = _distance(outputs, firsts[0][0])
+        median, best = statistics.median(runs) * 1e3, min(runs) * 1e3
+        results.append(Result(str(engine), median, best, first * 1e3, peak / 1e6, error, error <= tolerance))
+    return results
+
+
+def table(results: Sequence[Result]) -> str:
+    lines = [
+        f"{'engine':24}{'median ms':>11}{'best ms':>10}{'time ratio':>12}{'first ms':>10}{'peak MB':>9}{'error':>9}"
+    ]
+    lines += [
+        f"{r.engine:24}{r.median_ms:11.4g}{r.best_ms:10.4g}{r.median_ms / results[0].median_ms:12.2f}"
+        f"{r.first_result_ms:10.0f}{r.peak_memory_mb:9.0f}{r.error:9.0e}{'' if r.agrees else '  DIFFERS'}"
+        for r in results
+    ]
+    return "\n".join(lines)
+
+
+def _receive(pipe: Connection, engine: Engine) -> Any:
+    try:
+        message = pipe.recv()
+    except EOFError:
+        raise Error(f"{engine} crashed.") from None
+    if isinstance(message, Exception):
+        raise message
+    return message
+
+
+def _serve(pipe: Connection, engine: Engine, path: str, feeds: Mapping[str, Any], threads: int) -> None:
+    target = get_target(engine.target)
+    try:
+        if reason := target.unavailable:  # This also imports the engine, which is not timed.
+            raise TargetError(f"{engine} is not available: {reason}")
+        baseline = _peak_memory()
+        start = time.perf_counter()
+        model = target.load(path, threads, **({"precision": engine.precision} if engine.precision else {}))
+        outputs = model.run(feeds)
+        first = time.perf_counter() - start
+        _wait_until_idle()
+        pipe.send((outputs, first))
+        run = getattr(model, "bare_run", model.run)
+        while True:
+            times = _take_turn(run, feeds, pipe.recv())
+            _wait_until_idle()
+            pipe.send((times, _peak_memory() - baseline))
+    except EOFError:
+        return
+    except Exception as error:
+        pipe.send(error if isinstance(error, Error) else Error(f"{engine}: {error}"))
+
+
+def _take_turn(run: Any, feeds: Mapping[str, Any], seconds: float) -> list[float]:
+    start = time.perf_counter()
+    run(feeds)  # Wakes its threads and refills the caches.
+    batch = range(100 if time.perf_counter() - start < 1e-3 else 1)  # Hides the clock's own cost.
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while not times or time.perf_counter() < end:
+        start = time.perf_counter()
+        for _ in batch:
+            run(feeds)
+        times.append((time.perf_counter() - start) / len(batch))
+    return times
+
+
+def _wait_until_idle() -> None:
+    """Thread pools spin for a while after a run, and would do so on the next engine's time."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.002:
+            return
+
+
+def _peak_memory() -> int:
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux getrusage would count the parent's peak as the child's own.
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+def _distance(got: Any, want: Any) -> tuple[float, float]:
+    """The largest relative L2 error among the outputs, and what their dtypes allow."""
+    if isinstance(want, dict | list):
+        if len(got) != len(want):
+            return np.inf, 0
+        keys = want.keys() if isinstance(want, dict) else range(len(want))
+        pairs = [_distance(got[key], want[key]) for key in keys] or [(0, 0)]
+        return max(error for error, _ in pairs), max(tolerance for _, tolerance in pairs)
+    got, want = np.asarray(got), np.asarray(want)
+    if got.shape != want.shape or "float" not in want.dtype.name:
+        return (0 if np.array_equal(got, want) else np.inf), 0
+    tolerance = _TOLERANCES[want.itemsize]
+    got, want = got.astype(np.float64), want.astype(np.float64)
+    finite = np.isfinite(want) & np.isfinite(got)
+    if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
+        return np.inf, tolerance
+    return float(np.linalg.norm(got[finite] - want[finite]) / (np.linalg.norm(want[finite]) or 1)), tolerance

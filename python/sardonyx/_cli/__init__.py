@@ -1,0 +1,46 @@
+"""The `sardonyx` command. Exit status: 0 good, 1 a check failed, 2 bad input or usage."""
+
+import sys
+
+import typer
+
+from sardonyx._cli.bench import bench
+from sardonyx._cli.conformance import conformance
+from sardonyx._cli.inspect import inspect
+from sardonyx._cli.run import run
+from sardonyx._cli.targets import targets
+from sardonyx._cli.verify import verify
+from sardonyx._errors import Error
+
+_EXAMPLES = {
+    run: ["run", "run model.onnx --input x=x.npy --output out.npz", "run model.onnx --dim batch=4"],
+    bench: ["bench model.onnx --against onnxruntime,openvino", "bench model.onnx --profile trace.json"],
+    verify: [
+        "verify model.onnx --against onnxruntime",
+        "verify model.onnx --precision float16 --against float64",
+    ],
+    conformance: [
+        "conformance -k resize",
+        "conformance --matrix --target cpu,onnxruntime --html report.html",
+    ],
+    inspect: ["inspect model.onnx --json"],
+    targets: ["targets"],
+}
+
+app = typer.Typer(
+    help="Run, time and check ONNX models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for _command, _lines in _EXAMPLES.items():
+    app.command(epilog="\n\n".join(["Examples:", *(f"sardonyx {line}" for line in _lines)]))(_command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="sardonyx")
+    except (Error, OSError) as error:
+        kind = next(cls for cls in type(error).__mro__ if cls.__module__ in ("sardonyx", "builtins"))
+        print(f"{kind.__name__}: {error}", file=sys.stderr)
+        sys.exit(2)

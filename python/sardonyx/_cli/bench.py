@@ -1,0 +1,64 @@
+"""`sardonyx bench`: time a model, beside other engines."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sardonyx._cli import options
+from sardonyx._errors import InputError
+from sardonyx._model import load
+from sardonyx._read import hub
+
+
+def bench(
+    model: options.ModelArgument,
+    against: Annotated[str, typer.Option(help="Other engines, with commas: onnxruntime,openvino.")] = "",
+    profile: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save one run's trace, for Perfetto.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0, max=3600, help="Time to spend on each engine.")] = 2.0,
+    inputs: options.Inputs = None,
+    dims: options.Dims = None,
+    target: options.Target = "cpu",
+    threads: options.Threads = None,
+    precision: options.Precision = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Time a model. Engines take turns, each in its own process, and their outputs are compared."""
+    from sardonyx import _bench
+    from sardonyx.testing._targets import parse_targets
+
+    try:
+        peers = parse_targets(against) if against.strip() else []
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    path = str(hub.parse(model, None).download()) if model.startswith("hf://") else model
+    loaded = load(model, target=target, threads=threads, precision=precision)
+    feeds = options.read_feeds(loaded.inputs, inputs, dims)
+    loaded.run(feeds)  # Bad feeds are reported from here, as they are.
+    kernels = loaded.profile(feeds) if profile else None
+    if profile and kernels:
+        kernels.save(profile)
+    threads = threads or loaded.threads
+    del loaded
+
+    engines = [_bench.Engine(target.lower(), precision), *(_bench.Engine(peer.name) for peer in peers)]
+    results = _bench.compare(path, feeds, engines, threads, seconds)
+    if as_json:
+        typer.echo(
+            json.dumps(
+                {"model": model, "threads": threads, "engines": [*map(dataclasses.asdict, results)]}, indent=1
+            )
+        )
+    else:
+        typer.echo(f"{model}, {threads} thread(s)\n{_bench.table(results)}")
+        if kernels:
+            typer.echo(
+                "\n" + "\n".join(str(kernels).splitlines()[:30]) + f"\n\nThe whole trace is in {profile}."
+            )
+    # A lower precision is expected to differ; the error is shown all the same.
+    if precision is None and not all(result.agrees for result in results):
+        raise typer.Exit(1)

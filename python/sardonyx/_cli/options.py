@@ -1,0 +1,75 @@
+"""The options that several commands take, and the feeds that they describe."""
+
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from sardonyx import _inputs
+from sardonyx._errors import InputError
+from sardonyx._read.types import ValueInfo
+
+ModelArgument = Annotated[str, typer.Argument(help="A file, or hf://organization/repository/file.onnx.")]
+Inputs = Annotated[
+    list[str] | None, typer.Option("--input", "-i", help="NAME=FILE.npy or FILE.npz. Default: random inputs.")
+]
+Dims = Annotated[list[str] | None, typer.Option("--dim", help="NAME=SIZE, for random inputs. Default: 1.")]
+Target = Annotated[str, typer.Option(help="Where to run: see `sardonyx targets`.")]
+Threads = Annotated[int | None, typer.Option(min=1, help="Default: all the cores that may be used.")]
+Precision = Annotated[str | None, typer.Option(help="Compute the floats in this type.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def parse_dims(entries: Sequence[str] | None) -> dict[str, int]:
+    dims = {}
+    for entry in (part for text in entries or () for part in text.split(",")):
+        name, _, size = (part.strip() for part in entry.rpartition("="))
+        if not name or not size.isdecimal():
+            raise InputError(f"--dim takes NAME=SIZE, such as batch=4, got {entry!r}.")
+        dims[name] = int(size)
+    return dims
+
+
+def read_feeds(
+    declared: Sequence[ValueInfo], inputs: Sequence[str] | None, dims: Sequence[str] | None, seed: int = 0
+) -> dict[str, Any]:
+    """The arrays in the files of --input; without any, random ones with the sizes of --dim."""
+    if not inputs:
+        return _inputs.random_feeds(declared, parse_dims(dims), seed)
+    if dims:
+        raise InputError("--dim sizes random inputs, so it cannot be used with --input.")
+    feeds: dict[str, Any] = {}
+    for entry in inputs:
+        name, _, file = ("", "", entry) if Path(entry).is_file() or "=" not in entry else entry.partition("=")
+        contents = _load(Path(file.strip()).expanduser())
+        if isinstance(contents, dict) and name:
+            raise InputError(f"'{file}' names its own arrays: pass --input {file}")
+        if not isinstance(contents, dict):
+            if not name and len(declared) != 1:
+                raise InputError(f"the model has {len(declared)} inputs: pass --input NAME={file}")
+            contents = {name.strip() or declared[0].name: contents}
+        if repeated := feeds.keys() & contents.keys():
+            raise InputError(f"input {min(repeated)!r} is given twice.")
+        feeds |= contents
+    for value in declared:
+        # NumPy's files do not record the types of ml_dtypes, only their width.
+        array = feeds.get(value.name)
+        is_opaque = array is not None and array.dtype.kind == "V"
+        if is_opaque and value.dtype and feeds[value.name].itemsize == value.dtype.numpy.itemsize:
+            feeds[value.name] = feeds[value.name].view(value.dtype.numpy)
+    return feeds
+
+
+def _load(path: Path) -> Any:
+    try:
+        contents = np.load(path, allow_pickle=False)
+        if isinstance(contents, np.ndarray):
+            return contents
+        with contents:
+            return dict(contents)
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        reason = "it is another kind of file, or holds Python objects" if "pickle" in str(error) else error
+        raise InputError(f"'{path}' is not a readable .npy or .npz file: {reason}.") from None

@@ -1,0 +1,118 @@
+"""`sardonyx run`: run a model once."""
+
+import json
+import time
+import zipfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import onnx
+import typer
+
+from sardonyx._cli import options
+from sardonyx._dtypes import DType
+from sardonyx._errors import InputError
+from sardonyx._model import Model, load
+
+_LIGHT_MODELS = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
+
+
+def run(
+    model: Annotated[
+        str | None,
+        typer.Argument(help="A file or hf://organization/repository/file.onnx. Default: a self-check."),
+    ] = None,
+    inputs: options.Inputs = None,
+    dims: options.Dims = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Save the outputs to this .npz file.")
+    ] = None,
+    target: options.Target = "cpu",
+    threads: options.Threads = None,
+    precision: options.Precision = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Run a model. With none, run the onnx package's light ResNet-50 and check its answer."""
+    source = model or str(_LIGHT_MODELS / "light_resnet50.onnx")
+    is_self_check = model is None and not inputs
+    start = time.perf_counter()
+    loaded = load(source, target=target, threads=threads, precision=precision)
+    load_seconds = time.perf_counter() - start
+    feeds = (
+        _stored_inputs(loaded)
+        if is_self_check and not dims
+        else options.read_feeds(loaded.inputs, inputs, dims)
+    )
+    start = time.perf_counter()
+    results = loaded.run(feeds)
+    report: dict[str, Any] = {
+        "model": source,
+        "target": loaded.target,
+        "threads": loaded.threads,
+        "load_ms": load_seconds * 1e3,
+        "first_run_ms": (time.perf_counter() - start) * 1e3,
+        "outputs": {name: _describe(value) for name, value in results.items()},
+    }
+    if is_self_check:
+        start = time.perf_counter()
+        (got,) = loaded.run(feeds).values()
+        report["run_ms"] = (time.perf_counter() - start) * 1e3
+        stored = onnx.numpy_helper.to_array(onnx.load_tensor(_LIGHT_MODELS / "light_resnet50_output_0.pb"))
+        report["ok"] = got.shape == stored.shape and bool(np.allclose(got, stored, rtol=1e-3, atol=1e-7))
+    if output:
+        _save(output, results)
+    typer.echo(json.dumps(report, indent=1) if as_json else _summary(report, results, made_up=not inputs))
+    if not report.get("ok", True):
+        raise typer.Exit(1)
+
+
+def _stored_inputs(model: Model) -> dict[str, Any]:
+    """What onnx's suite feeds its light models."""
+    feeds = model.random_inputs()
+    return {name: (np.arange(x.size) / x.size).reshape(x.shape).astype(x.dtype) for name, x in feeds.items()}
+
+
+def _describe(value: Any) -> dict[str, Any]:
+    if isinstance(value, np.ndarray):
+        return {"dtype": str(DType(value.dtype)), "shape": list(value.shape)}
+    return {"type": type(value).__name__, "length": None if value is None else len(value)}
+
+
+def _summary(report: dict[str, Any], results: dict[str, Any], made_up: bool) -> str:
+    lines = [f"{Path(report['model']).name} on {report['target']}, {report['threads']} thread(s)"]
+    for name, value in results.items():
+        if isinstance(value, np.ndarray):
+            first = np.array2string(value.ravel()[:6], precision=5)[: -1 if value.size > 6 else None]
+            lines.append(
+                f"  {name}: {DType(value.dtype)}{list(value.shape)} {first}{' ...]' * (value.size > 6)}"
+            )
+        else:
+            lines.append(f"  {name}: {str(value)[:100]}")
+    times = f"load {report['load_ms']:.1f} ms, first run {report['first_run_ms']:.1f} ms"
+    if "ok" in report:
+        verdict = "OK: it matches" if report["ok"] else "FAILED: it differs from"
+        return "\n".join(
+            [*lines, f"{times}, then {report['run_ms']:.1f} ms a run", f"{verdict} the stored output"]
+        )
+    return "\n".join([*lines, times + (", on random inputs" if made_up else "")])
+
+
+def _save(path: Path, results: dict[str, Any]) -> None:
+    """Writes an .npz file. Not with numpy.savez, to which an output named "file" is an argument."""
+    arrays = {}
+    for name, value in results.items():
+        items = (
+            {f"{name}[{i}]": item for i, item in enumerate(value)}
+            if isinstance(value, list)
+            else {name: value}
+        )
+        if not all(isinstance(item, np.ndarray) for item in items.values()):
+            raise InputError(
+                f"output {name!r} is not a tensor or a list of them, so an .npz file cannot hold it."
+            )
+        arrays |= items
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.save(file, array.astype(str) if array.dtype == object else array, allow_pickle=False)
