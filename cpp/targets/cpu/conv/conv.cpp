@@ -3,6 +3,7 @@
 
 #include "core/error.h"
 #include "targets/cpu/conv/algorithms.h"
+#include "targets/cpu/conv/winograd.h"
 
 namespace sardonyx::cpu {
 namespace {
@@ -12,7 +13,7 @@ constexpr int64_t kFewChannels = 16;
 // With so many filters for each channel, the lanes are better spent on one channel's filters.
 constexpr int64_t kManyFilters = 8;
 
-enum class Algorithm : uint8_t { Empty, Pointwise, Direct, Depthwise };
+enum class Algorithm : uint8_t { Empty, Pointwise, Direct, Winograd, Depthwise };
 
 bool is_depthwise(const ir::Node& node) {
   const ir::Value weights = node.inputs[1];
@@ -38,10 +39,12 @@ class ConvKernel final : public Kernel {
   bool holds_input(size_t index) const override { return index == 1 && panels_; }
 
   std::string describe(const Launch& launch) const override {
-    switch (choose(Geometry(conv_, launch))) {
+    const Geometry geometry(conv_, launch);
+    switch (choose(geometry)) {
       case Algorithm::Empty: return "";
       case Algorithm::Pointwise: return "pointwise";
       case Algorithm::Direct: return "direct";
+      case Algorithm::Winograd: return cat("Winograd F(", winograd_tile(geometry, types_), ")");
       case Algorithm::Depthwise: return "depthwise";
     }
     return "";
@@ -69,6 +72,7 @@ class ConvKernel final : public Kernel {
   Algorithm choose(const Geometry& geometry) const {
     if (geometry.channels * geometry.outer_taps() * geometry.last().taps == 0) return Algorithm::Empty;
     if (depthwise_) return Algorithm::Depthwise;
+    if (winograd_tile(geometry, types_) != 0) return Algorithm::Winograd;
     bool pointwise = geometry.groups == 1;
     for (int i = 0; i < geometry.rank; ++i) {
       const SlidingAxis& axis = geometry.axes[i];
@@ -81,8 +85,9 @@ class ConvKernel final : public Kernel {
     if (algorithm == Algorithm::Empty || algorithm == Algorithm::Pointwise) return {};
     const SlidingAxis& axis = geometry.last();
     Staging staging;
-    staging.pads_lines = geometry.groups == 1 && geometry.channels < kFewChannels && axis.taps > 1 &&
-                         axis.dilation == 1 && axis.stride <= axis.taps;
+    staging.pads_lines = algorithm == Algorithm::Direct && geometry.groups == 1 &&
+                         geometry.channels < kFewChannels && axis.taps > 1 && axis.dilation == 1 &&
+                         axis.stride <= axis.taps;
     staging.repeats = depthwise_ ? geometry.filters : 1;
     staging.group_pitch = round_up(geometry.channels * staging.repeats, types_.per_step);
     const bool readable = !input_converter_.converts() && types_.per_step == 1 && geometry.channel_pitch == 1;
@@ -101,17 +106,21 @@ class ConvKernel final : public Kernel {
     const int element_bytes = input_converter_.to_width();
     const size_t staged_bytes = staging ? staging->bytes(geometry, element_bytes) : 0;
     const size_t packed_bytes = panels_ ? 0 : round_up(static_cast<int64_t>(packed_now.bytes()), kAlignment);
-    const size_t zero_bytes = algorithm != Algorithm::Direct
-                                  ? 0
-                                  : (whole_windows ? geometry.last().taps : geometry.groups) *
-                                        types_.steps(geometry.channels) * types_.width;
-    std::byte* const scratch = stream.shared_scratch(staged_bytes + packed_bytes + zero_bytes);
+    const int tile = algorithm == Algorithm::Winograd ? winograd_tile(geometry, types_) : 0;
+    const size_t winograd_bytes =
+        tile ? winograd_shared_bytes(geometry, tile, packed_now, stream.pool().threads()) : 0;
+    const int64_t zero_runs = whole_windows ? geometry.last().taps : geometry.groups;
+    const size_t zero_bytes = algorithm == Algorithm::Direct || tile
+                                  ? zero_runs * types_.steps(geometry.channels) * types_.width
+                                  : 0;
+    std::byte* const scratch =
+        stream.shared_scratch(staged_bytes + packed_bytes + winograd_bytes + zero_bytes);
     if (staging) staging->apply(geometry, input_converter_, scratch, stream.pool());
     if (!panels_) {
       packed_now.data = scratch + staged_bytes;
       pack(launch.inputs[1].data, launch.inputs[1].dtype, layout, types_, packed_now, stream.pool());
     }
-    std::byte* const zeros = scratch + staged_bytes + packed_bytes;
+    std::byte* const zeros = scratch + staged_bytes + packed_bytes + winograd_bytes;
     std::memset(zeros, 0, zero_bytes);
 
     const Panels& panels = panels_ ? *panels_ : packed_now;
@@ -122,6 +131,9 @@ class ConvKernel final : public Kernel {
       case Algorithm::Pointwise: return convolve_pointwise(geometry, weights, output, stream);
       case Algorithm::Direct:
         return convolve_direct(geometry, whole_windows, zeros, types_, weights, output, stream);
+      case Algorithm::Winograd:
+        return convolve_winograd(geometry, tile, zeros, types_, panels, output, zeros - winograd_bytes,
+                                 stream);
       case Algorithm::Depthwise: return convolve_depthwise(geometry, types_, panels, output, stream);
     }
   }

@@ -37,10 +37,10 @@ int FactorTypes::panel_vectors(int64_t columns) const {
   const int64_t vectors = divide_up(columns, loop->lanes);
   const int widest = loop->max_panel_vectors;
   if (vectors <= widest) return std::max(1, static_cast<int>(vectors));
-  // A last panel of one vector runs at half speed, which matters only among few panels.
-  constexpr int64_t kFewVectors = 24;
-  const bool leaves_one = vectors % widest == 1 && vectors % (widest - 1) != 1;
-  return widest > 2 && leaves_one && vectors < kFewVectors ? widest - 1 : widest;
+  // The widest is a little quicker, unless it leaves a thin last panel or an odd one for two threads to
+  // share.
+  const auto padded = [&](int64_t width) { return round_up(vectors, 2 * width); };
+  return widest > 2 && 15 * padded(widest) > 16 * padded(widest - 1) ? widest - 1 : widest;
 }
 
 BlockConverter::BlockConverter(DType from, DType to, Isa isa)

@@ -119,6 +119,48 @@ TEST_CASE("Conv is right across blocks and pieces", "[conv]") {
   check(conv(small_integers(dtype, {1, 3000, 2}), small_integers(dtype, {3, 4, 2}), {{1, 1, 3, 0}}));
 }
 
+TEST_CASE("Winograd agrees with the definition", "[conv]") {
+  struct Case {
+    Shape x;
+    int64_t filters;
+    Window window;
+    std::string algorithm;
+  };
+  const Case cases[] = {{{1, 7, 7, 100}, 50, {1, 1, 1, 1}, "Winograd F(4)"},
+                        {{2, 9, 14, 35}, 27, {1, 1, 0, 3}, "Winograd F(4)"},
+                        {{3, 30, 21, 17}, 40, {1, 1, -1, 1}, "Winograd F(4)"},
+                        {{80, 3, 3, 20}, 16, {1, 1, 1, 1}, "Winograd F(4)"},
+                        {{9, 2, 6, 70}, 64, {1, 1, 1, 1}, "Winograd F(2)"},
+                        {{40, 2, 5, 48}, 33, {1, 1, 1, 1}, "Winograd F(2)"}};
+  int turn = 0;
+  for (const DType dtype : {Float32, BFloat16, Float16}) {
+    for (const Case& c : cases) {
+      ProductRig rig =
+          conv(small_integers(dtype, c.x, {}, turn % 2), small_integers(dtype, {c.filters, 3, 3, c.x[3]}),
+               {c.window}, static_cast<Ending>(turn % 5));
+      rig.constant = ++turn % 4 != 0;
+      std::string algorithm;
+      rig.run(Isa::Baseline, 1, &algorithm);
+      if (dtype == Float32) CHECK(algorithm == c.algorithm);
+      check(rig, 2e-3);
+    }
+  }
+}
+
+TEST_CASE("Winograd keeps NaN and infinity where the definition has them", "[conv]") {
+  const Ending ending = GENERATE(Ending::None, Ending::BiasResidualClamp, Ending::BiasThenAbs);
+  const Tensor weights = small_integers(Float32, {24, 3, 3, 24});
+  for (int64_t i = 0; i < 49; ++i) {
+    const Tensor x = small_integers(Float32, {1, 7, 7, 24});
+    set_element(x, {0, i / 7, i % 7, i % 24}, i % 2 ? INFINITY : NAN);
+    const ProductRig rig = conv(x, weights, {{1, 1, 1, 1}}, ending);
+    std::string algorithm;
+    rig.run(Isa::Baseline, 1, &algorithm);
+    REQUIRE(algorithm == "Winograd F(4)");
+    check(rig, 2e-3);
+  }
+}
+
 TEST_CASE("Conv multiplies its padding like any other zero", "[conv]") {
   for (const int64_t channels : {1, 16}) {
     const Tensor weights = small_integers(Float32, {16, 3, 3, channels});
