@@ -109,7 +109,10 @@ def test_operator(target, op_type, inputs, outputs, attributes):
 def test_quantized_softmax(target, opset):
     x, scale, zero = quantized(2, 3, 4)
     model, feeds = one_node(
-        "QLinearSoftmax", [x, scale, zero, np.array(1 / 256, np.float32), zero * 0], domain=DOMAIN, axis=1
+        "QLinearSoftmax",
+        [x, scale, zero, np.array(1 / 256, np.float32), np.zeros_like(zero)],
+        domain=DOMAIN,
+        axis=1,
     )
     model.graph.node[0].attribute.append(helper.make_attribute("opset", opset))
     powers = np.exp(x * np.float64(scale))

@@ -86,7 +86,13 @@ def test_roi_align(target, mode, ratio, transform):
         "mode": mode,
     }
     assert_agrees(
-        target, "onnxruntime", "RoiAlign", inputs, coordinate_transformation_mode=transform, **attributes
+        target,
+        "onnxruntime",
+        "RoiAlign",
+        inputs,
+        opset=16,
+        coordinate_transformation_mode=transform,
+        **attributes,
     )
 
 

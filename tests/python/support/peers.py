@@ -1,5 +1,7 @@
 """Checks one operator against another engine, on random data."""
 
+import copy
+
 import numpy as np
 from onnx import helper
 from support.one_node import freeze, one_node
@@ -24,7 +26,12 @@ def assert_agrees(target, peer, op_type, inputs, outputs=1, tolerance=1e-5, **at
     model, feeds = one_node(op_type, inputs, outputs, **attributes)
     if domain := attributes.get("domain"):
         model.opset_import.append(helper.make_opsetid(domain, 1))
-    want = get_target(peer).run(model, feeds)
-    for optimize in (True, False):
-        assert_close(target.run(model, feeds, optimize=optimize), want, rtol=tolerance, atol=tolerance)
-    assert_close(target.run(model, freeze(model, feeds, keep=["x0"])), want, rtol=tolerance, atol=tolerance)
+    frozen = copy.deepcopy(model)
+    first = freeze(frozen, feeds, keep=["x0"])
+    want = get_target(peer).run(frozen, first)
+    for got in (
+        target.run(model, feeds),
+        target.run(model, feeds, optimize=False),
+        target.run(frozen, first),
+    ):
+        assert_close(got, want, rtol=tolerance, atol=tolerance)
