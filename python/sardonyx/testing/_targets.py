@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -14,6 +13,8 @@ from typing import Any, Protocol
 import numpy as np
 import onnx
 
+from .._model import load
+from .._targets import targets as own_targets
 from . import _peers
 from ._axes import glob_matches
 
@@ -57,9 +58,7 @@ class Target(str):
     def load(self, model: Any, threads: int | None = None, **options: Any) -> Runnable:
         """Load a path, bytes or `onnx.ModelProto`. Only our own targets take `sardonyx.load`'s options."""
         if self.is_sardonyx:
-            engine = importlib.import_module("sardonyx")
-            loaded: Runnable = engine.load(model, target=self.name, threads=threads, **options)
-            return loaded
+            return load(model, target=self.name, threads=threads, **options)
         if options:
             raise ValueError(f"{', '.join(options)} applies to Sardonyx's own targets, not to {self.name!r}")
         if backend := re.fullmatch(_BACKEND, self):
@@ -115,10 +114,10 @@ def target_matches(target: str, pattern: str) -> bool:
 @functools.cache
 def _probe(target: Target) -> str | None:
     if target.is_sardonyx:  # Asked and not tried, so that a fault of ours never passes for a skip.
-        known = {info.name: info for info in importlib.import_module("sardonyx").targets()}
+        known = {info.name: info for info in own_targets()}
         info = known.get(target) or known["cuda"]
         if not info.available:
-            return str(info.detail)
+            return info.detail
         if target in known or target == "cuda:0":
             return None
     if backend := re.fullmatch(_BACKEND, target):  # One that is being written may not have Relu yet.

@@ -5,6 +5,7 @@ import contextlib
 import pytest
 
 import sardonyx as sx
+from sardonyx.torch import ExportError, check_export
 
 pytestmark = pytest.mark.heavy
 
@@ -18,12 +19,6 @@ TOLERANCE = {"rtol": 1e-3, "atol": 1e-5}
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def check_export(*args, **options):
-    from sardonyx.torch._export import check_export
-
-    return check_export(*args, **options)
 
 
 def module_of(function, **parts):
@@ -52,8 +47,11 @@ def test_layer_norm_under_autocast():
             return self.norm(x)
 
     module = module_of(forward, norm=torch.nn.LayerNorm([10, 10]))
-    x = torch.randn(20, 5, 10, 10)
-    check_from(9, module, x)
+    torch.nn.init.normal_(module.norm.weight)
+    torch.nn.init.normal_(module.norm.bias)
+    # Eager PyTorch rounds once, and below opset 17 the graph rounds after each of nine operators, so both
+    # are judged against float64. That graph also promotes its output to the weights' float32.
+    check_from(9, module, torch.randn(20, 5, 10, 10).half(), against="float64", check_dtype=False)
 
 
 def test_log_softmax_with_unreduced_nll_loss_under_autocast():
@@ -136,8 +134,6 @@ def test_float64_is_no_excuse_for_a_wrong_answer():
 
 
 def test_a_failure_to_export_is_not_a_wrong_answer():
-    from sardonyx.torch._export import ExportError
-
     with pytest.raises(ExportError, match="could not be exported with trace at opset 9") as failure:
         check_export(module_of(lambda self, x: x.cumsum(0)), torch.ones(3), opsets=9)
     assert not isinstance(failure.value, AssertionError)

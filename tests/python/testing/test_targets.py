@@ -32,6 +32,14 @@ def test_outputs_come_by_name_in_graph_order(target, form, tmp_path):
     assert_close(got, {"z": np.float32([3, 6]), "a": np.float32([-1, -2])})
 
 
+@pytest.mark.targets(*ENGINES)
+def test_external_data(target, tmp_path):
+    model, weight = parse("g (float[300] x) => (float[300] y) { y = Add(x, w) }"), np.arange(300, dtype="f4")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="weights")
+    assert_close(target.run(tmp_path / "model.onnx", {"x": weight}), {"y": 2 * weight})
+
+
 @pytest.mark.targets("onnxruntime")
 @pytest.mark.dtypes("bfloat16", "float8_e4m3fn", "int4")
 def test_narrow_dtypes_cross_into_onnxruntime(target, dtype):

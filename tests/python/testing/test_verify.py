@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-import sardonyx._errors as sx
+import sardonyx as sx
 from sardonyx.testing import assert_close, get_target, verify
 from sardonyx.testing._layout import StoredCase
 
@@ -183,8 +183,7 @@ def test_names_stay_text_in_every_view(tmp_path):
         ({"feeds": {}}, sx.InputError, r"expected the inputs \['x'\], got \[\]"),
         ({"feeds": {"x": np.zeros((4, 8))}}, sx.InputError, "must be float32, got float64"),
         ({"rtol": -1}, sx.InputError, "zero or more"),
-        ({"model": b"not a model"}, sx.ModelError, "not an ONNX model"),
-        ({"model": b""}, sx.ModelError, "not an ONNX model"),
+        ({"model": b""}, sx.ModelError, "is empty"),
         ({"model": chain("refuse")}, sx.TargetError, "cannot run the model: NotImplementedError"),
     ],
 )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
 from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +10,8 @@ from typing import Any
 import onnx
 
 from ..._errors import Error, InputError
+from ..._inputs import random_feeds
+from ..._read.types import value_info
 from .._compare import Comparison
 from .._graphs import fed_inputs, read_model
 from .._layout import StoredCase
@@ -55,13 +56,9 @@ def verify(
         Side.of("cpu", str(against).lower(), threads) if by_precision else Side.of(against, None, threads)
     )
     proto = read_model(model)
-    if feeds is None and fed_inputs(proto.graph):
-        feeds = _random_feeds(proto, dims, seed)
-    return _Analysis(proto, prepare_feeds(proto.graph, feeds or {}), subject, oracle, rtol, atol).report()
-
-
-def _random_feeds(model: onnx.ModelProto, dims: Mapping[str, int] | None, seed: int) -> Any:
-    return importlib.import_module("sardonyx").load(model).random_inputs(dims=dims, seed=seed)
+    if feeds is None:
+        feeds = random_feeds([value_info(value) for value in fed_inputs(proto.graph)], dims, seed)
+    return _Analysis(proto, prepare_feeds(proto.graph, feeds), subject, oracle, rtol, atol).report()
 
 
 class _Analysis:
