@@ -187,21 +187,24 @@ constexpr ProductLoop loop_for() {
 
 int64_t saturate(int64_t rounds) {
   constexpr int kSums = 12;
-  volatile float seed = 0.5f;
-  Floats sums[kSums];
-  SARDONYX_UNROLLED for (int i = 0; i < kSums; ++i) sums[i] = splat<float>(seed);
-  const Floats factor = splat<float>(seed);
+  static const float kInputs[kSums * kLanes<float>] = {};
+  const float* volatile unknown = kInputs;
+  ProductTile<PlainMath<float>, kSums, 1> tile;
+  tile.read(reinterpret_cast<const char*>(unknown), kVectorBytes);
+  const Floats factor = load(unknown);
   for (int64_t round = 0; round < rounds; ++round) {
     // Without FMA the product must change with the sum, or it would be hoisted.
     SARDONYX_UNROLLED for (int i = 0; i < kSums; ++i) {
       if constexpr (kHasFma) {
-        multiply_add(sums[i], factor, factor);
+        multiply_add(tile.sums[i][0], factor, factor);
       } else {
-        sums[i] = sums[i] * factor + factor;
+        tile.sums[i][0] = tile.sums[i][0] * factor + factor;
       }
     }
   }
-  SARDONYX_UNROLLED for (int i = 0; i < kSums; ++i) seed = sum_lanes(sums[i]);
+  char results[kSums * kVectorBytes];
+  tile.write(results, kVectorBytes);
+  asm volatile("" : : "r"(results) : "memory");
   return rounds * kSums * kLanes<float> * 2;
 }
 
