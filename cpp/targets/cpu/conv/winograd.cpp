@@ -1,10 +1,8 @@
 #include "targets/cpu/conv/winograd.h"
 
-#include <cstdlib>
 #include "targets/cpu/isa/winograd.h"
-static int64_t knob(const char* n, int64_t d) {
-  const char* s = getenv(n);
-  return s ? atoll(s) : d;
+const char* s = getenv(n);
+return s ? atoll(s) : d;
 }
 
 namespace sardonyx::cpu {
@@ -29,18 +27,16 @@ struct Layout {
         tiles(geometry.images * down * across) {
     const int64_t channels = round_up(geometry.channels, kSkew);
     const int64_t all_weights = points * channels * weights.count * weights.width * sizeof(float);
-    shares_weights = all_weights <= kMostSharedWeightBytes && tiles >= knob("WT", 96);
-    const int64_t most_channels = shares_weights ? knob("WKB", 128)
-                                  : tiles <= 8   ? knob("WKS", 32)
-                                                 : knob("WKA", 64);
+    shares_weights = all_weights <= kMostSharedWeightBytes && tiles >= int64_t{96};
+    const int64_t most_channels = shares_weights ? int64_t{128} : tiles <= 8 ? int64_t{32} : int64_t{64};
     chunk = round_up(divide_up(channels, divide_up(channels, most_channels)), kSkew);
     chunks = divide_up(geometry.channels, chunk);
     if (shares_weights) {
       const int64_t most =
-          std::clamp<int64_t>(knob("WV", 256 << 10) / (points * channels * sizeof(float)), 24, 48);
+          std::clamp<int64_t>(int64_t{256 << 10} / (points * channels * sizeof(float)), 24, 48);
       blocks = round_up(divide_up(tiles, most), threads);
     } else {
-      blocks = divide_up(tiles, knob("WM", 64));
+      blocks = divide_up(tiles, int64_t{64});
     }
     blocks = std::min(blocks, tiles);
     block = divide_up(tiles, blocks);
@@ -337,7 +333,6 @@ int winograd_tile(const Geometry& geometry, const FactorTypes& types) {
   for (const SlidingAxis& axis : {geometry.axes[0], geometry.axes[1]}) {
     if (axis.taps != 3 || axis.stride != 1 || axis.dilation != 1) return 0;
   }
-  if (knob("WF", -1) >= 0) return knob("WF", 0);
 
   // In multiply-adds. Making or using one point costs about as much as these many.
   constexpr double kInputPoint = 7, kOutputPoint = 6, kWeightPoint = 4, kSlowerProduct = 1.1;
