@@ -38,10 +38,26 @@ void combine(const std::byte* from, int64_t from_stride, std::byte* to, const in
   }
 }
 
+template <Reduction op, class T>
+void combine_complex(const std::byte* from, int64_t from_stride, std::byte* to, const int64_t* offsets, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    T* element = reinterpret_cast<T*>(to) + 2 * offsets[i];
+    const T* update = reinterpret_cast<const T*>(from) + 2 * i * from_stride;
+    const T a = element[0], b = element[1], c = update[0], d = update[1];
+    element[0] = op == Reduction::Sum ? a + c : a * c - b * d;
+    element[1] = op == Reduction::Sum ? b + d : a * d + b * c;
+  }
+}
+
 Update find_update(Reduction op, DType dtype) {
   if (op == Reduction::Replace)
     return with_width(size_of(dtype), []<class T>() -> Update { return replace<T>; });
-  require(is_real(dtype), "only real numbers can be combined, got ", dtype);
+  if (dtype == DType::Complex64) {
+    return op == Reduction::Sum ? combine_complex<Reduction::Sum, float> : combine_complex<Reduction::Product, float>;
+  }
+  if (dtype == DType::Complex128) {
+    return op == Reduction::Sum ? combine_complex<Reduction::Sum, double> : combine_complex<Reduction::Product, double>;
+  }
   return with_compute_type(compute_type(dtype), [op]<class T>() -> Update {
     switch (op) {
       case Reduction::Sum: return combine<ScalarOp::Add, T>;
@@ -84,7 +100,7 @@ class ScatterKernel final : public Kernel {
     auto line = nest.take_last();
     typename Nest<kArrays>::Axis run;
     if (line.extent >= kLongRun && indexing.is_constant(line.strides) && line.strides[1] != 0 &&
-        (op_ == Reduction::Replace || (line.strides[0] == 1 && line.strides[1] == 1))) {
+        (op_ == Reduction::Replace || (is_real(dtype_) && line.strides[0] == 1 && line.strides[1] == 1))) {
       run = line;
       line = nest.take_last();
     }

@@ -100,6 +100,22 @@ TEST_CASE("Scatter applies its updates in order", "[cpu]") {
   }
 }
 
+TEST_CASE("Scatter multiplies complex numbers", "[cpu]") {
+  auto scatter = std::make_shared<ir::Scatter>();
+  scatter->op = Reduction::Product;
+  const Tensor result = Tensor::empty(DType::Complex64, {1});
+  Tensor view = result;
+  view.shape = {2, 1};
+  view.strides = {0, 1};
+  run({scatter,
+       {Tensor::of<float>(DType::Complex64, {1}, {1, 2}), Tensor::of<float>(DType::Complex64, {2}, {3, 4, 0, 1}),
+        Tensor::of<int64_t>(DType::Int64, {2}, {0, -1})},
+       {result, view}},
+      best_isa());
+  const auto* parts = reinterpret_cast<const float*>(result.data);
+  CHECK((parts[0] == -10 && parts[1] == -5));
+}
+
 TEST_CASE("an index out of range is an error that names it", "[cpu]") {
   const int64_t index = GENERATE(as<int64_t>(), 3, -4, INT64_MAX, INT64_MIN);
   Tensor data = Tensor::of<float>(DType::Float32, {1, 3}, {1, 2, 3});
