@@ -197,7 +197,9 @@ def measure(model, feeds, threads, rounds):
     ours = partial(sx.load(model, threads=threads).run, feeds)
     theirs = partial(load_peer(model, threads).run, None, feeds)
     for actual, expected in zip(ours().values(), theirs(), strict=True):
-        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5 * np.abs(expected).max(), strict=True)
+        np.testing.assert_allclose(
+            actual, expected, rtol=1e-4, atol=1e-5 * np.abs(expected).max(), strict=True
+        )
     return np.min([(turn(ours), turn(theirs)) for _ in range(rounds)], axis=0)
 
 

@@ -39,7 +39,8 @@ void combine(const std::byte* from, int64_t from_stride, std::byte* to, const in
 }
 
 template <Reduction op, class T>
-void combine_complex(const std::byte* from, int64_t from_stride, std::byte* to, const int64_t* offsets, int64_t count) {
+void combine_complex(const std::byte* from, int64_t from_stride, std::byte* to, const int64_t* offsets,
+                     int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
     T* element = reinterpret_cast<T*>(to) + 2 * offsets[i];
     const T* update = reinterpret_cast<const T*>(from) + 2 * i * from_stride;
@@ -53,10 +54,12 @@ Update find_update(Reduction op, DType dtype) {
   if (op == Reduction::Replace)
     return with_width(size_of(dtype), []<class T>() -> Update { return replace<T>; });
   if (dtype == DType::Complex64) {
-    return op == Reduction::Sum ? combine_complex<Reduction::Sum, float> : combine_complex<Reduction::Product, float>;
+    return op == Reduction::Sum ? combine_complex<Reduction::Sum, float>
+                                : combine_complex<Reduction::Product, float>;
   }
   if (dtype == DType::Complex128) {
-    return op == Reduction::Sum ? combine_complex<Reduction::Sum, double> : combine_complex<Reduction::Product, double>;
+    return op == Reduction::Sum ? combine_complex<Reduction::Sum, double>
+                                : combine_complex<Reduction::Product, double>;
   }
   return with_compute_type(compute_type(dtype), [op]<class T>() -> Update {
     switch (op) {

@@ -2,6 +2,7 @@
 #include "targets/cpu/thread_pool.h"
 
 #include <pthread.h>
+#include <sched.h>
 
 #include <chrono>
 #include <condition_variable>
@@ -22,7 +23,9 @@ namespace {
 
 // Bridges the serial stretches of a run, and the gap between two runs in a Python loop.
 constexpr std::chrono::microseconds kSpinTime{300};
-// A few microseconds. After each round a waiting thread offers its core, in case its partner needs it.
+// A caller waits this long for a worker before it offers its core, in case the worker needs it.
+constexpr std::chrono::microseconds kPatience{2000};
+// A few microseconds between looks at the clock.
 constexpr int kSpinsPerRound = 256;
 // Enough to even out a thread that starts late.
 constexpr int64_t kTasksPerThread = 8;
@@ -35,15 +38,37 @@ void relax() {
 #endif
 }
 
+// Whether the condition came true in time. With `sharing`, other threads get the core between rounds.
 template <class Condition>
-bool spin_round(const Condition& condition) {
-  for (int spin = 0; spin < kSpinsPerRound; ++spin) {
-    if (condition()) return true;
-    relax();
+bool spin(const Condition& condition, std::chrono::microseconds time, bool sharing) {
+  for (std::chrono::steady_clock::time_point deadline;;) {
+    for (int i = 0; i < kSpinsPerRound; ++i) {
+      if (condition()) return true;
+      relax();
+    }
+    if (sharing) std::this_thread::yield();
+    const auto now = std::chrono::steady_clock::now();
+    if (deadline == decltype(deadline)()) deadline = now + time;
+    if (now > deadline) return false;
   }
-  std::this_thread::yield();
-  return false;
 }
+
+#ifdef __linux__
+int current_core() { return sched_getcpu(); }
+
+// Linux tends to wake a thread on its waker's core, and then leaves the two there for many milliseconds.
+// Narrowing the affinity for a moment moves this thread, and pins nothing.
+void step_off(int core) {
+  cpu_set_t allowed;
+  if (core < 0 || core != current_core() || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
+}
+#else
+int current_core() { return -1; }
+void step_off(int) {}
+#endif
 
 std::atomic<int> forks = 0;
 
@@ -69,7 +94,7 @@ struct Registry {
 
 class ThreadPool::Team {
  public:
-  explicit Team(int threads) : shares_(threads) {
+  explicit Team(int threads) : shares_(threads), crowded_(threads > available_threads()) {
     workers_.reserve(threads - 1);
     try {
       for (int thread = 1; thread < threads; ++thread)
@@ -92,12 +117,14 @@ class ThreadPool::Team {
       shares_[i].end = tasks * (i + 1) / sharers;
     }
     job_ = {context, call, static_cast<int>(sharers)};
+    caller_core_.store(current_core(), std::memory_order_relaxed);
     state_.fetch_add(kNextJob + kOpen);
     if (sleepers_.load() > 0) wake();
 
     work(0);
     state_.fetch_sub(kOpen);
-    while (!spin_round([&] { return state_.load(std::memory_order_acquire) % kOpen == 0; })) continue;
+    const auto finished = [&] { return state_.load(std::memory_order_acquire) % kOpen == 0; };
+    for (bool sharing = crowded_; !spin(finished, kPatience, sharing);) sharing = true;
 
     const std::exception_ptr error = std::exchange(error_, nullptr);
     taken_.store(false, std::memory_order_release);
@@ -155,11 +182,7 @@ class ThreadPool::Team {
 
   void await_job_after(uint64_t job) {
     const auto arrived = [&] { return state_.load() / kNextJob != job; };
-    if (spin_round(arrived)) return;
-    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-    while (std::chrono::steady_clock::now() < deadline) {
-      if (spin_round(arrived)) return;
-    }
+    if (spin(arrived, kSpinTime, crowded_)) return;
     std::unique_lock lock(mutex_);
     ++sleepers_;
     wakeup_.wait(lock, arrived);
@@ -170,6 +193,7 @@ class ThreadPool::Team {
     FloatMode().enter();
     for (uint64_t job = 0;;) {
       await_job_after(job);
+      if (!crowded_) step_off(caller_core_.load(std::memory_order_relaxed));
       uint64_t state = state_.load();
       while ((state & kOpen) && !state_.compare_exchange_weak(state, state + 1)) continue;
       if (stopping_) return;
@@ -182,12 +206,14 @@ class ThreadPool::Team {
 
   alignas(kAlignment) std::atomic<uint64_t> state_ = 0;
   Job job_{};
+  std::atomic<int> caller_core_ = -1;
   std::atomic<bool> stopping_ = false;
   alignas(kAlignment) std::atomic<bool> taken_ = false;
   std::atomic<int> sleepers_ = 0;
   std::exception_ptr error_;
   int64_t failed_task_ = 0;
   alignas(kAlignment) std::vector<Share> shares_;
+  const bool crowded_;  // there are more threads than cores
   const int forks_ = forks;
   std::mutex mutex_;
   std::condition_variable wakeup_;

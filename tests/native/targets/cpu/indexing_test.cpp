@@ -108,7 +108,8 @@ TEST_CASE("Scatter multiplies complex numbers", "[cpu]") {
   view.shape = {2, 1};
   view.strides = {0, 1};
   run({scatter,
-       {Tensor::of<float>(DType::Complex64, {1}, {1, 2}), Tensor::of<float>(DType::Complex64, {2}, {3, 4, 0, 1}),
+       {Tensor::of<float>(DType::Complex64, {1}, {1, 2}),
+        Tensor::of<float>(DType::Complex64, {2}, {3, 4, 0, 1}),
         Tensor::of<int64_t>(DType::Int64, {2}, {0, -1})},
        {result, view}},
       best_isa());
