@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .._errors import InputError
+from sardonyx._cli import options
+from sardonyx._errors import InputError
 
 if TYPE_CHECKING:
-    from ..testing._conformance.suites import Case
-    from ..testing._conformance.verdicts import Run
+    from sardonyx.testing._conformance.suites import Case
+    from sardonyx.testing._conformance.verdicts import Run
 
 
 def conformance(
@@ -39,19 +40,19 @@ def conformance(
     ] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with a heat map.")] = None,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: options.AsJson = False,
     timeout: Annotated[float, typer.Option(min=0.001, help="Seconds that one case may take.")] = 120,
     jobs: Annotated[int, typer.Option("--jobs", "-j", min=1, help="Cases to run at once.")] = 1,
-    threads: Annotated[int | None, typer.Option(min=1, help="Threads for each case.")] = None,
+    threads: options.Threads = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="List every case, in full.")] = False,
 ) -> None:
     """Run onnx's test suite, or the operator matrix, on Sardonyx or on another engine."""
     from rich.console import Console
 
-    from ..testing._conformance import reports, suites
-    from ..testing._conformance.verdicts import Run
-    from ..testing._expectations import read_expectations
-    from ..testing._targets import parse_targets
+    from sardonyx.testing._conformance import reports, suites
+    from sardonyx.testing._conformance.verdicts import Run
+    from sardonyx.testing._expectations import read_expectations
+    from sardonyx.testing._targets import parse_targets
 
     if matrix and cases:
         raise InputError("--matrix and --cases each name a suite: give one of them")
@@ -88,7 +89,8 @@ def conformance(
     if as_json:
         typer.echo(json.dumps(run.to_dict(), indent=1))
     else:
-        Console().print(reports.summary_table(run))
+        for each in targets:
+            Console(soft_wrap=True).print(reports.summary_line(run, each))
         for entry in run.unmatched:
             typer.secho(f"The expectation {entry} matches no case.", fg="yellow")
     if not run.ok:
@@ -96,7 +98,7 @@ def conformance(
 
 
 def _select(cases: list["Case"], pattern: str | None, ops: str | None, dtypes: str | None) -> list["Case"]:
-    from ..testing._axes import select_dtypes
+    from sardonyx.testing._axes import select_dtypes
 
     if pattern:
         try:
@@ -126,8 +128,8 @@ def _execute(
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from ..testing._conformance.reports import result_line
-    from ..testing._conformance.workers import check_available, run_cases
+    from sardonyx.testing._conformance.reports import result_line
+    from sardonyx.testing._conformance.workers import check_available, run_cases
 
     for target in run.targets[1:]:  # The first shows at once whether it is available.
         check_available(target)

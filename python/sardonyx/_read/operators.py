@@ -21,6 +21,8 @@ _NEWEST_KNOWN = {"": defs.onnx_opset_version(), "ai.onnx.ml": defs.onnx_ml_opset
 _LOWERED = frozenset(_core.registered_operators())
 # ONNX Runtime took this into the default domain before ONNX did, and its optimiser still writes it so.
 _ADOPTED_EARLY = {("", "LayerNormalization"): 17}
+# Under autocast PyTorch exports float32 weights beside a narrower input, which the schema does not allow.
+_TAKES_MIXED_FLOATS = {"LayerNormalization"}
 _ANY_COUNT = range(2**31)
 _KINDS = {int: AttributeProto.INT, float: AttributeProto.FLOAT, str: AttributeProto.STRING}
 
@@ -102,7 +104,9 @@ def _signature(schema: defs.OpSchema) -> list[tuple[str, int, int, int, bool]]:
         (
             formal.name,
             variables.index(formal.type_str)
-            if formal.type_str in variables and formal.is_homogeneous
+            if formal.type_str in variables
+            and formal.is_homogeneous
+            and schema.name not in _TAKES_MIXED_FLOATS
             else -1,
             *_type_masks(frozenset(formal.types)),
         )

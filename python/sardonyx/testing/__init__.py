@@ -1,9 +1,9 @@
 """Test ONNX engines and models over targets, opsets and dtypes. Importing this needs no pytest."""
 
-from ._compare import assert_close
-from ._parametrize import main, parameter, parametrize_class
-from ._targets import Target, enabled_targets, get_target
-from ._verify import Divergence, Report, verify
+from sardonyx.testing._compare import assert_close
+from sardonyx.testing._parametrize import main, parameter, parametrize_class
+from sardonyx.testing._targets import Target, enabled_targets, get_target
+from sardonyx.testing._verify import Divergence, Report, verify
 
 __all__ = [
     "Divergence",

@@ -8,8 +8,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from ._axes import glob_matches, select_dtypes, select_opsets
-from ._targets import get_target, target_matches
+from sardonyx.testing._axes import glob_matches, select_dtypes, select_opsets
+from sardonyx.testing._targets import get_target, target_matches
 
 FORMAT_VERSION = 1
 SUITES = ("onnx", "matrix", "folder", "pytest")

@@ -10,12 +10,12 @@ from typing import Any
 import onnx
 from google.protobuf.message import Message
 
-from .._read.sources import open_model
-from .._read.weights import Weights
+from sardonyx._read.sources import open_model
+from sardonyx._read.weights import Weights
 
 
 def read_model(source: Any, weights: bool = True) -> onnx.ModelProto:
-    """Whatever `sardonyx.load` takes, as a proto. A proto is returned as it is, so do not change the result."""
+    """Whatever `sardonyx.load` takes, as a proto. A proto is not copied, so do not change the result."""
     if isinstance(source, onnx.ModelProto):
         return source
     with open_model(source) as opened, contextlib.ExitStack() as files:

@@ -14,8 +14,8 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from .._errors import InputError
-from ._graphs import fed_inputs, read_model
+from sardonyx._errors import InputError
+from sardonyx.testing._graphs import fed_inputs, read_model
 
 # What onnx's runner uses for a case that states no tolerance.
 DEFAULT_RTOL, DEFAULT_ATOL = 1e-3, 1e-7

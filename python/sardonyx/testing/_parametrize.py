@@ -11,8 +11,8 @@ import unittest
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from ._axes import flatten, select_opsets
-from ._targets import Target, current_selection
+from sardonyx.testing._axes import flatten, select_opsets
+from sardonyx.testing._targets import Target, current_selection
 
 TestClass = TypeVar("TestClass", bound=type[unittest.TestCase])
 

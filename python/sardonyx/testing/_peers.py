@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ._graphs import fed_inputs, read_model
+from sardonyx.testing._graphs import fed_inputs, read_model
 
 Values = Mapping[str, Any]
 

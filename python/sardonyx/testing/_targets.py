@@ -13,10 +13,10 @@ from typing import Any, Protocol
 import numpy as np
 import onnx
 
-from .._model import load
-from .._targets import targets as own_targets
-from . import _peers
-from ._axes import glob_matches
+from sardonyx._model import load
+from sardonyx._targets import targets as own_targets
+from sardonyx.testing import _peers
+from sardonyx.testing._axes import glob_matches
 
 _OWN = r"cpu|cuda(:\d+)?|cuda-sim"
 _BUILT_IN = rf"{_OWN}|reference|onnxruntime(:cuda)?|openvino"

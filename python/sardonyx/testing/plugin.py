@@ -12,11 +12,18 @@ from typing import Any
 
 import pytest
 
-from . import _targets
-from ._axes import NEWEST_OPSET, flatten, select_dtypes, select_opsets
-from ._expectations import Expectation, read_expectations
-from ._parametrize import Point, require
-from ._targets import Selection, Target, current_selection, get_target, is_target_name, target_matches
+from sardonyx.testing import _targets
+from sardonyx.testing._axes import NEWEST_OPSET, flatten, select_dtypes, select_opsets
+from sardonyx.testing._expectations import Expectation, read_expectations
+from sardonyx.testing._parametrize import Point, require
+from sardonyx.testing._targets import (
+    Selection,
+    Target,
+    current_selection,
+    get_target,
+    is_target_name,
+    target_matches,
+)
 
 __all__: list[str] = []
 

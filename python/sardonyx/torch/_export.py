@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import onnx
 
-from .._errors import Error, InputError, TargetError
-from ..testing._axes import select_opsets
-from ..testing._compare import Comparison, is_float, to_numpy, widen
-from ..testing._targets import Target, current_selection, enabled_targets, parse_targets
+from sardonyx._errors import Error, InputError, TargetError
+from sardonyx.testing._axes import select_opsets
+from sardonyx.testing._compare import Comparison, is_float, to_numpy, widen
+from sardonyx.testing._targets import Target, current_selection, enabled_targets, parse_targets
 
 _EXPORTERS = ("auto", "dynamo", "trace", "script")
 

@@ -10,10 +10,9 @@ from xml.etree import ElementTree
 import numpy as np
 import onnx
 import pytest
-import typer
 from typer.testing import CliRunner
 
-from sardonyx._cli.conformance import conformance
+from sardonyx._cli import app
 from sardonyx._errors import Error
 from sardonyx.testing import get_target
 from sardonyx.testing._conformance import reports, suites
@@ -27,9 +26,7 @@ HOSTILE = "refuse</script><script>document.title='run'</script>\x01[red]"
 
 
 def invoke(*args):
-    app = typer.Typer()
-    app.command()(conformance)
-    return CliRunner().invoke(app, [str(arg) for arg in args], catch_exceptions=False)
+    return CliRunner().invoke(app, ["conformance", *map(str, args)], catch_exceptions=False)
 
 
 def write_cases(root, **nodes):
@@ -124,6 +121,7 @@ def test_expectations_from_the_command_line(tmp_path):
     assert result.exit_code == 1
     assert re.search(r"refused +a: NotImplementedError: cannot run node refuse<.*\[red\]", result.stdout)
     assert re.search(r"fixed +b: passes, but 'b' on .* expects it to fail", result.stdout)
+    assert result.stdout.endswith(f"{FAULTY}  of 2: 1 refused, 1 fixed\n")
 
 
 def judged(path, outcomes, suite="onnx", unrun=()):

@@ -6,8 +6,10 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
+from typer.testing import CliRunner
 
 import sardonyx as sx
+from sardonyx._cli import app
 from sardonyx.testing import assert_close, get_target, verify
 from sardonyx.testing._layout import StoredCase
 
@@ -190,6 +192,24 @@ def test_names_stay_text_in_every_view(tmp_path):
 def test_bad_requests(options, error, message):
     with pytest.raises(error, match=message):
         verify(**{"model": chain("a"), "feeds": X, "target": FAULTY} | options)
+
+
+def test_the_command_line(tmp_path, monkeypatch):
+    def invoke(line):
+        return CliRunner().invoke(app, f"verify {line}", catch_exceptions=False)
+
+    monkeypatch.chdir(tmp_path)
+    onnx.save(chain("a", "wrong", "c"), "model.onnx")
+    np.save("x.npy", X["x"])
+    result = invoke(f"model.onnx --target {FAULTY} --input x=x.npy --repro repro --html pages/report.html")
+    assert result.exit_code == 1
+    assert "First divergence: node 'wrong' (Sin) is wrong on the same inputs." in result.stdout
+    assert "<svg" in (tmp_path / "pages" / "report.html").read_text(encoding="utf-8")
+    again = invoke(f"repro --target {FAULTY} --json")
+    assert (again.exit_code, [row["node"] for row in json.loads(again.stdout)["nodes"]]) == (1, ["wrong"])
+    assert invoke("repro").exit_code == 0
+    assert invoke("model.onnx --precision float16 --against float64 --repro unwritten").exit_code == 0
+    assert not (tmp_path / "unwritten").exists()
 
 
 @pytest.fixture(scope="module")

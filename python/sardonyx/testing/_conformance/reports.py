@@ -1,4 +1,4 @@
-"""A conformance run as a terminal table, as JUnit XML and as an HTML page."""
+"""A conformance run as lines for a terminal, as JUnit XML and as an HTML page."""
 
 from __future__ import annotations
 
@@ -6,14 +6,12 @@ import json
 import re
 from xml.etree import ElementTree
 
-from rich import box
-from rich.table import Table
 from rich.text import Text
 
-from .._axes import DTYPE_GROUPS
-from .._pages import asset, page
-from .verdicts import STATUSES, Run
-from .workers import Result
+from sardonyx.testing._axes import DTYPE_GROUPS
+from sardonyx.testing._conformance.verdicts import Run
+from sardonyx.testing._conformance.workers import Result
+from sardonyx.testing._pages import asset, page
 
 _COLORS = {"wrong": "red", "refused": "yellow", "crashed": "magenta", "timeout": "magenta", "fixed": "cyan"}
 _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
@@ -33,16 +31,11 @@ def result_line(run: Run, result: Result, verbose: bool) -> Text:
     )
 
 
-def summary_table(run: Run) -> Table:
-    table = Table("target", box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
-    table.columns[0].overflow = "fold"
-    for heading in ("cases", *STATUSES):
-        table.add_column(heading, justify="right", no_wrap=True)
-    for target in run.targets:
-        counts = run.counts(target)
-        cells = [Text(str(n), _COLORS.get(status, "") if n else "dim") for status, n in counts.items()]
-        table.add_row(Text(target), str(sum(counts.values())), *cells)
-    return table
+def summary_line(run: Run, target: str) -> Text:
+    counts = run.counts(target)
+    parts = [Text(f"{n} {status}", _COLORS.get(status, "green")) for status, n in counts.items() if n]
+    name = target.ljust(max(map(len, run.targets)))
+    return Text.assemble((name, "bold"), f"  of {sum(counts.values())}: ", Text(", ").join(parts))
 
 
 def junit(run: Run) -> bytes:

@@ -19,10 +19,10 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from .._axes import DTYPE_GROUPS, DTYPE_NAMES
-from .._compare import TOLERANCES, assert_close
-from .._graphs import fed_inputs, read_model
-from .._layout import StoredCase
+from sardonyx.testing._axes import DTYPE_GROUPS, DTYPE_NAMES
+from sardonyx.testing._compare import TOLERANCES, assert_close
+from sardonyx.testing._graphs import fed_inputs, read_model
+from sardonyx.testing._layout import StoredCase
 
 _ARCHIVE_FORMAT = 1
 _MODELS = "(whole models)"
@@ -59,7 +59,7 @@ def _op_label(domain: str, op_type: str) -> str:
 
 
 def matrix_cases() -> list[Case]:
-    from .. import _matrix
+    from sardonyx.testing import _matrix
 
     return [
         Case(

@@ -12,10 +12,10 @@ from typing import Any
 
 import onnx
 
-from .._expectations import FAILURES, FORMAT_VERSION, Expectation
-from .._targets import Target
-from .suites import Case
-from .workers import Result
+from sardonyx.testing._conformance.suites import Case
+from sardonyx.testing._conformance.workers import Result
+from sardonyx.testing._expectations import FAILURES, FORMAT_VERSION, Expectation
+from sardonyx.testing._targets import Target
 
 REPORT_VERSION = 1
 STATUSES = ("passed", *FAILURES, "expected", "fixed")

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from ..._errors import TargetError
-from .._targets import Target, smoke_test
-from .suites import Case
+from sardonyx._errors import TargetError
+from sardonyx.testing._conformance.suites import Case
+from sardonyx.testing._targets import Target, smoke_test
 
 # Importing an engine can take long on a cold disk, and is not charged to a case.
 _START_SECONDS = 300.0

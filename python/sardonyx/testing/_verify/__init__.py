@@ -1,6 +1,6 @@
 """Compare one model between two engines or two precisions, and find the first node that diverges."""
 
-from .analysis import verify
-from .report import Divergence, Report
+from sardonyx.testing._verify.analysis import verify
+from sardonyx.testing._verify.report import Divergence, Report
 
 __all__ = ["Divergence", "Report", "verify"]

@@ -9,17 +9,25 @@ from typing import Any
 
 import onnx
 
-from ..._errors import Error, InputError
-from ..._inputs import random_feeds
-from ..._read.types import value_info
-from .._compare import Comparison
-from .._graphs import fed_inputs, read_model
-from .._layout import StoredCase
-from .cutting import Cut, shortest_failing_prefix, shrink
-from .graph import Graph
-from .measure import LIMITS, Gap, coarsest, count_nonfinite, float_types, measure, rounded
-from .report import Divergence, Report, Row
-from .sides import Side, prepare_feeds
+from sardonyx._errors import Error, InputError
+from sardonyx._inputs import random_feeds
+from sardonyx._read.types import value_info
+from sardonyx.testing._compare import Comparison
+from sardonyx.testing._graphs import fed_inputs, read_model
+from sardonyx.testing._layout import StoredCase
+from sardonyx.testing._verify.cutting import Cut, shortest_failing_prefix, shrink
+from sardonyx.testing._verify.graph import Graph
+from sardonyx.testing._verify.measure import (
+    LIMITS,
+    Gap,
+    coarsest,
+    count_nonfinite,
+    float_types,
+    measure,
+    rounded,
+)
+from sardonyx.testing._verify.report import Divergence, Report, Row
+from sardonyx.testing._verify.sides import Side, prepare_feeds
 
 # A value that should cancel to zero is left with rounding noise, and has no scale to hold it against.
 _ATOL_PER_RTOL = 1e-3

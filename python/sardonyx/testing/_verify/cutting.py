@@ -6,7 +6,7 @@ import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from .graph import Graph
+from sardonyx.testing._verify.graph import Graph
 
 # Taking nodes out one at a time costs a run for each, so it is left to cuts that bisection has made small.
 _GREEDY_NODES = 48

@@ -12,9 +12,9 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ..._errors import ModelError
-from .._compare import dtype_name
-from .._graphs import fed_inputs
+from sardonyx._errors import ModelError
+from sardonyx.testing._compare import dtype_name
+from sardonyx.testing._graphs import fed_inputs
 
 _RANDOM_OPS = {
     "Bernoulli",

@@ -10,7 +10,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .._compare import Array, Comparison, is_float, widen
+from sardonyx.testing._compare import Array, Comparison, is_float, widen
 
 # From finest to coarsest: the error allowed to (one node, the whole model). The first leaves room for long
 # sums and for fast algorithms such as Winograd's; the second for a few hundred nodes of that.

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..._errors import InputError
-from .._layout import StoredCase
-from .._pages import fragment, page
-from . import views
+from sardonyx._errors import InputError
+from sardonyx.testing._layout import StoredCase
+from sardonyx.testing._pages import fragment, page
+from sardonyx.testing._verify import views
 
 REPORT_VERSION = 1
 

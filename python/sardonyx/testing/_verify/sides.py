@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ..._errors import Error, InputError, TargetError
-from .._axes import select_dtypes
-from .._compare import describe, dtype_name, to_numpy
-from .._graphs import fed_inputs
-from .._targets import Target, get_target
-from .measure import LIMITS
+from sardonyx._errors import Error, InputError, TargetError
+from sardonyx.testing._axes import select_dtypes
+from sardonyx.testing._compare import describe, dtype_name, to_numpy
+from sardonyx.testing._graphs import fed_inputs
+from sardonyx.testing._targets import Target, get_target
+from sardonyx.testing._verify.measure import LIMITS
 
 
 @dataclass(frozen=True)

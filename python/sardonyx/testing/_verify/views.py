@@ -8,7 +8,7 @@ from html import escape
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .report import Divergence, Report, Row
+    from sardonyx.testing._verify.report import Divergence, Report, Row
 
 _PREDICATES = {
     "wrong": "is wrong on the same inputs",
