@@ -13,6 +13,7 @@ from sardonyx._custom import CustomOp, custom_function
 from sardonyx._errors import Error, ModelError, UnsupportedError
 from sardonyx._read import types
 from sardonyx._read.attributes import as_python, read_attributes
+from sardonyx._read.gradient import with_gradient_bodies
 from sardonyx._read.operators import Operator, canonical_domain, find_operator
 from sardonyx._read.python_operators import PYTHON_OPERATORS
 from sardonyx._read.sources import OpenModel
@@ -104,7 +105,7 @@ class _Reader:
             builder.add_initializer(scope.rename([tensor.name])[0], self._weights.dense(tensor))
         for sparse in proto.sparse_initializer:
             builder.add_initializer(scope.rename([sparse.values.name])[0], self._weights.sparse(sparse))
-        for node in proto.node:
+        for node in with_gradient_bodies(proto.node):
             self._node(builder, node, scope)
         for value in proto.output:
             builder.add_output(scope.rename([value.name])[0], types.declared_type(value.type))
@@ -182,7 +183,7 @@ class _Reader:
         )
         defaults = {attribute.name: (attribute, inner) for attribute in function.attribute_proto}
         inner = replace(inner, attributes=defaults | scope.bind(call))
-        for node in function.node:
+        for node in with_gradient_bodies(function.node):
             self._node(builder, node, inner)
         identity = _core.Definition("", "Identity", inner.opsets.get("", 1), 1, [])
         for result, output in zip(inner.rename(function.output), outputs, strict=False):

@@ -11,6 +11,7 @@ from onnx import AttributeProto, TensorProto, defs
 
 from sardonyx import _core
 from sardonyx._errors import UnsupportedError
+from sardonyx._read.gradient import GRADIENT
 from sardonyx._read.python_operators import PYTHON_OPERATORS
 from sardonyx._read.vendor_operators import VENDOR_OPERATORS
 
@@ -69,10 +70,13 @@ def find_operator(domain: str, op_type: str, opset: int) -> Operator:
     if not (is_lowered or schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
         raise UnsupportedError(f"version {schema.since_version} of this operator is not implemented")
     attributes = schema.attributes
+    kinds = {name: int(attribute.type) for name, attribute in attributes.items()}
+    if (domain, op_type) == GRADIENT:
+        kinds["body"] = AttributeProto.GRAPH
     return Operator(
         _core.Definition(domain, op_type, opset, schema.since_version, _signature(schema)),
         schema.since_version,
-        {name: int(attribute.type) for name, attribute in attributes.items()},
+        kinds,
         {
             name: (default.type, onnx.helper.get_attribute_value(default))
             for name, attribute in attributes.items()

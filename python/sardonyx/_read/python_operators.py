@@ -1,10 +1,114 @@
 """Operators that an optional Python library computes."""
 
+import importlib
+import io
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sardonyx._errors import ModelError, UnsupportedError
 
 # From a node's input arrays to its output arrays.
 Function = Callable[..., Sequence[Any]]
 
+# Pillow knows many more, and hands some of them to other programs.
+_IMAGE_FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
+
+
+def _library(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise UnsupportedError(f'it needs {module}: pip install "sardonyx[{extra}]"') from None
+
+
+def _compile(pattern: str, longest_match: bool = False) -> Any:
+    re2 = _library("re2", "regex")
+    options = re2.Options()
+    options.log_errors = False
+    options.longest_match = longest_match
+    try:
+        return re2.compile(_bytes(pattern), options)
+    except re2.error as error:
+        raise ModelError(
+            f"the pattern must be in RE2's syntax, got {pattern!r}: {_text(error.args[0])}"
+        ) from None
+
+
+# RE2 refuses a str that stands for bytes which are not UTF-8, as a string tensor's may.
+def _bytes(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def _text(encoded: bytes) -> str:
+    return encoded.decode("utf-8", "surrogateescape")
+
+
+def _regex_full_match(attributes: Mapping[str, Any]) -> Function:
+    regex = _compile(attributes.get("pattern", ""))
+
+    def match(x: NDArray[Any]) -> list[Any]:
+        return [
+            np.array([regex.fullmatch(_bytes(text)) is not None for text in x.flat], bool).reshape(x.shape)
+        ]
+
+    return match
+
+
+def _tokenizer(attributes: Mapping[str, Any]) -> Function:
+    """ONNX Runtime's operator, which scikit-learn's text vectorizers are exported with."""
+    expression, separators = attributes.get("tokenexp"), attributes.get("separators")
+    if bool(expression) == bool(separators):
+        raise ModelError("expected exactly one of tokenexp and separators")
+    regexes = [_compile(pattern, longest_match=True) for pattern in separators or [expression]]
+
+    def tokens(text: str) -> list[str]:
+        if separators == [""]:
+            return list(text)
+        pieces = [_bytes(text)]
+        if expression:
+            pieces = [found[0] for found in regexes[0].finditer(pieces[0])]
+        else:
+            for regex in regexes:
+                # Every other group that split() returns is a part of the separator.
+                pieces = [part for piece in pieces for part in regex.split(piece)[:: regex.groups + 1]]
+        return [token for token in map(_text, pieces) if len(token) >= max(attributes["mincharnum"], 1)]
+
+    def tokenize(x: NDArray[Any]) -> list[Any]:
+        if x.dtype != object:
+            raise ModelError(f"the input must be strings, got {x.dtype}")
+        rows = [tokens(text) for text in x.flat]
+        if attributes["mark"] and any(rows):
+            rows = [["\x02", *row, "\x03"] for row in rows]
+        width = max(map(len, rows), default=0)
+        padded = [row + [attributes["pad_value"]] * (width - len(row)) for row in rows]
+        return [np.array(padded, object).reshape(*x.shape, width)]
+
+    return tokenize
+
+
+def _image_decoder(attributes: Mapping[str, Any]) -> Function:
+    pillow, layout = _library("PIL.Image", "image"), attributes["pixel_format"]
+    if layout not in ("RGB", "BGR", "Grayscale"):
+        raise ModelError(f"pixel_format must be RGB, BGR or Grayscale, got {layout!r}")
+
+    def decode(encoded: NDArray[Any]) -> list[Any]:
+        try:
+            with pillow.open(io.BytesIO(encoded.tobytes()), formats=_IMAGE_FORMATS) as image:
+                pixels = np.atleast_3d(image.convert("L" if layout == "Grayscale" else "RGB"))
+        except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError):
+            # The spec's answer for a stream that cannot be decoded, whatever the reason.
+            pixels = np.empty((0, 0, 1 if layout == "Grayscale" else 3), np.uint8)
+        return [np.array(pixels[..., ::-1] if layout == "BGR" else pixels)]
+
+    return decode
+
+
 # Each makes a node's function from its attributes, at load.
-PYTHON_OPERATORS: dict[tuple[str, str], Callable[[Mapping[str, Any]], Function]] = {}
+PYTHON_OPERATORS: dict[tuple[str, str], Callable[[Mapping[str, Any]], Function]] = {
+    ("", "ImageDecoder"): _image_decoder,
+    ("", "RegexFullMatch"): _regex_full_match,
+    ("com.microsoft", "Tokenizer"): _tokenizer,
+}

@@ -91,6 +91,7 @@ _MICROSOFT: dict[str, dict[str, Any]] = {
     },
     "SkipLayerNormalization": {"epsilon": 1e-12},
     "SkipSimplifiedLayerNormalization": {"epsilon": 1e-12},
+    "Tokenizer": {"mark": 0, "mincharnum": 1, "pad_value": "", "separators": [str], "tokenexp": str},
 }
 
 VENDOR_OPERATORS: dict[tuple[str, str], dict[str, Any]] = {

@@ -1,0 +1,63 @@
+"""Fourier transforms of every kind of length, against NumPy in float64."""
+
+import numpy as np
+import pytest
+from support.one_node import run_node
+
+pytestmark = pytest.mark.targets("cpu", "cuda*")
+
+# Direct, mixed radix, with a middling prime factor, prime, and with a large prime factor.
+LENGTHS = [1, 2, 7, 64, 65, 400, 1024, 61 * 59, 67, 4099, 12 * 101, 67 * 71]
+
+
+def pairs(z):
+    return np.stack([z.real, z.imag], -1)
+
+
+def assert_accurate(got, want, dtype):
+    """As a good FFT is: within a few roundings of the spectrum's overall size."""
+    assert (got.dtype, got.shape) == (dtype, want.shape)
+    assert np.linalg.norm(got - want) <= 5 * np.finfo(dtype).eps * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("n", LENGTHS)
+def test_complex_transforms(target, n, dtype):
+    x = np.random.default_rng(n).normal(size=(2, n, 3, 2)).astype(dtype)
+    z = x.astype(np.float64) @ [1, 1j]
+    for inverse, transform in enumerate([np.fft.fft, np.fft.ifft]):
+        got = run_node(target, "DFT", [x], opset=17, axis=1, inverse=inverse)
+        assert_accurate(got, pairs(transform(z, axis=1)), dtype)
+
+
+@pytest.mark.parametrize("n", LENGTHS)
+def test_one_sided_transforms_cut_or_pad_the_signal(target, n):
+    x = np.random.default_rng(n).normal(size=(3, 100, 2)).astype(np.float32)
+    wide = x.astype(np.float64)
+    got = run_node(target, "DFT", [x[..., :1], np.array(n)], onesided=1)
+    assert_accurate(got, pairs(np.fft.rfft(wide[..., 0], n)), np.float32)
+    got = run_node(target, "DFT", [x, np.array(n)], onesided=1, inverse=1)
+    assert_accurate(got, np.fft.irfft(wide @ [1, 1j], n)[..., None], np.float32)
+
+
+@pytest.mark.targets("cpu")
+@pytest.mark.parametrize("n", [2**18, 100_003])
+def test_a_length_whose_matrix_would_not_fit_in_memory(target, n):
+    x = np.random.default_rng(0).normal(size=(1, n, 1)).astype(np.float32)
+    assert_accurate(run_node(target, "DFT", [x]), pairs(np.fft.fft(x[..., 0].astype(np.float64))), np.float32)
+
+
+@pytest.mark.parametrize(("length", "step"), [(400, 160), (97, 1000), (1000, 7)])
+def test_short_time_transform(target, length, step):
+    x = np.random.default_rng(0).normal(size=(2, 1000, 1)).astype(np.float32)
+    window = np.hanning(length).astype(np.float32)
+    frames = np.lib.stride_tricks.sliding_window_view(x[..., 0].astype(np.float64), length, 1)[:, ::step]
+    got = run_node(target, "STFT", [x, np.array(step), window])
+    assert_accurate(got, pairs(np.fft.rfft(frames * window)), np.float32)
+
+
+@pytest.mark.parametrize("size", [0, 1, 2, 9])
+@pytest.mark.parametrize(("op_type", "window"), [("HannWindow", np.hanning), ("BlackmanWindow", np.blackman)])
+def test_symmetric_windows(target, op_type, window, size):
+    got = run_node(target, op_type, [np.array(size)], periodic=0, output_datatype=11)
+    np.testing.assert_allclose(got, window(size), atol=1e-15)
