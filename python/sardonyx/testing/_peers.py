@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 
 from sardonyx.testing._graphs import fed_inputs, read_model
+from sardonyx._read.sources import open_model
 
 Values = Mapping[str, Any]
 
@@ -135,11 +136,13 @@ class OpenVino:
         }
         if threads:
             config["INFERENCE_NUM_THREADS"] = threads
-        compiled = core.compile_model(core.read_model(_path_or_bytes(source)), "CPU", config)
+        model = _path_or_bytes(source)
+        compiled = core.compile_model(core.read_model(model), "CPU", config)
         self._request = compiled.create_infer_request()
         self._inputs = {name for port in compiled.inputs for name in port.names}
         # OpenVINO keeps the outputs' order, but merges their names with those of values it removed.
-        graph = read_model(source, weights=False).graph
+        with open_model(model) as opened:  # Not onnx.load, whose time and memory would count as OpenVINO's.
+            graph = opened.skeleton.graph
         self._unused = {value.name for value in fed_inputs(graph)} - self._inputs
         self._names = [output.name for output in graph.output]
 
