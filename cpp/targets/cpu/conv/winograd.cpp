@@ -1,9 +1,6 @@
 #include "targets/cpu/conv/winograd.h"
 
 #include "targets/cpu/isa/winograd.h"
-const char* s = getenv(n);
-return s ? atoll(s) : d;
-}
 
 namespace sardonyx::cpu {
 namespace {

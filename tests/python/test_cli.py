@@ -1,0 +1,101 @@
+"""The run, inspect, targets and bench commands."""
+
+import json
+import sys
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+
+from sardonyx import _cli
+
+
+@pytest.fixture
+def sardonyx(tmp_path, monkeypatch, capsys):
+    """Runs the command in a folder that has a model and its inputs."""
+    monkeypatch.chdir(tmp_path)
+    header = '<ir_version: 10, opset_import: ["": 18]>'
+    for name, text in {
+        "add": "g (float[batch, 2] a, float[2] b) => (float[batch, 2] file) { file = Add (a, b) }",
+        "narrow": "g (bfloat16[2] x) => (float[2] y) { y = Cast <to = 1> (x) }",
+        "odd": "g (float[2] x) => (float[2] y) { y = Frobnicate (x) }",
+    }.items():
+        onnx.save(onnx.parser.parse_model(header + text), f"{name}.onnx")
+    np.save("a.npy", np.float32([[1, 2]]))
+    np.save("b.npy", np.float32([10, 20]))
+    np.savez("both.npz", a=np.float32([[1, 2]]), b=np.float32([10, 20]))
+
+    def command(line):
+        monkeypatch.setattr(sys, "argv", ["sardonyx", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            _cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return command
+
+
+def test_run_without_a_model_checks_itself(sardonyx):
+    status, out, _ = sardonyx("run")
+    assert status == 0
+    assert "ms a run\nOK: it matches the stored output" in out
+
+
+@pytest.mark.parametrize("inputs", ["--input a=a.npy --input b=b.npy", "--input both.npz"])
+def test_run_from_files(sardonyx, inputs):
+    assert sardonyx(f"run add.onnx {inputs} --output out.npz")[0] == 0
+    assert np.load("out.npz")["file"].tolist() == [[11, 22]]
+
+
+def test_run_reads_narrow_types(sardonyx):
+    np.save("x.npy", np.array([1.5, -2], ml_dtypes.bfloat16))
+    assert sardonyx("run narrow.onnx --input x.npy --output out.npz")[0] == 0
+    assert np.load("out.npz")["y"].tolist() == [1.5, -2]
+
+
+def test_run_on_random_inputs(sardonyx):
+    report = json.loads(sardonyx("run add.onnx --dim batch=4 --json")[1])
+    assert report["outputs"] == {"file": {"dtype": "float32", "shape": [4, 2]}}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run gone.onnx", "FileNotFoundError"),
+        ("run a.npy", "ModelError: 'a.npy' is not an ONNX model"),
+        ("run odd.onnx", "UnsupportedError: node 'y' (Frobnicate"),
+        ("run add.onnx --dim batch", "NAME=SIZE"),
+        ("run add.onnx --dim bach=2", "no dim named 'bach'"),
+        ("run add.onnx --input a=a.npy", "missing input 'b'"),
+        ("run add.onnx --input a.npy", "--input NAME=a.npy"),
+        ("run add.onnx --input a=add.onnx", "not a readable .npy"),
+        ("run add.onnx --target tpu", "TargetError"),
+        ("bench add.onnx --against nothing", "unknown test target"),
+        ("inspect .", "is a folder"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2(sardonyx, line, message):
+    status, out, err = sardonyx(line)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+def test_inspect(sardonyx):
+    assert "a: float32[batch, 2]" in sardonyx("inspect add.onnx")[1]
+    report = json.loads(sardonyx("inspect odd.onnx --json")[1])
+    assert (report["operators"], list(report["unsupported"])) == ({"Frobnicate": 1}, ["Frobnicate"])
+
+
+def test_targets(sardonyx):
+    assert sardonyx("targets")[1].split()[:2] == ["cpu", "available"]
+    assert {"cpu", "cuda"} <= {target["name"] for target in json.loads(sardonyx("targets --json")[1])}
+
+
+def test_bench(sardonyx, tmp_path):
+    status, out, _ = sardonyx("bench add.onnx --against onnxruntime --seconds 0 --profile trace.json --json")
+    engines = json.loads(out)["engines"]
+    assert (status, [(e["engine"], e["agrees"]) for e in engines]) == (
+        0,
+        [("sardonyx cpu", True), ("onnxruntime", True)],
+    )
+    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]

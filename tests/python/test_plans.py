@@ -1,0 +1,200 @@
+"""When a plan is reused, and what the passes make of the spellings that exporters use."""
+
+import re
+
+import numpy as np
+import onnx
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+import sardonyx as sx
+
+RNG = np.random.default_rng(0)
+
+
+def parse(text, opset=18, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> {text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), k) for k, v in weights.items())
+    return model
+
+
+def normal(*shape):
+    return RNG.standard_normal(shape, np.float32)
+
+
+def kernels(model, feeds):
+    return re.findall(r"^ +\d+  \[\w+\] (\w+)", model.explain(feeds), re.MULTILINE)
+
+
+def agree(proto, model, feeds):
+    with np.errstate(all="ignore"):
+        want = ReferenceEvaluator(proto).run(None, feeds)
+    for got, expected in zip(model.run(feeds).values(), want, strict=True):
+        np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-5, strict=True)
+
+
+def test_shape_arithmetic_needs_no_kernel_and_no_new_plan():
+    proto = parse("""g (float[b, n, 6] x) => (y) <int64[2] parts = {2, 3}> {
+        lead = Shape <end = 2> (x) shape = Concat <axis = 0> (lead, parts) r = Reshape (x, shape)
+        size = Size (x) f = Cast <to = 1> (size) root = Sqrt (f) y = Div (r, root) }""")
+    model = sx.load(proto)
+    for batch, length in [(1, 1), (2, 7), (6, 6), (3, 200)]:
+        agree(proto, model, {"x": normal(batch, length, 6)})
+    assert model.lowerings == 1
+    assert kernels(model, {"x": normal(2, 20, 6)}) == ["Map"]
+
+
+def test_dim_names_are_not_trusted():
+    proto = parse("g (float[n] a, float[n] b) => (y) { y = Add (a, b) }")
+    model = sx.load(proto)
+    for left, right in [(3, 3), (3, 1), (1, 4), (0, 1), (5, 5), (1, 1)]:
+        agree(proto, model, {"a": normal(left), "b": normal(right)})
+    with pytest.raises(sx.ModelError, match="do not broadcast"):
+        model(normal(2), normal(3))
+
+
+def test_a_computed_size_is_a_symbol_and_not_a_guard():
+    proto = parse("""g (float[n] x) => (y) <float zero = {0}, int64 start = {0}, int64 one = {1}> {
+        p = Greater (x, zero) c = Cast <to = 7> (p) count = ReduceSum <keepdims = 0> (c) y = Range (start, count, one) }""")
+    model = sx.load(proto)
+    agree(proto, model, {"x": np.ones(2, np.float32)})
+    first = model.lowerings
+    for count in range(3, 100, 7):
+        agree(proto, model, {"x": np.ones(count, np.float32)})
+    assert model.lowerings == first
+
+
+def test_only_the_taken_branch_is_lowered():
+    model = sx.load(
+        parse("""g (float[n] x) => (y) <int64 two = {2}, int64[2] bad = {5, 5}> { size = Size (x) c = Equal (size, two)
+            y = If (c) <then_branch = a () => (r) { r = Neg (x) }, else_branch = b () => (r) { [odd] r = Reshape (x, bad) }> }""")
+    )
+    assert model([1, 2]).tolist() == [-1, -2]
+    assert kernels(model, {"x": [1, 2]}) == ["Map"]
+    with pytest.raises(sx.ModelError, match="node 'odd'"):
+        model([1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    "stem", ["Conv <pads = [1, 1, 1, 1]> (x, w, b)", "Conv <pads = [1, 1, 1, 1]> (x, w)"]
+)
+def test_a_residual_block_is_its_convolutions(stem):
+    proto = parse(
+        f"""g (float[n, 8, 9, 9] x) => (y) {{ c = {stem} n = BatchNormalization (c, s, t, m, v) r = Relu (n)
+            d = Conv <pads = [1, 1, 1, 1]> (r, w) e = BatchNormalization (d, s, t, m, v) a = Add (e, r) z = Relu (a)
+            y = GlobalAveragePool (z) }}""",
+        w=normal(8, 8, 3, 3) / 8,
+        b=normal(8),
+        s=normal(8),
+        t=normal(8),
+        m=normal(8),
+        v=normal(8) ** 2 + 1,
+    )
+    model, feeds = sx.load(proto), {"x": normal(2, 8, 9, 9)}
+    agree(proto, model, feeds)
+    assert kernels(model, feeds)[:-1] == ["Conv", "Conv"]
+    assert "multiply" not in model.explain(feeds)
+
+
+SPELLINGS = {
+    "gelu": ("d = Div (x, root) e = Erf (d) a = Add (e, one) m = Mul (x, a) y = Mul (m, half)", "Map gelu "),
+    "gelu, halved first": (
+        "d = Div (x, root) e = Erf (d) a = Add (one, e) m = Mul (a, half) y = Mul (x, m)",
+        "Map gelu ",
+    ),
+    "not gelu": ("d = Div (x, two) e = Erf (d) a = Add (e, one) m = Mul (x, a) y = Mul (m, half)", "erf"),
+    "layer norm": (
+        "u = ReduceMean (x, last) d = Sub (x, u) p = Pow (d, two) v = ReduceMean (p, last) a = Add (v, small) r = Sqrt (a) y = Div (d, r)",
+        "1 kernel\n   1  [cpu] Normalize",
+    ),
+    "rms norm": (
+        "p = Mul (x, x) v = ReduceMean (p, last) a = Add (v, small) r = Sqrt (a) i = Reciprocal (r) y = Mul (x, i)",
+        "1 kernel\n   1  [cpu] Normalize",
+    ),
+    "norm about another axis's mean": (
+        "u = ReduceMean (x, first) d = Sub (x, u) p = Pow (d, two) v = ReduceMean (p, last) a = Add (v, small) r = Sqrt (a) y = Div (d, r)",
+        "Reduce",
+    ),
+    "norm by a transposed mean": (
+        "p = Mul (x, x) v = ReduceMean <keepdims = 0> (p, last) a = Add (v, small) r = Sqrt (a) y = Div (x, r)",
+        "Reduce",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_spelled_out_functions(name):
+    body, expected = SPELLINGS[name]
+    proto = parse(f"""g (float[n, 12] x) => (y) <float root = {{1.4142135}}, float one = {{1}}, float half = {{0.5}},
+        float two = {{2}}, float small = {{1e-5}}, int64[1] last = {{-1}}, int64[1] first = {{0}}> {{ {body} }}""")
+    model, feeds = sx.load(proto), {"x": normal(12, 12)}
+    agree(proto, model, feeds)
+    assert expected in model.explain(feeds)
+
+
+SCORES = {
+    "divided": "p = MatMul (q, kt) s = Div (p, root)",
+    "on both factors": "a = Mul (q, part) b = Mul (kt, part) s = MatMul (a, b)",
+}
+MASKS = {
+    "none": "m = Identity (s)",
+    "added": "add = Where (keep, zero, never) m = Add (add, s)",
+    "selected": "m = Where (keep, s, never)",
+}
+
+
+@pytest.mark.parametrize("clears_nan", [False, True])
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize("scores", SCORES)
+def test_attention_is_one_kernel_with_no_copies(scores, mask, clears_nan):
+    weights = "nan = IsNaN (w) c = Where (nan, zero, w)" if clears_nan else "c = Identity (w)"
+    repeat = "{0}u = Unsqueeze ({0}s, two) {0}e = Expand ({0}u, twice) {0} = Reshape ({0}e, heads)"
+    proto = parse(
+        f"""g (float[b, n, 4, 8] x, float[b, 2, t, 8] ks, float[b, 2, t, 8] vs, bool[b, 1, n, t] keep) => (y)
+        <float root = {{3}}, float part = {{0.6}}, float zero = {{0}}, int64[1] two = {{2}}, int64[5] twice = {{1, 1, 2, 1, 1}},
+         int64[4] heads = {{0, 4, -1, 8}}, int64[3] merged = {{0, 0, 32}}> {{
+            q = Transpose <perm = [0, 2, 1, 3]> (x) {repeat.format("k")} {repeat.format("v")}
+            kt = Transpose <perm = [0, 1, 3, 2]> (k) {SCORES[scores]} {MASKS[mask]} w = Softmax (m) {weights}
+            o = MatMul (c, v) back = Transpose <perm = [0, 2, 1, 3]> (o) y = Reshape (back, merged) }}""",
+        never=np.float32(-np.inf),
+    )
+    model = sx.load(proto)
+    for batch, queries, keys in [(2, 50, 37), (1, 1, 150), (3, 4, 1)]:
+        keep = RNG.random((batch, 1, queries, keys)) < 0.8
+        keep[0, 0, 0] = False
+        feeds = {
+            "x": normal(batch, queries, 4, 8),
+            "ks": normal(batch, 2, keys, 8),
+            "vs": normal(batch, 2, keys, 8),
+            "keep": keep,
+        }
+        agree(proto, model, feeds)
+    assert kernels(model, feeds) == ["Map"] * (mask == "added") + ["Attention"]
+
+
+def test_constants_fold_but_never_into_something_huge():
+    proto = parse(
+        """g (float[1] x) => (small, corner) <int64[2] side = {40000, 40000}, int64 i = {3}> {
+            n = Neg (w) small = Add (n, x) e = ConstantOfShape <value = float[1] {2}> (side) m = Mul (e, e) corner = Gather (m, i) }""",
+        w=normal(1000),
+    )
+    model = sx.load(proto, memory_limit=1 << 20)
+    assert (model([1])[1] == 4).all()
+    assert "negate" not in model.explain()
+
+
+def test_passes_can_be_skipped_and_printed(monkeypatch, capfd):
+    monkeypatch.setenv("SARDONYX_SKIP_PASSES", "fuse")
+    monkeypatch.setenv("SARDONYX_PRINT_PASSES", "lower")
+    assert kernels(sx.load(parse("g (float[n] x) => (y) { a = Neg (x) y = Exp (a) }")), {"x": [1]}) == [
+        "Map",
+        "Map",
+    ]
+    assert re.match(r"after lower:\n%\d+:float32\[1\?\] = Map", capfd.readouterr().err)
+
+
+def test_a_long_chain_of_nodes():
+    count = 5000
+    body = " ".join(f"v{i + 1} = Add (v{i}, one)" for i in range(count))
+    model = sx.load(parse(f"g (float[n] v0) => (v{count}) <float one = {{1}}> {{ {body} }}"))
+    assert model([1, 2]).tolist() == [count + 1, count + 2]
