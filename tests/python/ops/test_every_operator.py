@@ -146,7 +146,7 @@ def with_an_empty_batch(op_type):
             batched = (
                 position in BATCHED_INPUTS[op_type] if op_type in BATCHED_INPUTS else x.ndim >= first.ndim
             )
-            if batched and x.shape[0] == first.shape[0]:
+            if batched and x.shape[:1] == first.shape[:1]:
                 feeds[value.name] = x[:0]
                 value.type.tensor_type.shape.dim[0].dim_value = 0
         try:
@@ -168,9 +168,15 @@ BATCHED_INPUTS = {
     "ConvInteger": [0],
     "ConvTranspose": [0],
     "DeformConv": [0, 2, 4],
+    "DequantizeLinear": range(3),
+    "GRU": [0, 4, 5],
     "GroupedMatMul": [0, 2],
+    "LSTM": [0, 4, 5, 6],
     "NegativeLogLikelihoodLoss": [0, 1],
     "QLinearConv": [0],
+    "QuantizeLinear": range(3),
+    "RNN": [0, 4, 5],
+    "ReverseSequence": [0, 1],
     "RotaryEmbedding": range(4),
     "SoftmaxCrossEntropyLoss": [0, 1],
     "TensorScatter": range(3),

@@ -51,7 +51,8 @@ def assert_matches(got: Any, want: Any, relative: float, where: str) -> None:
 
 
 def _assert_elements(got: Array, want: Array, relative: float, where: str) -> None:
-    right = (got == want) | ((got != got) & (want != want))
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        right = (got == want) | ((got != got) & (want != want))
     if relative and is_float(want.dtype) and not right.all():
         finite = np.isfinite(want)
         size = np.abs(np.where(finite, want, 0))

@@ -9,6 +9,7 @@ from fractions import Fraction
 import numpy as np
 
 from ..dtypes import Array, wide
+from .interpolation import filter_weights
 
 _HALF = Fraction(1, 2)
 
@@ -46,12 +47,7 @@ def _weights(at: Array, size: int, cubic: float | None, stretch: float, exclude_
     """Shaped [output, input]. Antialiasing stretches the filter; taps past an edge repeat that edge."""
     margin = math.ceil(2 * stretch + np.abs(at).max(initial=0)) + 1
     places = np.arange(-margin, size + margin)
-    d = np.abs(places - at[:, None]) / stretch
-    if cubic is None:
-        weights = np.maximum(1 - d, 0)
-    else:
-        near, far = ((cubic + 2) * d - (cubic + 3)) * d * d + 1, cubic * (((d - 5) * d + 8) * d - 4)
-        weights = np.where(d <= 1, near, np.where(d < 2, far, 0))
+    weights = filter_weights((places - at[:, None]) / stretch, cubic)
     if exclude_outside:
         weights = weights * ((places >= 0) & (places < size))
     weights = weights / weights.sum(1, keepdims=True)

@@ -52,8 +52,8 @@ def _small_whole(b: Builder, *shape: int) -> Array:
 
 @recipe("Scatter", "ScatterElements")
 def scatters_elements(b: Builder) -> None:
-    x, updates = b.spanning(4, 6, 5), b.spanning(3, 4, 5)
-    distinct = _from_either_end(b, b.rng.random((3, 6, 5)).argsort(1)[:, :4], 6)
+    x, updates = b.spanning(4, 6, 5), b.spanning(4, 4, 3)
+    distinct = _from_either_end(b, b.rng.random((4, 6, 3)).argsort(1)[:, :4], 6)
     b.exact([x, distinct, updates], scatter_elements(x, distinct, updates, 1), axis=b.axis(1, 3))
     for reduction in _reductions(b):
         x, indices, updates = _small_whole(b, 2, 9), b.rng.integers(-2, 2, (3, 8)), _small_whole(b, 3, 8)

@@ -10,6 +10,7 @@ import numpy as np
 from ..builder import Builder
 from ..dtypes import Array, is_float, wide
 from ..formulas.evaluator import evaluate
+from ..formulas.interpolation import sample
 from ..formulas.resize import resize
 from ..registry import recipe
 
@@ -66,6 +67,10 @@ def resizes(b: Builder) -> None:
         b.node([x], resize(x, **arguments), slack=slack, computed_in=np.float32, **(unused | arguments))
 
 
+def _reflected(places: Array, size: int) -> Array:
+    return np.asarray(size - 1 - np.abs(places % (2 * size - 2) - (size - 1)))
+
+
 @recipe("GridSample")
 def grid_sample(b: Builder) -> None:
     x = b.spanning(2, 2, 4, 5)
@@ -78,9 +83,10 @@ def grid_sample(b: Builder) -> None:
         return
     x, grid, coordinates = x[:1], grid[:1, :2], b.dtype_of("T2")
     precision = coordinates if coordinates.itemsize >= 4 else np.float32
-    b.node([x, grid], evaluate("GridSample", [x, grid]), computed_in=precision)
+    down, across = (grid[0, ..., 1] + 1) / 2, (grid[0, ..., 0] + 1) / 2
+    b.node([x, grid], sample(x[0], 4 * down - 0.5, 5 * across - 0.5)[None], computed_in=precision)
     mirrored: dict[str, Any] = {"padding_mode": "reflection", "align_corners": 1}
-    want_cubic = evaluate("GridSample", [x, grid], mode="cubic", **mirrored)
+    want_cubic = sample(x[0], 3 * down, 4 * across, cubic=-0.75, fold=_reflected)[None]
     mode = "cubic" if b.version >= 20 else "bicubic"
     b.node([x, grid], want_cubic, mode=mode, computed_in=precision, **mirrored)
 

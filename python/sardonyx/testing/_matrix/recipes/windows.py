@@ -10,7 +10,7 @@ import numpy as np
 from ..builder import Builder
 from ..dtypes import Array, convert, is_number, limits, wide
 from ..formulas import windows
-from ..formulas.evaluator import evaluate
+from ..formulas.interpolation import sample
 from ..formulas.scalar import sigmoid
 from ..registry import recipe
 
@@ -59,9 +59,15 @@ def deform_conv(b: Builder) -> None:
         "dilations": [1, 2],
         "kernel_shape": [2, 2],
     }
-    inputs = [x, w, b.data(1, 16, 2, 4, low=-1.5, high=1.5), b.data(2), b.data(1, 8, 2, 4, low=0, high=1)]
-    attributes = {"group": 2, "offset_group": 2, **window}
-    b.node(inputs, evaluate("DeformConv", inputs, **attributes), **attributes)
+    offsets, bias = b.data(1, 16, 2, 4, low=-1.5, high=1.5), b.data(2)
+    mask = b.data(1, 8, 2, 4, low=0, high=1)
+    shifts, want = wide(offsets).reshape(2, 2, 2, 2, 2, 4), np.zeros((1, 2, 2, 4)) + wide(bias)[:, None, None]
+    rows, columns = np.indices((2, 4))
+    for group, i, j in np.ndindex(2, 2, 2):  # each group of channels has one filter and its own offsets
+        down, across = shifts[group, i, j]
+        met = sample(x[0, 2 * group : 2 * group + 2], 2 * rows - 1 + i + down, columns + 2 * j + across)
+        want[0, group] += np.tensordot(wide(w)[group, :, i, j], met, 1) * wide(mask)[0, 4 * group + 2 * i + j]
+    b.node([x, w, offsets, bias, mask], want, group=2, offset_group=2, **window)
     w = b.data(3, 4, 2, 2)
     b.node([x, w, np.zeros((1, 8, 3, 4))], windows.conv(x, w))
 
