@@ -203,7 +203,7 @@ def measure_bert(target, quick):
 
 
 def measure(name, target, quick):
-    """Prints a line of JSON for the machine, and one for each row as soon as it is known. Weights are random."""
+    """Prints a line of JSON for the machine, and one for each row. Weights are random."""
     import torch
 
     import sardonyx as sx

@@ -2,7 +2,7 @@
 
 
 def find_library(name: str) -> str:
-    """The library's path in a wheel, a conda environment or a toolkit; "" leaves it to the system's loader."""
+    """Its path in a wheel, a conda environment or a toolkit; "" leaves it to the system's loader."""
     try:
         from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
     except ImportError:

@@ -71,16 +71,16 @@ void Dispatch::add_fault_site(Part& part, const std::shared_ptr<const std::strin
 
 void Dispatch::launch(std::string_view file, const Part& kernel, int64_t blocks) {
   if (blocks == 0) return;
-  if (blocks > INT32_MAX || kernel.words().size() * sizeof(Word) > kParameterBytes) {
-    fail(ErrorKind::Unsupported, "a CUDA kernel takes at most ", INT32_MAX, " blocks and ", kParameterBytes,
-         " bytes of parameters, got ", blocks, " and ", kernel.words().size() * sizeof(Word));
-  }
   const std::string type = kernel.type();
   const auto instance = [&] { return Instance{file, type, kernel.definitions(), kernel.words().size()}; };
   if (!stream_) {
     instances.push_back(instance());
     steps.push_back(type.substr(0, type.find('<')));
     return;
+  }
+  if (blocks > INT32_MAX || kernel.words().size() * sizeof(Word) > kParameterBytes) {
+    fail(ErrorKind::Unsupported, "a CUDA kernel takes at most ", INT32_MAX, " blocks and ", kParameterBytes,
+         " bytes of parameters, got ", blocks, " and ", kernel.words().size() * sizeof(Word));
   }
   void* function = gpu_.functions.find(type);
   if (!function) {

@@ -42,7 +42,7 @@ def build(nvrtc_log, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def with_driver(build):
-    """Runs code after the stand-in has been loaded as `driver`. Only NVRTC and the given libraries are found."""
+    """Runs code with the stand-in loaded as `driver`. Only NVRTC and the given libraries are found."""
     path = build("driver", "libcuda.so.1", "-Wl,-soname,libcuda.so.1")
 
     def run(*code, libraries=None, **environment):
@@ -52,7 +52,7 @@ driver = ctypes.CDLL({path!r})
 driver.allocated_bytes.restype = ctypes.c_size_t
 count = lambda name: ctypes.c_int.in_dll(driver, name).value
 libraries = {libraries or {}} | dict(nvrtc=finder.find_library("nvrtc"))
-finder.find_library = lambda name: libraries.get(name, f"/absent/lib{{name}}.so.13.so.12.so.9")
+finder.find_library = lambda name: libraries.get(name, "".join(f"/lib{{name}}.so.{{n}}" for n in range(20)))
 """
         return run_python("\n".join([setup, *code]), **environment)
 
@@ -107,7 +107,8 @@ model = sx.load(source, target="cuda:1")
 model.run(feeds)
 before = count("launches"), count("synchronizations")
 result = model.run(feeds, as_tensors=True)["y"]
-print(result.target, count("launches") - before[0], count("synchronizations") - before[1], driver.current_contexts())
+print(result.target, count("launches") - before[0], count("synchronizations") - before[1])
+print(driver.current_contexts())
 """
     assert with_driver(code, ARCHITECTURE=architecture).split() == ["cuda:1", "2", "1", "0"]
 

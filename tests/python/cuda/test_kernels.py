@@ -1,4 +1,4 @@
-"""Every CUDA kernel against the CPU target, whose kernels share nothing with them but the scalar functions."""
+"""Every CUDA kernel against the CPU target, which shares only the scalar functions with them."""
 
 import re
 from pathlib import Path
@@ -30,7 +30,8 @@ def test_kernel(target, name, mode, monkeypatch):
     for output, want in sx.load(source).run(feeds).items():
         sx.testing.assert_close(got[output], want)
     explanation = model.explain(feeds)
-    for kernel in case.kernels.split():
+    kernels = ["Multiply"] if mode == "64-bit" and "cuDNN" in case.kernels else case.kernels.split()
+    for kernel in kernels:
         assert re.search(rf"\b{kernel}\b", explanation), explanation
 
 

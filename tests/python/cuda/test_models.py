@@ -36,7 +36,8 @@ TRANSFORMER = f"""
     low = Constant <value_float = -10000.0> ()  mask = Mul(m1, low)
     s0 = MatMul(q, k)  s1 = Add(s0, mask)  s = Softmax(s1)
     a0 = MatMul(s, u)  a1 = Transpose <perm = [0, 2, 1, 3]> (a0)  a = Reshape(a1, merged)  r = Add(a, e)
-    f0 = MatMul(r, up)  f1 = Gelu(f0)  f2 = MatMul(f1, down)  f3 = Add(f2, r)  y = LayerNormalization(f3, g, b)
+    f0 = MatMul(r, up)  f1 = Gelu(f0)  f2 = MatMul(f1, down)  f3 = Add(f2, r)
+    y = LayerNormalization(f3, g, b)
 """
 TRANSFORMER_WEIGHTS = {
     "words": (50, 16),

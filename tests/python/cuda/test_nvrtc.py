@@ -9,11 +9,14 @@ from support.text_models import ones, text_model
 
 DUMP_ALL = """
 import os
+from unittest import mock
+reached = set()
 for case in CASES.values():
-    os.environ.pop("SARDONYX_CUDA_LIBRARIES", None)
-    os.environ.update(case.environment)
     source, feeds = case.build()
-    sx.load(source, target="cuda-sim").explain(feeds)
+    for bits in ["32"] if reached >= set(case.kernels.split()) else ["32", "64"]:
+        with mock.patch.dict(os.environ, case.environment, SARDONYX_CUDA_INDEX_BITS=bits):
+            sx.load(source, target="cuda-sim").explain(feeds)
+    reached.update(case.kernels.split())
 """
 # The slow paths of tan and its like index a local array.
 NEEDS_A_STACK = "// tan float64"

@@ -1,4 +1,4 @@
-"""The simulator catches the faults that a GPU would hide or turn into noise: each is planted in a real kernel."""
+"""The simulator catches faults that a GPU might hide. Each is planted in a real kernel."""
 
 import shutil
 from pathlib import Path
@@ -16,7 +16,7 @@ for order in ("forward", "reverse"):
     os.environ["SARDONYX_SIM_ORDER"] = order
     try:
         got = sx.load(source, target="cuda-sim").run(feeds)["y"]
-        print("right" if np.allclose(got, sx.load(source).run(feeds)["y"], equal_nan=True) else "wrong answer")
+        print("right" if np.allclose(got, sx.load(source).run(feeds)["y"]) else "wrong answer")
     except sx.TargetError as error:
         print(error)
 """
@@ -36,7 +36,7 @@ pytestmark = pytest.mark.targets("cuda-sim")
             "if (down > 0) __syncthreads();",
             "parted from its block",
         ),
-        ("map-positions", "map.cu", "position < Index(count)", "position <= Index(count)", "outside its"),
+        ("map-math", "map.cu", "position < Index(count)", "position <= Index(count)", "outside its"),
         (
             "topk-short-rows",
             "sort.cu",

@@ -22,6 +22,7 @@ struct Multiply {
   using T = typename Right::Value;
   using Index = typename Out::Index;
   using Shared = Panels<T>;
+  static constexpr bool kNeedsAllRegisters = true;
   Left left;
   Right right;
   Out out;

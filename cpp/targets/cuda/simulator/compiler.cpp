@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <climits>
 #include <cstdlib>
 #include <cstring>
 
@@ -23,22 +24,17 @@ namespace sardonyx::cuda {
 namespace {
 
 // Tests are small, so compiling costs more than running: nothing is optimized, and only libm is linked.
-constexpr const char* kOptions[] = {"-std=c++20",
-                                    "-O0",
-                                    "-pipe",
-                                    "-shared",
-                                    "-fPIC",
-                                    "-nostdlib",
-                                    "-fvisibility=hidden",
-                                    "-fno-exceptions",
-                                    "-fno-asynchronous-unwind-tables",
-                                    "-ffp-contract=off",
-                                    "-fno-math-errno",
-                                    "-fwrapv",
-                                    "-fsanitize=bounds",
-                                    "-fno-sanitize-recover=bounds",
-                                    "-w",
-                                    "-lm"};
+std::vector<const char*> options_for(const std::string& compiler) {
+  char resolved[PATH_MAX] = {};
+  const bool is_clang = realpath(compiler.c_str(), resolved) && std::strstr(resolved, "clang");
+  // Unless it is strict, GCC does not check an array that ends its struct.
+  const char* bounds = is_clang ? "-fsanitize=array-bounds" : "-fsanitize=bounds-strict";
+  // clang-format off
+  return {"-std=c++20", "-O0", "-pipe", "-w", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-exceptions",
+          "-fno-asynchronous-unwind-tables", "-ffp-contract=off", "-fno-math-errno", "-fwrapv", bounds,
+          "-fno-sanitize-recover=all", "-nostdlib", "-lm"};
+  // clang-format on
+}
 
 std::optional<std::string> find_program(const std::string& name) {
   if (name.find('/') != std::string::npos)
@@ -88,7 +84,7 @@ std::string describe_host_toolchain(const std::string& compiler) {
   utsname host{};
   uname(&host);
   std::string text = cat(host.machine, " ", compiler, " of ", status.st_mtime);
-  for (const char* option : kOptions) text += cat(" ", option);
+  for (const char* option : options_for(compiler)) text += cat(" ", option);
   return text;
 }
 
@@ -97,7 +93,7 @@ std::string compile_shared_object(const std::string& compiler, const std::string
   const std::string input = folder.file("kernels.cpp"), output = folder.file("kernels.so"),
                     log = folder.file("log");
   std::vector<const char*> command = {compiler.c_str(), input.c_str(), "-o", output.c_str()};
-  command.insert(command.end(), std::begin(kOptions), std::end(kOptions));
+  for (const char* option : options_for(compiler)) command.push_back(option);
   if (write_file(input, source) && run_program(command, log)) {
     if (auto image = read_file(output)) return *image;
   }
