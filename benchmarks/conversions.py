@@ -58,6 +58,8 @@ def time_conversions(size, rounds, dtypes):
             ]
             assert calls[0]().tobytes() == calls[2]().tobytes()
             add_row(table, f"{source.dtype} to {dtype}", calls, rounds)
+    (reading,) = median_milliseconds([torch.from_numpy(normal).sum], rounds)
+    table.caption = f"Only reading the float32 input (PyTorch's sum) takes {reading:.1f} ms."
     return table
 
 
@@ -81,7 +83,7 @@ def main():
     parser.add_argument("--millions", type=int, default=16, help="of elements, in units of 2^20")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    size, console = arguments.millions << 20, Console()
+    size, console = arguments.millions << 20, Console(width=100)
     if arguments.only != "argwhere":
         console.print(time_conversions(size, arguments.rounds, arguments.dtypes))
     if arguments.only != "conversions":

@@ -256,6 +256,8 @@ def _firmness(value: Any) -> int:
 
 
 def _convert_input(parameter: _Parameter, value: Any, group_dtype: DType | None) -> Input:
+    if isinstance(value, dict) and not value:
+        raise InputError("an empty dict does not say the dtypes of a map")
     if value is None or isinstance(value, dict):
         return value
     if parameter.is_sequence(value):

@@ -36,8 +36,10 @@ def test_negative_zero_is_zero_and_nan_is_not(dev):
     assert sx.argwhere([-0.0, np.nan, 5e-324, 0.0], target=dev).numpy().tolist() == [[1], [2]]
 
 
-def test_a_tensor_that_several_threads_share():
-    x = np.random.default_rng(0).random((37, 211, 163)) < 0.3
+@pytest.mark.parametrize("density", [0.001, 0.3, 1])
+@pytest.mark.parametrize("shape", [(300_007,), (37, 211, 63)], ids=str)
+def test_a_tensor_that_several_threads_share(shape, density):
+    x = np.random.default_rng(0).random(shape) < density
     assert_identical(sx.argwhere(x), np.argwhere(x))
 
 

@@ -121,6 +121,7 @@ def test_every_operator_is_there():
         ("Split", [X], {}, "their number in `outputs`"),
         ("Split", [X], {"outputs": 10**9}, "outputs must be 1 to"),
         ("SequenceLength", [[]], {}, "empty list"),
+        ("DictVectorizer", [{}], {}, "empty dict"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

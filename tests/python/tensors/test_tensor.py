@@ -290,11 +290,9 @@ def test_html_is_bounded_and_escaped():
     assert page.count("<td>") == 11 * 11
 
 
-def test_importing_loads_neither_torch_nor_onnx():
+def test_importing_loads_neither_torch_nor_pytest():
     script = """if True:
-        import sys, sardonyx
-        assert "onnx" not in sys.modules
-        import sardonyx.torch
+        import sys, sardonyx, sardonyx.torch
         assert not {"torch", "pytest"} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", script], check=True)

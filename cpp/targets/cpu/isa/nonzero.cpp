@@ -7,6 +7,7 @@ namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
 namespace {
 
 constexpr int kWordBits = 64;
+constexpr uint64_t kTopBit = uint64_t{1} << (kWordBits - 1);
 constexpr int kMaxAxes = 32;
 
 template <class T>
@@ -38,7 +39,25 @@ void list_with_rank(const Bitmap& bitmap, int64_t count, Index* to) {
   int64_t outer[kRank ? kRank : kMaxAxes] = {};
   int64_t row_start = 0;
   const uint64_t* words = bitmap.words;
-  for (int64_t first = bitmap.first; count > 0; first += kWordBits) {
+  int64_t first = bitmap.first;
+  if constexpr (kRank == 1) {
+    // A branch for each bit is mispredicted once a word, so indices are written in groups. What a group
+    // writes in excess, the next word overwrites.
+    for (; count >= kWordBits; first += kWordBits) {
+      uint64_t word = *words++;
+      const int found = __builtin_popcountll(word);
+      int written = 0;
+      do {
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i, word &= word - 1) {
+          to[written++] = static_cast<Index>(first + __builtin_ctzll(word | kTopBit));
+        }
+      } while (written < found);
+      to += found;
+      count -= found;
+    }
+  }
+  for (; count > 0; first += kWordBits) {
     for (uint64_t word = *words++; word != 0 && count > 0; word &= word - 1, --count, to += rank) {
       int64_t column = first + __builtin_ctzll(word) - row_start;
       if (rank > 1 && column >= row_length) {
