@@ -99,8 +99,9 @@ void recognize_patterns(Graph& graph) {
       return try_reshape(node.inputs[0], node.outputs[0].storage().shape);
     }
     if (!node.as<Map>()) return {};
-    const Value gelu = match_gelu(node);
-    return gelu ? gelu : match_normalization(node);
+    if (const Value gelu = match_gelu(node)) return gelu;
+    if (const Value softmax = match_softmax(node)) return softmax;
+    return match_normalization(node);
   });
 }
 

@@ -23,8 +23,12 @@ Value softmax(Value x, int64_t axis, bool logarithm) {
   }
   const Value shifted = widen(x) - reduce(Reduction::Max, x, {axis}, true);
   const Value raised = exp(shifted);
-  const Value total = reduce(Reduction::Sum, raised, {axis}, true);
-  return logarithm ? shifted - log(total) : raised / total;
+  const auto sum = [&](Value terms) { return reduce(Reduction::Sum, terms, {axis}, true); };
+  if (!logarithm) return raised / sum(raised);
+  // The largest terms are counted apart, or they would swallow a small remainder.
+  const Value largest = equal(shifted, 0);
+  return shifted -
+         map(ScalarOp::Log1p, {sum(where(largest, 0, raised)) + cast(sum(largest) - 1, raised.dtype())});
 }
 
 Value normalize(Value x, int64_t first_axis, double epsilon, bool center) {

@@ -251,13 +251,29 @@ def test_matmul_n_bits(target, depth, bits, zero_points):
     check(target, "MatMulNBits", inputs, K=depth, N=5, bits=bits, block_size=32, tolerance=1e-4)
 
 
-@pytest.mark.parametrize(
-    "extra", [[normal(5, 2) + 8], [codes(5, 1), i32(np.arange(32) % 2)]], ids=["float_zero_points", "g_idx"]
-)
-def test_matmul_n_bits_with_rare_inputs(target, extra):
+def test_matmul_n_bits_with_float_zero_points(target):
     check(
-        target, "MatMulNBits", [normal(3, 32), codes(5, 2, 8), scales(5, 2), *extra], K=32, N=5, block_size=16
+        target,
+        "MatMulNBits",
+        [normal(3, 32), codes(5, 2, 8), scales(5, 2), normal(5, 2) + 8],
+        K=32,
+        N=5,
+        block_size=16,
     )
+
+
+def test_g_idx_gives_each_row_its_block(target):
+    """Against NumPy, since ONNX Runtime's answer does not follow from its own formula here."""
+    a, b, scale, zero, owner = (
+        normal(3, 32),
+        codes(5, 2, 8),
+        scales(5, 2),
+        codes(5, 1),
+        i32(np.arange(32) % 2),
+    )
+    weights, zeros = (np.stack([x & 15, x >> 4], -1).reshape(5, -1).astype(np.float32) for x in (b, zero))
+    got = run_node(target, "MatMulNBits", [a, b, scale, zero, owner], domain=DOMAIN, K=32, N=5, block_size=16)
+    assert_close(got, a @ ((weights - zeros[:, owner]) * scale[:, owner]).T)
 
 
 @pytest.mark.parametrize("has_zero_points", [False, True])

@@ -30,7 +30,7 @@ SARDONYX_VECTOR_INLINE void transform(const T* from, T* to, int64_t length, Func
   store(to + length - N, last);
 }
 
-// The sum of e^(x - largest), whose terms are stored unless `to` is null.
+// The sum of e^(x - largest), whose terms are stored.
 template <class T>
 SARDONYX_VECTOR_INLINE double sum_exponentials(const T* from, T* to, int64_t length, T largest) {
   constexpr int N = kLanes<T>;
@@ -43,7 +43,7 @@ SARDONYX_VECTOR_INLINE double sum_exponentials(const T* from, T* to, int64_t len
       const auto a = shifted_exp(load(from + i) - largest), b = shifted_exp(load(from + i + N) - largest);
       even += a;
       odd += b;
-      if (!to) continue;
+
       store(to + i, a);
       store(to + i + N, b);
     }
@@ -51,11 +51,30 @@ SARDONYX_VECTOR_INLINE double sum_exponentials(const T* from, T* to, int64_t len
       const int64_t count = min<int64_t>(N, end - i);
       const auto term = shifted_exp(load_rest(from + i, count, -T(kInfinity)) - largest);
       even += term;
-      if (to) store_first(to + i, term, count);
+      store_first(to + i, term, count);
     }
     total += sum_lanes(even + odd);
   }
   return total;
+}
+
+// The same sum less 1. The largest terms are counted apart, or they would swallow a small remainder.
+template <class T>
+SARDONYX_VECTOR_INLINE double sum_other_exponentials(const T* from, int64_t length, T largest) {
+  constexpr int N = kLanes<T>;
+  double others = 0, ties = -1;
+  for (int64_t start = 0; start < length; start += kPieceVectors * N) {
+    const int64_t end = min(length, start + kPieceVectors * N);
+    Vector<T> below{}, level{};
+    for (int64_t i = start; i < end; i += N) {
+      const auto x = (i + N <= end ? load(from + i) : load_rest(from + i, end - i, -T(kInfinity))) - largest;
+      below += x == 0 ? Vector<T>{} : shifted_exp(x);
+      level += x == 0 ? splat<T>(1) : Vector<T>{};
+    }
+    others += sum_lanes(below);
+    ties += sum_lanes(level);
+  }
+  return others + ties;
 }
 
 // Calls body(input, output, count) on batches of rows.
@@ -75,9 +94,9 @@ void softmax(const Rows& rows, void* result, bool logarithm) {
     T largest[kMaxBatch], factor[kMaxBatch];
     for (int64_t i = 0; i < count; ++i) largest[i] = combine_row<Combination::Max>(from + i * pitch, length);
     for (int64_t i = 0; i < count; ++i) {
-      const double sum =
-          sum_exponentials(from + i * pitch, logarithm ? nullptr : to + i * length, length, largest[i]);
-      factor[i] = static_cast<T>(logarithm ? __builtin_log(sum) : 1 / sum);
+      const T* row = from + i * pitch;
+      factor[i] = static_cast<T>(logarithm ? __builtin_log1p(sum_other_exponentials(row, length, largest[i]))
+                                           : 1 / sum_exponentials(row, to + i * length, length, largest[i]));
     }
     for (int64_t i = 0; i < count; ++i) {
       const T shift = largest[i], scale = factor[i];

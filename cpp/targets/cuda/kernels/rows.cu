@@ -76,12 +76,14 @@ struct Softmax {
     const RowPart<In> row(in, rows, shared);
     const T largest = row.template fold<Max<T>>(minus_infinity(), [](T x) { return x; });
     const auto weight = [=](T x) { return apply_scalar<ScalarOp::Exp>(x - largest); };
-    const T sum = row.template fold<Sum<T>>(0, weight);
     if constexpr (Logarithm) {
-      const T offset = apply_scalar<ScalarOp::Log>(sum);
+      // The largest terms are counted apart, or they would swallow a small remainder.
+      const T others = row.template fold<Sum<T>>(0, [=](T x) { return x - largest == 0 ? 0 : weight(x); });
+      const T ties = row.template fold<Sum<T>>(0, [=](T x) { return static_cast<T>(x - largest == 0); });
+      const T offset = apply_scalar<ScalarOp::Log1p>(others + (ties - 1));
       row.write(out, [=](T x) { return x - largest - offset; });
     } else {
-      const T scale = 1 / sum;
+      const T scale = 1 / row.template fold<Sum<T>>(0, weight);
       row.write(out, [=](T x) { return weight(x) * scale; });
     }
   }
