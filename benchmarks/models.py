@@ -51,9 +51,8 @@ def main() -> int:
     for index, peer in enumerate(peers, 1):
         ratios = [rows[index].median_ms / rows[0].median_ms for name, rows in report.items() if name != "mlp"]
         if ratios:
-            print(
-                f"\ngeometric mean of our speed over {peer}'s, without mlp: {statistics.geometric_mean(ratios):.2f}x"
-            )
+            mean = statistics.geometric_mean(ratios)
+            print(f"\ngeometric mean of our speed over {peer}'s, without mlp: {mean:.2f}x")
     if arguments.json:
         rows = {name: [dataclasses.asdict(result) for result in results] for name, results in report.items()}
         arguments.json.write_text(json.dumps({"fma_peak": peak, "cases": rows}, indent=1))

@@ -79,7 +79,8 @@ def compare(
 
 def table(results: Sequence[Result]) -> str:
     lines = [
-        f"{'engine':24}{'median ms':>11}{'best ms':>10}{'time ratio':>12}{'first ms':>10}{'peak MB':>9}{'error':>9}"
+        f"{'engine':24}{'median ms':>11}{'best ms':>10}{'time ratio':>12}"
+        f"{'first ms':>10}{'peak MB':>9}{'error':>9}"
     ]
     lines += [
         f"{r.engine:24}{r.median_ms:11.4g}{r.best_ms:10.4g}{r.median_ms / results[0].median_ms:12.2f}"

@@ -108,7 +108,8 @@ class Profile:
 
         slowest = sorted(self.rows, key=lambda row: -row.seconds)[:20]
         heading = f"<p><b>{len(self.rows)} kernels, {self.seconds * 1e3:.3f} ms</b></p>"
-        return f"{heading}{chart(self._kinds())}<details><summary>Slowest nodes</summary>{chart(slowest)}</details>"
+        details = f"<details><summary>Slowest nodes</summary>{chart(slowest)}</details>"
+        return heading + chart(self._kinds()) + details
 
     def _kinds(self) -> list[ProfileRow]:
         groups: dict[str, list[ProfileRow]] = defaultdict(list)

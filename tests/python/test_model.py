@@ -120,8 +120,10 @@ def test_an_initializer_is_constant_until_it_is_fed():
 
 @pytest.mark.parametrize("as_tensors", [False, True])
 def test_outputs_alias_nothing(as_tensors):
-    model = load("""g (float[100] x) => (float[100] same, float[10, 10] view, float[100] a, float[100] b, float[2] w, float[2] c)
-        <float[2] w = {1, 2}, int64[2] s = {10, 10}> { same = Identity (x) view = Reshape (x, s) a = Neg (x) b = Neg (x) c = Neg (w) }""")
+    model = load("""g (float[100] x) => (float[100] same, float[10, 10] view, float[100] a, float[100] b,
+        float[2] w, float[2] c)
+        <float[2] w = {1, 2}, int64[2] s = {10, 10}> { same = Identity (x) view = Reshape (x, s)
+            a = Neg (x) b = Neg (x) c = Neg (w) }""")
     x = np.ones(100, np.float32)
     outputs = [np.asarray(value) for value in model.run({"x": x}, as_tensors=as_tensors).values()]
     for index, array in enumerate(outputs):
@@ -194,8 +196,10 @@ def test_precision_changes_the_inside_only(precision, rounded):
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
 def test_precision_spares_shape_arithmetic_and_masks(precision):
     model = load(
-        """g (float[n] x) => (int64[1] half, float[n] masked) <float scale = {0.5}, float lowest = {-3.4028234e38}> {
-            s = Shape (x) f = Cast <to = 1> (s) m = Mul (f, scale) half = Cast <to = 7> (m) masked = Mul (x, lowest) }""",
+        """g (float[n] x) => (int64[1] half, float[n] masked)
+            <float scale = {0.5}, float lowest = {-3.4028234e38}> {
+            s = Shape (x) f = Cast <to = 1> (s) m = Mul (f, scale) half = Cast <to = 7> (m)
+            masked = Mul (x, lowest) }""",
         precision=precision,
     )
     half, masked = model(np.float32([1] + [0] * 10_001))
@@ -216,7 +220,8 @@ def test_precision_spares_quantization_and_restores_sequences():
     np.testing.assert_array_equal(items[1], x, strict=True)
 
 
-CUSTOM = "g (float[n] x) => (y, count) { a = Neg (x) [mine] b, count = mine.Positive <shift = 1.0> (a) y = Add (b, b) }"
+CUSTOM = "g (float[n] x) => (y, count) { a = Neg (x) [mine] b, count = mine.Positive <shift = 1.0> (a) "
+"y = Add (b, b) }"
 
 
 def test_custom_ops(target):

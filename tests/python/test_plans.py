@@ -55,7 +55,8 @@ def test_dim_names_are_not_trusted():
 
 def test_a_computed_size_is_a_symbol_and_not_a_guard():
     proto = parse("""g (float[n] x) => (y) <float zero = {0}, int64 start = {0}, int64 one = {1}> {
-        p = Greater (x, zero) c = Cast <to = 7> (p) count = ReduceSum <keepdims = 0> (c) y = Range (start, count, one) }""")
+        p = Greater (x, zero) c = Cast <to = 7> (p) count = ReduceSum <keepdims = 0> (c)
+            y = Range (start, count, one) }""")
     model = sx.load(proto)
     agree(proto, model, {"x": np.ones(2, np.float32)})
     first = model.lowerings
@@ -66,8 +67,10 @@ def test_a_computed_size_is_a_symbol_and_not_a_guard():
 
 def test_only_the_taken_branch_is_lowered():
     model = sx.load(
-        parse("""g (float[n] x) => (y) <int64 two = {2}, int64[2] bad = {5, 5}> { size = Size (x) c = Equal (size, two)
-            y = If (c) <then_branch = a () => (r) { r = Neg (x) }, else_branch = b () => (r) { [odd] r = Reshape (x, bad) }> }""")
+        parse("""g (float[n] x) => (y) <int64 two = {2}, int64[2] bad = {5, 5}> { size = Size (x)
+            c = Equal (size, two)
+            y = If (c) <then_branch = a () => (r) { r = Neg (x) }, else_branch = b () => (r)
+            { [odd] r = Reshape (x, bad) }> }""")
     )
     assert model([1, 2]).tolist() == [-1, -2]
     assert kernels(model, {"x": [1, 2]}) == ["Map"]
@@ -81,7 +84,8 @@ def test_only_the_taken_branch_is_lowered():
 def test_a_residual_block_is_its_convolutions(stem):
     proto = parse(
         f"""g (float[n, 8, 9, 9] x) => (y) {{ c = {stem} n = BatchNormalization (c, s, t, m, v) r = Relu (n)
-            d = Conv <pads = [1, 1, 1, 1]> (r, w) e = BatchNormalization (d, s, t, m, v) a = Add (e, r) z = Relu (a)
+            d = Conv <pads = [1, 1, 1, 1]> (r, w) e = BatchNormalization (d, s, t, m, v) a = Add (e, r)
+            z = Relu (a)
             y = GlobalAveragePool (z) }}""",
         w=normal(8, 8, 3, 3) / 8,
         b=normal(8),
@@ -104,19 +108,23 @@ SPELLINGS = {
     ),
     "not gelu": ("d = Div (x, two) e = Erf (d) a = Add (e, one) m = Mul (x, a) y = Mul (m, half)", "erf"),
     "layer norm": (
-        "u = ReduceMean (x, last) d = Sub (x, u) p = Pow (d, two) v = ReduceMean (p, last) a = Add (v, small) r = Sqrt (a) y = Div (d, r)",
+        "u = ReduceMean (x, last) d = Sub (x, u) p = Pow (d, two) v = ReduceMean (p, last) "
+        "a = Add (v, small) r = Sqrt (a) y = Div (d, r)",
         "1 kernel\n   1  [cpu] Normalize",
     ),
     "rms norm": (
-        "p = Mul (x, x) v = ReduceMean (p, last) a = Add (v, small) r = Sqrt (a) i = Reciprocal (r) y = Mul (x, i)",
+        "p = Mul (x, x) v = ReduceMean (p, last) a = Add (v, small) r = Sqrt (a) i = Reciprocal (r) "
+        "y = Mul (x, i)",
         "1 kernel\n   1  [cpu] Normalize",
     ),
     "norm about another axis's mean": (
-        "u = ReduceMean (x, first) d = Sub (x, u) p = Pow (d, two) v = ReduceMean (p, last) a = Add (v, small) r = Sqrt (a) y = Div (d, r)",
+        "u = ReduceMean (x, first) d = Sub (x, u) p = Pow (d, two) v = ReduceMean (p, last) "
+        "a = Add (v, small) r = Sqrt (a) y = Div (d, r)",
         "Reduce",
     ),
     "norm by a transposed mean": (
-        "p = Mul (x, x) v = ReduceMean <keepdims = 0> (p, last) a = Add (v, small) r = Sqrt (a) y = Div (x, r)",
+        "p = Mul (x, x) v = ReduceMean <keepdims = 0> (p, last) a = Add (v, small) r = Sqrt (a) "
+        "y = Div (x, r)",
         "Reduce",
     ),
 }
@@ -125,8 +133,10 @@ SPELLINGS = {
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_spelled_out_functions(name):
     body, expected = SPELLINGS[name]
-    proto = parse(f"""g (float[n, 12] x) => (y) <float root = {{1.4142135}}, float one = {{1}}, float half = {{0.5}},
-        float two = {{2}}, float small = {{1e-5}}, int64[1] last = {{-1}}, int64[1] first = {{0}}> {{ {body} }}""")
+    proto = parse(f"""g (float[n, 12] x) => (y)
+        <float root = {{1.4142135}}, float one = {{1}}, float half = {{0.5}},
+        float two = {{2}}, float small = {{1e-5}}, int64[1] last = {{-1}}, int64[1] first = {{0}}>
+            {{ {body} }}""")
     model, feeds = sx.load(proto), {"x": normal(12, 12)}
     agree(proto, model, feeds)
     assert expected in model.explain(feeds)
@@ -151,7 +161,8 @@ def test_attention_is_one_kernel_with_no_copies(scores, mask, clears_nan):
     repeat = "{0}u = Unsqueeze ({0}s, two) {0}e = Expand ({0}u, twice) {0} = Reshape ({0}e, heads)"
     proto = parse(
         f"""g (float[b, n, 4, 8] x, float[b, 2, t, 8] ks, float[b, 2, t, 8] vs, bool[b, 1, n, t] keep) => (y)
-        <float root = {{3}}, float part = {{0.6}}, float zero = {{0}}, int64[1] two = {{2}}, int64[5] twice = {{1, 1, 2, 1, 1}},
+        <float root = {{3}}, float part = {{0.6}}, float zero = {{0}}, int64[1] two = {{2}},
+            int64[5] twice = {{1, 1, 2, 1, 1}},
          int64[4] heads = {{0, 4, -1, 8}}, int64[3] merged = {{0, 0, 32}}> {{
             q = Transpose <perm = [0, 2, 1, 3]> (x) {repeat.format("k")} {repeat.format("v")}
             kt = Transpose <perm = [0, 1, 3, 2]> (k) {SCORES[scores]} {MASKS[mask]} w = Softmax (m) {weights}
@@ -175,7 +186,8 @@ def test_attention_is_one_kernel_with_no_copies(scores, mask, clears_nan):
 def test_constants_fold_but_never_into_something_huge():
     proto = parse(
         """g (float[1] x) => (small, corner) <int64[2] side = {40000, 40000}, int64 i = {3}> {
-            n = Neg (w) small = Add (n, x) e = ConstantOfShape <value = float[1] {2}> (side) m = Mul (e, e) corner = Gather (m, i) }""",
+            n = Neg (w) small = Add (n, x) e = ConstantOfShape <value = float[1] {2}> (side)
+            m = Mul (e, e) corner = Gather (m, i) }""",
         w=normal(1000),
     )
     model = sx.load(proto, memory_limit=1 << 20)

@@ -19,7 +19,8 @@ TABLE = RNG.standard_normal((600, 512), np.float32)
 
 def tied(**options):
     """One large weight that is both gathered from and packed."""
-    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18]> g (int64[n] ids) => (float[n, 600] y) {
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18]>
+        g (int64[n] ids) => (float[n, 600] y) {
         [lookup] e = Gather (table, ids) t = Transpose (table) y = MatMul (e, t) }""")
     model.graph.initializer.append(onnx.numpy_helper.from_array(TABLE, "table"))
     return sx.load(model, **options)
@@ -69,8 +70,10 @@ def test_a_failed_run_leaves_the_model_usable():
 
 def test_ctrl_c_stops_a_loop():
     model = sx.load(
-        onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18]> g (int64 trips, float[2] x) => (y) {
-            y = Loop (trips, , x) <body = b (int64 i, bool go, float[2] a) => (bool go, float[2] n) { n = Neg (a) }> }""")
+        onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18]>
+            g (int64 trips, float[2] x) => (y) {
+            y = Loop (trips, , x) <body = b (int64 i, bool go, float[2] a) => (bool go, float[2] n)
+            { n = Neg (a) }> }""")
     )
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     timer = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))

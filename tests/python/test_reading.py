@@ -251,7 +251,8 @@ def test_layer_normalization_below_its_opset():
 
 
 IN_BRANCH = """{ c = Constant <value = bool {1}> ()
-    y = If (c) <then_branch = a () => (float[2] r) { r = Neg (x) }, else_branch = b () => (float[2] r) { [n] r = %s }> }"""
+    y = If (c) <then_branch = a () => (float[2] r) { r = Neg (x) }, else_branch = b () => (float[2] r)
+        { [n] r = %s }> }"""
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The `sardonyx` command. Exit status: 0 good, 1 a check failed, 2 bad input or usage."""
 
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -12,7 +13,7 @@ from sardonyx._cli.targets import targets
 from sardonyx._cli.verify import verify
 from sardonyx._errors import Error
 
-_EXAMPLES = {
+_EXAMPLES: dict[Callable[..., None], list[str]] = {
     run: ["run", "run model.onnx --input x=x.npy --output out.npz", "run model.onnx --dim batch=4"],
     bench: ["bench model.onnx --against onnxruntime,openvino", "bench model.onnx --profile trace.json"],
     verify: [

@@ -26,6 +26,7 @@ def inspect(model: options.ModelArgument, as_json: options.AsJson = False) -> No
         typer.echo(json.dumps(report, indent=1))
         return
     opsets = ", ".join(f"{domain or 'ai.onnx'} {version}" for domain, version in report["opsets"].items())
+    producer = report["producer"] or "an unnamed tool"
     sections = {
         "inputs": [f"{value['name']}: {value['type']}" for value in report["inputs"]],
         "outputs": [f"{value['name']}: {value['type']}" for value in report["outputs"]],
@@ -36,15 +37,14 @@ def inspect(model: options.ModelArgument, as_json: options.AsJson = False) -> No
         "metadata": [f"{key}: {value[:100]}" for key, value in report["metadata"].items()],
         "unsupported": [f"{name}: {reason}" for name, reason in report["unsupported"].items()],
     }
-    typer.echo(
-        f"{model}: IR {report['ir_version']}, opsets {opsets}, made by {report['producer'] or 'an unnamed tool'}"
-    )
+    typer.echo(f"{model}: IR {report['ir_version']}, opsets {opsets}, made by {producer}")
     for title, lines in sections.items():
         if lines:
             typer.echo("\n  ".join([title, *lines]))
 
 
-def _bodies(body: onnx.GraphProto | onnx.FunctionProto) -> Iterator[Any]:
+def _bodies(body: Any) -> Iterator[Any]:
+    """A graph or function, and every subgraph in it."""
     yield body
     for attribute in (attribute for node in body.node for attribute in node.attribute):
         if attribute.HasField("g"):

@@ -100,7 +100,7 @@ def _summary(report: dict[str, Any], results: dict[str, Any], made_up: bool) -> 
 
 def _save(path: Path, results: dict[str, Any]) -> None:
     """Writes an .npz file. Not with numpy.savez, to which an output named "file" is an argument."""
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for name, value in results.items():
         items = (
             {f"{name}[{i}]": item for i, item in enumerate(value)}

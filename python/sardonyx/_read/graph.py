@@ -15,7 +15,7 @@ from sardonyx._read import types
 from sardonyx._read.attributes import as_python, read_attributes
 from sardonyx._read.gradient import with_gradient_bodies
 from sardonyx._read.operators import Operator, canonical_domain, find_operator
-from sardonyx._read.python_operators import PYTHON_OPERATORS
+from sardonyx._read.python_operators import PYTHON_OPERATORS, Function
 from sardonyx._read.sources import OpenModel
 from sardonyx._read.weights import Weights
 
@@ -147,7 +147,8 @@ class _Reader:
 
         attributes = read_attributes(protos, operator, self._weights, subgraph)
 
-        function = expand = None
+        function: Function | None = None
+        expand = None
         if operator is None:
             assert custom is not None
             function = custom_function(custom, as_python(attributes), len(outputs), name)

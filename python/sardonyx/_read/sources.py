@@ -103,7 +103,7 @@ def _serialized(model: onnx.ModelProto) -> bytes:
 
 def _from_text(path: Path, text_form: str) -> onnx.ModelProto:
     try:
-        return onnx.load_model_from_string(path.read_text(encoding="utf-8-sig"), format=text_form)  # type: ignore[arg-type]
+        return onnx.load_model_from_string(path.read_text(encoding="utf-8-sig"), format=text_form)
     except _TEXT_ERRORS as error:
         reason = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
         raise ModelError(f"'{path}' is not a model in ONNX's {text_form} format (UTF-8): {reason}") from None
