@@ -1,5 +1,6 @@
 #include "ops/derivatives.h"
 
+#include <cmath>
 #include <numbers>
 
 namespace sardonyx::ops {
@@ -66,9 +67,10 @@ Values chain_rule(ScalarOp op, const Values& x, Value y, Value gradient) {
     case Select: return {Value(), routed(x[0])[0], routed(x[0])[1]};
     default: break;
   }
-  // Where nothing flows back, as from the branch that Select did not take, an infinite slope must not count.
   const Value factor = slope(op, x[0], y);
-  return {factor ? where(equal(gradient, 0), 0, gradient * factor) : Value()};
+  if (!factor) return {};
+  // Where nothing flows back, as from the branch that Select did not take, an infinite slope must not count.
+  return {gradient * where(equal(gradient, 0) & ~less(abs(factor), HUGE_VAL), 0, factor)};
 }
 
 }  // namespace sardonyx::ops

@@ -8,48 +8,45 @@
 namespace sardonyx::ops {
 namespace {
 
-// Walks that advance in turn, so that their loads overlap. They are as many rows as there are, to keep one
-// tree in the cache, and then several trees.
-constexpr int kWalks = 256;
+using Link = Forest::Link;
 
-struct Walk {
-  Forest::Link link;
-  int32_t slot;
-  const double* row;
-};
+// Walks that advance together, so that their loads overlap. More would only wait longer for the deepest.
+constexpr int kWalks = 8;
+// Rows that pass through a tree while it is in the cache.
+constexpr int64_t kRowBlock = 256;
 
-// Leaves each walk's leaf at its slot. Walks that arrive drop out, so a deep path delays no other.
-void walk_to_leaves(const Forest::Split* splits, Walk* walks, int count, Forest::Link* leaves) {
-  while (count > 0) {
-    Walk* kept = walks;
-    for (const Walk* walk = walks; walk != walks + count; ++walk) {
-      const Forest::Split& split = splits[walk->link];
-      const double value = walk->row[split.feature];
-      const int inside = static_cast<int>(value >= split.low) & static_cast<int>(value <= split.high);
-      const Forest::Link next = split.next[inside + 2 * static_cast<int>(std::isnan(value))];
-      leaves[walk->slot] = next;
-      *kept = {next, walk->slot, walk->row};
-      kept += next >= 0;
+// Advances each link to a leaf. `kPlain` promises no NaN and no lower bound, as most models and data do.
+template <bool kPlain>
+void walk_to_leaves(const Forest::Split* splits, const double* const* rows, Link* links) {
+  Link arrived = -1;
+  for (int i = 0; i < kWalks; ++i) arrived &= links[i];
+  while (arrived >= 0) {
+    arrived = -1;
+#pragma GCC unroll kWalks
+    for (int i = 0; i < kWalks; ++i) {
+      const Forest::Split& split = splits[links[i]];
+      const double value = rows[i][split.feature];
+      size_t way = value <= split.high;
+      if constexpr (!kPlain) way = (way & size_t{value >= split.low}) + 2 * size_t{std::isnan(value)};
+      arrived &= links[i] = split.next[way];
     }
-    count = static_cast<int>(kept - walks);
   }
 }
 
-}  // namespace
-
-void Forest::check(int64_t features) const {
-  const int64_t leaves = std::ssize(first_vote) - 1;
+void check(const Forest& forest, int64_t features) {
+  const auto& splits = forest.splits;
+  const int64_t leaves = std::ssize(forest.first_vote) - 1;
   const auto check_link = [&](Link link) {
     require(link < std::ssize(splits) && ~link < leaves, "a tree refers to ", link < 0 ? "leaf " : "node ",
             link < 0 ? ~link : link, ", which does not exist");
   };
-  for (const Link root : roots) check_link(root);
-  for (const Vote& vote : votes) {
-    require(vote.target >= 0 && vote.target < targets, "targets must be in [0, ", targets, "), got ",
-            vote.target);
+  for (const Link root : forest.roots) check_link(root);
+  for (const Forest::Vote& vote : forest.votes) {
+    require(vote.target >= 0 && vote.target < forest.targets, "targets must be in [0, ", forest.targets,
+            "), got ", vote.target);
   }
   std::vector<int64_t> parents(splits.size());
-  for (const Split& split : splits) {
+  for (const Forest::Split& split : splits) {
     require(split.feature >= 0 && split.feature < features, "a tree asks for feature ", split.feature,
             " of an input that has ", features);
     for (const Link link : split.next) {
@@ -70,41 +67,62 @@ void Forest::check(int64_t features) const {
   require(taken.size() == splits.size(), "the trees must not have a cycle");
 }
 
-void Forest::evaluate(const double* x, int64_t rows, int64_t features, double* scores) const {
-  const bool adds = aggregate == Aggregate::Sum || aggregate == Aggregate::Average;
+}  // namespace
+
+ForestEvaluator::ForestEvaluator(Forest forest, int64_t features)
+    : forest_(std::move(forest)), features_(features) {
+  check(forest_, features);
+  auto& splits = forest_.splits;
+  for (const Forest::Split& split : splits) has_lower_bounds_ = has_lower_bounds_ || split.low != -HUGE_VAL;
+  const Link leaves = static_cast<Link>(forest_.first_vote.size()) - 1;
+  splits.insert(splits.begin(), leaves, {});
+  for (Link link = -leaves; link < 0; ++link) splits[leaves + link].next.fill(link);
+}
+
+inline void ForestEvaluator::add_votes(Link leaf, double* scores) const {
+  const Forest::Vote* end = forest_.votes.data() + forest_.first_vote[~leaf + 1];
+  for (const Forest::Vote* vote = forest_.votes.data() + forest_.first_vote[~leaf]; vote != end; ++vote) {
+    double& score = scores[vote->target];
+    score = forest_.aggregate <= Forest::Aggregate::Sum   ? score + vote->weight
+            : forest_.aggregate == Forest::Aggregate::Min ? std::fmin(score, vote->weight)
+                                                          : std::fmax(score, vote->weight);
+  }
+}
+
+void ForestEvaluator::evaluate(const double* x, int64_t rows, double* scores) const {
+  const int64_t trees = std::ssize(forest_.roots), targets = forest_.targets;
+  const Forest::Split* splits = forest_.splits.data() + forest_.first_vote.size() - 1;
+  const bool adds = forest_.aggregate <= Forest::Aggregate::Sum;
   std::fill_n(scores, rows * targets, adds ? 0 : NAN);  // fmin and fmax pass over NaN
-  Walk walks[kWalks];
-  Link leaves[kWalks];
-  for (int64_t first_row = 0; first_row < rows; first_row += kWalks) {
-    const int64_t block = std::min<int64_t>(kWalks, rows - first_row), group = kWalks / block;
-    for (int64_t first_tree = 0; first_tree < std::ssize(roots); first_tree += group) {
-      const int64_t trees = std::min(group, std::ssize(roots) - first_tree);
-      int count = 0, slot = 0;
-      for (int64_t tree = 0; tree < trees; ++tree) {
-        const Link root = roots[first_tree + tree];
-        for (int64_t row = 0; row < block; ++row, ++slot) {
-          leaves[slot] = root;
-          if (root >= 0) walks[count++] = {root, slot, x + (first_row + row) * features};
+  for (int64_t first = 0; first < rows; first += kRowBlock) {
+    const int64_t end = std::min(rows, first + kRowBlock);
+    const bool plain = !has_lower_bounds_ && std::none_of(x + first * features_, x + end * features_,
+                                                          [](double value) { return std::isnan(value); });
+    // Each row meets the trees in order, so its sums do not depend on the batch.
+    for (int64_t tree = 0, row = first; tree < trees;) {
+      Link links[kWalks];
+      const double* inputs[kWalks];
+      double* outputs[kWalks];
+      int count = 0;
+      for (; count < kWalks && tree < trees; ++count) {
+        links[count] = forest_.roots[tree];
+        inputs[count] = x + row * features_;
+        outputs[count] = scores + row * targets;
+        if (++row == end) {
+          row = first;
+          ++tree;
         }
       }
-      walk_to_leaves(splits.data(), walks, count, leaves);
-      const Link* leaf = leaves;
-      for (int64_t tree = 0; tree < trees; ++tree) {
-        for (int64_t row = 0; row < block; ++row, ++leaf) {
-          double* row_scores = scores + (first_row + row) * targets;
-          const Vote* end = votes.data() + first_vote[~*leaf + 1];
-          for (const Vote* vote = votes.data() + first_vote[~*leaf]; vote != end; ++vote) {
-            double& score = row_scores[vote->target];
-            score = adds                          ? score + vote->weight
-                    : aggregate == Aggregate::Min ? std::fmin(score, vote->weight)
-                                                  : std::fmax(score, vote->weight);
-          }
-        }
+      for (int i = count; i < kWalks; ++i) {
+        links[i] = links[0];
+        inputs[i] = inputs[0];
       }
+      plain ? walk_to_leaves<true>(splits, inputs, links) : walk_to_leaves<false>(splits, inputs, links);
+      for (int i = 0; i < count; ++i) add_votes(links[i], outputs[i]);
     }
   }
   for (double* score = scores; score != scores + rows * targets; ++score) {
-    if (aggregate == Aggregate::Average && !roots.empty()) *score /= static_cast<double>(roots.size());
+    if (forest_.aggregate == Forest::Aggregate::Average && trees > 0) *score /= static_cast<double>(trees);
     if (!adds && std::isnan(*score)) *score = 0;
   }
 }

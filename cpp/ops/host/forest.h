@@ -1,4 +1,4 @@
-// Decision trees, evaluated without a branch that depends on the data.
+// Decision trees, evaluated without a branch for each comparison.
 #pragma once
 
 #include <array>
@@ -30,11 +30,23 @@ struct Forest {
   std::vector<Vote> votes;
   int64_t targets = 0;
   Aggregate aggregate = Aggregate::Sum;
+};
 
+class ForestEvaluator {
+ public:
   // ModelError for a link, a feature or a target that is out of range, and for a cycle.
-  void check(int64_t features) const;
+  ForestEvaluator(Forest forest, int64_t features);
+
   // x[rows, features] to scores[rows, targets]. A target that gets no vote scores 0.
-  void evaluate(const double* x, int64_t rows, int64_t features, double* scores) const;
+  void evaluate(const double* x, int64_t rows, double* scores) const;
+
+ private:
+  void add_votes(Forest::Link leaf, double* scores) const;
+
+  // Before its splits, it has one for each leaf that leads to itself: a walk that has arrived may go on.
+  Forest forest_;
+  int64_t features_;
+  bool has_lower_bounds_ = false;
 };
 
 }  // namespace sardonyx::ops

@@ -23,16 +23,16 @@ int32_t checked_index(int64_t number, std::string_view name) {
   return static_cast<int32_t>(number);
 }
 
-// The strict comparisons are the others with their branches exchanged.
+// Orderings all become upper bounds, which are the quickest to test: x < t is x <= the double below t.
 Forest::Split split_for(int mode, double threshold, int32_t feature, Link yes, Link no, Link missing) {
-  const bool below = mode == kLessEqual || mode == kGreater, above = mode == kGreaterEqual || mode == kLess;
-  const bool negated = mode == kLess || mode == kGreater || mode == kNotEqual;
+  if (mode == kGreater || mode == kGreaterEqual || mode == kNotEqual) std::swap(yes, no);
+  if (mode == kEqual || mode == kNotEqual) return {threshold, threshold, feature, {no, yes, missing}};
   // Nothing is above or below NaN.
-  if (std::isnan(threshold) && mode != kNotEqual) yes = no;
-  return {below ? -HUGE_VAL : threshold,
-          above ? HUGE_VAL : threshold,
-          feature,
-          {negated ? yes : no, negated ? no : yes, missing}};
+  if (std::isnan(threshold) && (mode == kGreater || mode == kGreaterEqual)) no = yes;
+  if (mode == kLess || mode == kGreaterEqual) {
+    threshold = threshold == -HUGE_VAL ? NAN : std::nextafter(threshold, -HUGE_VAL);
+  }
+  return {-HUGE_VAL, threshold, feature, {no, yes, missing}};
 }
 
 // A binary search for one of the sorted members.
@@ -205,12 +205,10 @@ Value scores_of(const Node& node, Forest built, int64_t targets) {
   const Value x = as_rows(cast(node.input(0), DType::Float64));
   require(targets > 0, "expected at least one target, got ", targets);
   built.targets = targets;
-  built.check(x.dim(1).pin());
-  const auto forest = std::make_shared<const Forest>(std::move(built));
+  const auto forest = std::make_shared<const ForestEvaluator>(std::move(built), x.dim(1).pin());
   const auto evaluate = [forest](Tensors inputs, Tensors outputs, StringPool&) {
     const Tensor& rows = inputs[0];
-    forest->evaluate(rows.elements<double>().data(), rows.shape[0], rows.shape[1],
-                     outputs[0].elements<double>().data());
+    forest->evaluate(rows.elements<double>().data(), rows.shape[0], outputs[0].elements<double>().data());
   };
   const Value scores = on_host("Forest", {x}, {{DType::Float64, {x.dim(0), targets}}}, evaluate)[0];
   const Reals base = wide_list(node, "base_values");

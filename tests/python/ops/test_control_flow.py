@@ -76,6 +76,12 @@ def test_a_carried_value_may_grow(target):
     assert_array_equal(runner(target, body, {"n": i64(20), "x": ones(1)})(), f32([1, *2.0 ** np.arange(20)]))
 
 
+def test_a_body_may_list_its_initializers_as_inputs(target):
+    body = """y = Loop (n, "", x) <body = b (int64 i, bool c, float[1] a, float[1] w = {3})
+        => (bool c, float[1] scaled) { scaled = Mul (a, w) }>"""
+    assert runner(target, body, {"n": i64(2), "x": ones(1)})() == 9
+
+
 def test_a_for_loop_ignores_the_condition_of_its_body(target):
     body = """y = Loop (n, "") <body = b (int64 i, bool c) => (bool stop, int64 i) {
         stop = Constant <value = bool {0}> () }>"""

@@ -1,5 +1,7 @@
 """ai.onnx.ml where its spec is silent, against ONNX Runtime; and models that are not valid."""
 
+import operator
+
 import numpy as np
 import pytest
 from support.one_node import NODE, one_node
@@ -75,6 +77,16 @@ def test_conventions_agree_with_onnx_runtime(target, name):
 def test_trees_compare_infinities_and_send_nan_to_the_false_branch(target):
     x = f32([[0, -np.inf], [0, 0.25], [0, np.nextafter(f32(0.25), 1)], [0, np.inf], [0, np.nan]])
     assert target.run(*classifier("TreeEnsembleClassifier", STUMP, x))["y0"].tolist() == [0, 0, 1, 1, 1]
+
+
+@pytest.mark.parametrize("threshold", [-np.inf, 0.0, 0.25, np.inf, np.nan])
+def test_every_comparison_of_a_tree_at_and_around_its_threshold(target, threshold):
+    values = np.array([-np.inf, -5e-324, -0.0, 5e-324, 0.25, *np.nextafter(0.25, [0, 1]), np.inf])
+    tests = {"LEQ": operator.le, "LT": operator.lt, "GTE": operator.ge, "GT": operator.gt}
+    for mode, test in (tests | {"EQ": operator.eq, "NEQ": operator.ne}).items():
+        change = {"nodes_modes": [f"BRANCH_{mode}", "LEAF", "LEAF"], "nodes_values": [threshold, 0.0, 0.0]}
+        got = target.run(*classifier("TreeEnsembleClassifier", STUMP | change, np.stack([values] * 2, 1)))
+        assert (got["y0"] == 0).tolist() == test(values, threshold).tolist(), mode
 
 
 @pytest.mark.parametrize(

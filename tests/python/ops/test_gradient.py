@@ -97,6 +97,20 @@ def test_the_inputs_are_the_point_and_xs_may_be_intermediate(target):
     assert got["dh"].tolist() == [42, 110]
 
 
+def test_a_gradient_of_a_gradient(target):
+    feeds = {"a": np.array([0.0, 0.7])}
+    model = with_gradient(text_model("s = Sin (a) y = Mul (s, s)", feeds), ["a"], [], "y")
+    model.graph.node.append(helper.make_node("Gradient", ["a"], ["dda"], domain=TRAINING, xs=["a"], y="da"))
+    model.graph.output.append(helper.make_empty_tensor_value_info("dda"))
+    np.testing.assert_allclose(target.run(model, feeds)["dda"], 2 * np.cos(2 * feeds["a"]), rtol=1e-12)
+
+
+def test_the_branch_not_taken_may_have_no_slope(target):
+    feeds = {"a": np.array([-1.0, 0.0, 4.0]), "z": np.array(0.0)}
+    model = text_model("c = Greater (a, z) r = Sqrt (a) y = Where (c, r, a)", feeds)
+    assert target.run(with_gradient(model, ["a"], ["z"], "y"), feeds)["da"].tolist() == [1, 1, 0.25]
+
+
 @pytest.mark.parametrize(
     "body",
     [
