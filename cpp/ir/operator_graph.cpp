@@ -126,6 +126,8 @@ std::shared_ptr<const OperatorGraph> OperatorGraphBuilder::finish(bool is_subgra
     }
   }
   if (is_subgraph) {
+    // Before IR version 4, initializers are also listed as inputs, after the real ones.
+    while (!graph_.inputs.empty() && graph_.initializers[graph_.inputs.back()]) graph_.inputs.pop_back();
     for (int value = 0; value < std::ssize(defined); ++value) {
       if (!defined[value]) graph_.captures.push_back(value);
     }

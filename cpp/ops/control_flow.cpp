@@ -12,10 +12,7 @@ using Objects = std::vector<Object>;
 
 const OperatorGraph& subgraph(const Node& node, std::string_view name, size_t inputs, size_t outputs) {
   const OperatorGraph& graph = node.graph(name);
-  // Initializers may be listed as further inputs.
-  bool fits = graph.inputs.size() >= inputs;
-  for (size_t i = inputs; i < graph.inputs.size(); ++i) fits = fits && graph.initializers[graph.inputs[i]];
-  require(fits, name, " must have ", inputs, " inputs, got ", graph.inputs.size());
+  require(graph.inputs.size() == inputs, name, " must have ", inputs, " inputs, got ", graph.inputs.size());
   require(graph.outputs.size() >= outputs, name, " must have ", outputs, " outputs, got ",
           graph.outputs.size());
   return graph;
@@ -49,6 +46,15 @@ Tensor stacked(Run& run, const Objects& elements, int64_t axis, const DeclaredTy
   for (int64_t& extent : shape) extent = std::max<int64_t>(extent, 0);
   shape.insert(shape.begin() + normalize_axis(axis, std::ssize(shape) + 1), 0);
   return run.allocate(declared.dtype, shape);
+}
+
+// `precision` leaves small constants alone, but a carried value must have one dtype on every trip.
+Values in_working_types(const Node& node) {
+  Values inputs = node.inputs();
+  for (Value& x : inputs) {
+    if (x && x.kind() == ObjectKind::Tensor) x = cast(x, node.working_type(x.dtype()));
+  }
+  return inputs;
 }
 
 struct Loop {
@@ -88,7 +94,7 @@ struct Loop {
 };
 
 Results loop(Node& node) {
-  Values inputs = node.inputs();
+  Values inputs = in_working_types(node);
   if (inputs.size() < 2) inputs.resize(2);
   const size_t carried = inputs.size() - 2;
   const OperatorGraph& body =
@@ -217,11 +223,11 @@ Results scan(Node& node) {
     require(x.dim(axis + batched) == first.dim(step.input_axes[0] + batched),
             "the scan inputs must be equally long, got ", first, " and ", x);
   }
-  if (!batched) return node.step("Scan", node.inputs(), std::move(step));
+  if (!batched) return node.step("Scan", in_working_types(node), std::move(step));
   for (int i = 1; i <= count; ++i) {
     require(node.input(i).dim(0) == first.dim(0), "the batch axes differ: ", first, " and ", node.input(i));
   }
-  return node.step("Scan", node.inputs(), BatchedScan{std::move(step)});
+  return node.step("Scan", in_working_types(node), BatchedScan{std::move(step)});
 }
 
 Results sequence_map(Node& node) {

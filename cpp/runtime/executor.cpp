@@ -1,6 +1,7 @@
 // The walk from plan to plan. One plan's launches are in executor_launch.cpp.
 #include "runtime/executor.h"
 
+#include <algorithm>
 #include <random>
 #include <utility>
 
@@ -37,6 +38,27 @@ bool has_shape(const Slot& slot, const Import& import, std::span<const Number> s
   return true;
 }
 
+// Puts a sequence that is an output back into its declared dtype. Plans do that for tensors.
+void restore_sequence(Object& result, const ir::OperatorGraph& graph, int value, DType precision,
+                      ops::Run& run) {
+  if (result.kind() != ObjectKind::Sequence || !is_float(precision) || result.dtype() != precision) return;
+  const auto found = std::find(graph.outputs.begin(), graph.outputs.end(), value);
+  if (found == graph.outputs.end()) return;
+  const DType declared = graph.output_types[found - graph.outputs.begin()].dtype;
+  const DType dtype = is_float(declared) ? declared : DType::Float32;
+  if (dtype == precision) return;
+  std::vector<Object> items;
+  for (const Object& item : result.sequence().items()) {
+    const Tensor from = run.to_host(item.tensor()), to = Tensor::empty(dtype, from.shape);
+    for (int64_t i = 0, count = from.size(); i < count; ++i) {
+      const Number element = load_number(from.dtype, from.data + i * size_of(from.dtype));
+      store_number(convert(element, dtype), to.data + i * size_of(dtype));
+    }
+    items.emplace_back(to);
+  }
+  result = Sequence(dtype, std::move(items));
+}
+
 }  // namespace
 
 Executor::Executor(Session& session, Workspace& workspace, const RunOptions& options)
@@ -58,7 +80,10 @@ std::vector<Object> Executor::run(Routine& routine, std::span<const Feed> feeds)
   for (const Feed& feed : feeds) frame.slots.push_back({.object = feed.object, .tags = feed.tags});
   std::vector<Object> results = run_routine(routine, frame);
   frame = {};
-  for (Object& result : results) result = deliver(std::move(result));
+  for (size_t i = 0; i < results.size(); ++i) {
+    restore_sequence(results[i], routine.graph(), routine.wanted()[i], session_.options_.precision, *this);
+    results[i] = deliver(std::move(results[i]));
+  }
   stream_.synchronize();
   return results;
 }

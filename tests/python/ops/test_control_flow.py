@@ -161,6 +161,17 @@ def test_positions_in_a_sequence_are_checked(target, node, lowest, highest):
             run(p=i64(position))
 
 
+@pytest.mark.parametrize("precision", ["float16", "float64"])
+def test_precision_stays_inside_loops_and_sequences(target, precision):
+    body = """n = Constant <value = int64 {3}> () start = Constant <value = float[1] {1}> ()
+        last, y = Loop (n, "", start) <body = b (int64 i, bool c, float[1] a)
+            => (bool c, float[1] sum, float[1] a) { sum = Add (a, x) }>
+        z = SplitToSequence <keepdims = 0> (y)"""
+    got = target.run(text_model(body, {"x": f32([2])}, "yz"), {"x": f32([2])}, precision=precision)
+    assert_array_equal(got["y"], f32([[1], [3], [5]]), strict=True)
+    assert_array_equal(np.stack(got["z"]), got["y"], strict=True)
+
+
 def test_an_empty_optional_has_no_element_to_get(target):
     with pytest.raises(sx.InputError, match=r"'y_node'.*empty"):
         runner(target, "o = Optional <type = float[1]> () y = OptionalGetElement (o)", {})()
