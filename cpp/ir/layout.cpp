@@ -90,7 +90,9 @@ Axes memory_order(const Values& values) {
   Axes order(values.at(0).rank());
   std::iota(order.begin(), order.end(), 0);
   const auto leader = std::find_if(values.begin(), values.end(), is_nowhere_broadcast);
-  if (leader == values.end() || !Builder::current().follows_layout()) return order;
+  // An empty tensor's strides say nothing of what they will be in the next run.
+  if (leader == values.end() || leader->size().hint() == 0 || !Builder::current().follows_layout())
+    return order;
 
   // Axes that are always 1 have no place in memory, and stay where they are.
   Axes slots;

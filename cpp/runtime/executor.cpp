@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "ir/formula.h"
+#include "runtime/appending.h"
 #include "runtime/tracer.h"
 
 namespace sardonyx::runtime {
@@ -161,6 +162,7 @@ Executor::BoundPlan Executor::find_plan(Routine& routine, Position position, con
   if (BoundPlan found = search(); found.plan) return found;  // another thread has just built it
   const TraceOptions options{.optimize = session_.options_.optimize,
                              .precision = session_.options_.precision,
+                             .appends_in_place = options_.leave_on_target,
                              .restores_outputs = &routine.graph() == &session_.graph()};
   std::shared_ptr<const Plan> plan =
       trace(routine, position, frame, options, *this, target_, stream_, session_.folder_);
@@ -173,6 +175,7 @@ Executor::BoundPlan Executor::find_plan(Routine& routine, Position position, con
 
 std::unique_ptr<Binding> Executor::bind(const Plan& plan, Position position, const Frame& frame) {
   if (plan.start.steps_done != position.steps_done) return nullptr;
+  if (plan.appends_in_place.value_or(options_.leave_on_target) != options_.leave_on_target) return nullptr;
   for (const Import& import : plan.imports) {
     if (!has_type(frame.at(import.source), import)) return nullptr;
   }
@@ -250,7 +253,8 @@ Object Executor::deliver(Object object) {
   const Buffer& buffer = *tensor.buffer;
   // A tensor left on the target may be one that the caller fed, as a cache that passes through a decoder.
   const bool is_private = !buffer.borrowed && !buffer.read_only && (stays || tensor.buffer.use_count() == 1);
-  if (!is_private || !tensor.is_dense() || buffer.device != (stays ? device_ : Device())) {
+  const bool has_layout = tensor.is_dense() || (stays && has_spare_room(tensor.buffer));
+  if (!is_private || !has_layout || buffer.device != (stays ? device_ : Device())) {
     Tensor fresh = stays ? allocate(tensor.dtype, tensor.shape) : Tensor::empty(tensor.dtype, tensor.shape);
     copy(tensor, fresh);
     if (fresh.dtype == DType::String) adopt_strings(fresh);

@@ -49,6 +49,7 @@ class Executor final : public ops::Run {
   void launch_kernels(const Plan& plan, const Binding& binding);
   void run_on_host(const ir::Node& node, const Launch& launch);
   Slot exported(const Plan& plan, const Binding& binding, const Frame& frame, size_t index);
+  std::shared_ptr<Buffer> extend(const Tensor& old, int axis, size_t bytes);
   Tensor to_target(const Tensor& tensor);
   std::shared_ptr<Buffer> allocate_counted(size_t bytes);
   void check_limit(int64_t arena_bytes, int64_t more_bytes) const;

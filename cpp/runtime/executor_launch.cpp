@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "ir/primitives.h"
+#include "runtime/appending.h"
 #include "runtime/executor.h"
 
 namespace sardonyx::runtime {
@@ -53,6 +54,16 @@ std::shared_ptr<Buffer> Executor::allocate_counted(size_t bytes) {
           }};
 }
 
+// A buffer of at least `bytes` that starts with `old`, stored with `axis` outermost.
+std::shared_ptr<Buffer> Executor::extend(const Tensor& old, int axis, size_t bytes) {
+  if (old.device() == device_ && claim_growth(old, axis, bytes)) return old.buffer;
+  // Growing by half keeps the copying linear in all. A run under a memory limit takes only what it needs.
+  std::shared_ptr<Buffer> buffer =
+      with_spare_room(allocate_counted(counted_bytes_ ? bytes : bytes + bytes / 2), bytes);
+  copy(old, grown_view(buffer, old.dtype, old.shape, axis));
+  return buffer;
+}
+
 void Executor::set_addresses(const Plan& plan, Binding& binding, const Frame& frame) {
   arena_in_use_ = binding.arena_bytes;
   check_limit(arena_in_use_, 0);
@@ -74,7 +85,13 @@ void Executor::set_addresses(const Plan& plan, Binding& binding, const Frame& fr
         address = binding.formulas_on_target.data + binding.offsets[i];
         break;
       case Place::Kind::Heap:
-        binding.held[i] = allocate_counted(binding.bytes[i]);
+        if (place.appending_export < 0) {
+          binding.held[i] = allocate_counted(binding.bytes[i]);
+        } else {
+          const Export& how = plan.exports[place.appending_export];
+          binding.held[i] = extend(frame.at(plan.imports[how.extends].source).object.tensor(), how.grown_axis,
+                                   binding.bytes[i]);
+        }
         address = binding.held[i]->data;
         break;
       case Place::Kind::Import: {
@@ -140,7 +157,10 @@ Slot Executor::exported(const Plan& plan, const Binding& binding, const Frame& f
   const int place = plan.place_of[value.storage().id];
   switch (plan.places[place].kind) {
     case Place::Kind::Heap:
-      return {.object = Tensor::over(binding.held[place], value.dtype(), shape), .tags = how.tags};
+      return {.object = how.extends < 0
+                            ? Tensor::over(binding.held[place], value.dtype(), shape)
+                            : grown_view(binding.held[place], value.dtype(), shape, how.grown_axis),
+              .tags = how.tags};
     case Place::Kind::Formula: {
       const std::span<const std::byte> bytes(binding.formulas.data + binding.offsets[place],
                                              binding.bytes[place]);

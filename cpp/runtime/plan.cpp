@@ -68,6 +68,9 @@ void Plan::compile(Target& target, Stream& stream) {
     if (Place& exported = place(output); exported.kind == Place::Kind::Arena)
       exported.kind = Place::Kind::Heap;
   }
+  for (int i = 0; i < std::ssize(exports); ++i) {
+    if (exports[i].extends >= 0) place(graph.outputs[i]).appending_export = i;
+  }
   for (int i = 0; i < std::ssize(graph.nodes); ++i) {
     const auto use = [&](ir::Value value) {
       Place& used = place(value);

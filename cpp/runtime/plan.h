@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "ops/node.h"
@@ -42,6 +43,8 @@ struct Export {
   int slot = -1;  // -1 for the input of a step
   std::shared_ptr<const ConstantView> constant;
   std::shared_ptr<const AxisTags> tags;
+  int extends = -1;  // the import that it appends to in place (see appending.h), along `grown_axis`
+  int grown_axis = 0;
 };
 
 // The memory of a storage that the plan uses.
@@ -50,8 +53,9 @@ struct Place {
   Kind kind;
   const ir::Storage* storage;
   bool is_used_by_kernel = false;
-  int block = -1;   // for Arena
-  Tensor constant;  // on the target
+  int appending_export = -1;  // for Heap
+  int block = -1;             // for Arena
+  Tensor constant;            // on the target
 };
 
 struct Plan {
@@ -70,6 +74,8 @@ struct Plan {
   // If set, node `end` needs this step next. Its inputs are the exports, followed by the node's captures.
   ops::Step step;
   std::string step_label;
+  // Set if it matters to the plan: whether it is for runs that leave their results on the target.
+  std::optional<bool> appends_in_place;
 
   // Set by compile().
   std::vector<std::unique_ptr<Kernel>> kernels;  // by node; null for a Host primitive

@@ -52,7 +52,7 @@ class Session {
   ~Session();
 
   // Feeds come in the order of the graph's inputs; only one with an initializer may be left out. Results
-  // are dense. On the host they share memory with nothing.
+  // that are not left on the target are dense, and share memory with nothing.
   std::vector<Object> run(std::span<const Feed> feeds, const RunOptions& options = {});
   void trim();  // frees the working memory of runs that have ended
 

@@ -7,6 +7,7 @@
 #include "ir/layout.h"
 #include "ops/signature.h"
 #include "passes/passes.h"
+#include "runtime/appending.h"
 #include "runtime/importer.h"
 #include "runtime/precision.h"
 
@@ -246,6 +247,9 @@ std::shared_ptr<Plan> trace(Routine& routine, Position start, const Frame& frame
   passes::run_pipeline(plan->graph, folder, options.optimize,
                        [&](ir::Graph& graph) { target.rewrite(graph); });
   tracer.importer().finish_exports();
+  if (options.optimize && !plan->step && plan_appending(*plan, options.appends_in_place)) {
+    plan->appends_in_place = options.appends_in_place;
+  }
   plan->compile(target, stream);
   return plan;
 }

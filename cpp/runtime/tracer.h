@@ -16,6 +16,7 @@ namespace sardonyx::runtime {
 struct TraceOptions {
   bool optimize = true;
   DType precision = DType::Undefined;
+  bool appends_in_place = false;
   bool restores_outputs = false;  // to their declared dtypes, after `precision`
 };
 

@@ -24,6 +24,7 @@ from sardonyx._targets import targets as targets
 
 if _typing.TYPE_CHECKING:
     from sardonyx import backend as backend
+    from sardonyx import ort as ort
     from sardonyx import testing as testing
     from sardonyx.testing import verify as verify
 
@@ -59,7 +60,7 @@ string = DType.string
 
 def __getattr__(name: str) -> _typing.Any:
     """The parts that take time to import are imported when they are first used."""
-    if name in ("backend", "testing", "torch"):
+    if name in ("backend", "ort", "testing", "torch"):
         return _importlib.import_module(f"sardonyx.{name}")
     if name == "verify":
         return _importlib.import_module("sardonyx.testing").verify

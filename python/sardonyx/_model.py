@@ -193,6 +193,9 @@ class Model:
         """How many plans have been built. It stops growing once the kinds of input have been seen."""
         return self._session.lowerings()
 
+    def _on(self, target: str) -> "Model":
+        return Model(OpenModel(self._skeleton), self._weights, {**self._options, "target": target})
+
     def _events(self, feeds: Mapping[str, Any]) -> list[Event]:
         return [Event(*fields) for fields in self._session.profile(feeds)]
 

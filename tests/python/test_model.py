@@ -220,8 +220,8 @@ def test_precision_spares_quantization_and_restores_sequences():
     np.testing.assert_array_equal(items[1], x, strict=True)
 
 
-CUSTOM = "g (float[n] x) => (y, count) { a = Neg (x) [mine] b, count = mine.Positive <shift = 1.0> (a) "
-"y = Add (b, b) }"
+CUSTOM = """g (float[n] x) => (y, count) {
+    a = Neg (x) [mine] b, count = mine.Positive <shift = 1.0> (a) y = Add (b, b) }"""
 
 
 def test_custom_ops(target):

@@ -210,3 +210,34 @@ def test_a_long_chain_of_nodes():
     body = " ".join(f"v{i + 1} = Add (v{i}, one)" for i in range(count))
     model = sx.load(parse(f"g (float[n] v0) => (v{count}) <float one = {{1}}> {{ {body} }}"))
     assert model([1, 2]).tolist() == [count + 1, count + 2]
+
+
+CACHE = """g (float[b, 3, past, 4] old, float[b, 3, n, 4] new) => (present, total) <int64[1] time = {2}> {
+    present = Concat <axis = 2> (old, new) total = ReduceSum (present, time) }"""
+
+
+def test_a_cache_grows_in_place_and_no_held_tensor_changes(target):
+    model = sx.load(parse(CACHE), target=target)
+    caches, wanted = [normal(2, 3, 0, 4)], [normal(2, 3, 0, 4)]
+
+    def step(index, count):
+        new = normal(2, 3, count, 4)
+        out = model.run({"old": caches[index], "new": new}, as_tensors=True)
+        caches.append(out["present"])
+        wanted.append(np.concatenate([wanted[index], new], 2))
+        np.testing.assert_allclose(out["total"].to("cpu"), wanted[-1].sum(2, keepdims=True), atol=1e-4)
+
+    step(-1, 20)
+    for _ in range(60):
+        step(-1, 1)
+    lowerings = model.lowerings
+    step(-2, 1)  # A beam search goes on from one cache twice.
+    step(30, 2)
+    assert model.lowerings == lowerings
+    for cache, want in zip(caches[1:], wanted[1:], strict=True):
+        np.testing.assert_array_equal(cache.to("cpu"), want)
+    if target == "cpu":
+        assert len({np.asarray(cache).ctypes.data for cache in caches[1:62]}) <= 5
+    present = model(caches[10], wanted[1])[0]
+    assert present.flags.c_contiguous
+    np.testing.assert_array_equal(present, np.concatenate([wanted[10], wanted[1]], 2))

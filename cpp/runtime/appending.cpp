@@ -1,0 +1,129 @@
+#include "runtime/appending.h"
+
+#include <algorithm>
+#include <atomic>
+#include <unordered_map>
+
+#include "ir/builder.h"
+#include "ir/layout.h"
+#include "ir/primitives.h"
+
+namespace sardonyx::runtime {
+namespace {
+
+using ir::Value;
+
+// The deleter of a buffer with spare room, which is where its state lives.
+struct Room {
+  std::shared_ptr<Buffer> buffer;
+  std::shared_ptr<std::atomic<size_t>> used;
+  void operator()(Buffer*) { buffer.reset(); }
+};
+
+// The axis along which `result` is a whole input followed by other things, or -1.
+int appended_axis(Value result) {
+  const ir::Storage& storage = result.storage();
+  const ir::Node* node = storage.kind == ir::Storage::Kind::Computed ? storage.producer : nullptr;
+  if (!node || !node->as<ir::Copy>() || node->inputs.size() < 2 || !is_real(result.dtype())) return -1;
+  const Value old = node->inputs[0];
+  const ir::Storage& input = old.storage();
+  if (input.kind != ir::Storage::Kind::Input || !ir::is_whole(old) || !same(old.shape(), input.shape))
+    return -1;
+  if (input.dtype != result.dtype() || old.dtype() != result.dtype() || !same(result.shape(), storage.shape))
+    return -1;
+  if (!same(node->outputs[0].offset(), 0) || !same(node->outputs[0].strides(), result.strides())) return -1;
+
+  int axis = -1;
+  for (int i = 0; i < result.rank(); ++i) {
+    if (same(old.dim(i), result.dim(i))) continue;
+    if (axis >= 0 || old.dim(i).is_static()) return -1;
+    axis = i;
+  }
+  if (axis < 0) return -1;
+  // The other pieces must follow in order, each as wide as the whole, as a concatenation leaves them.
+  ir::Dim start = 0;
+  for (const Value place : node->outputs) {
+    ir::Dims shape = result.shape();
+    shape[axis] = place.dim(axis);
+    if (!same(place.shape(), shape) || !same(place.offset(), start * result.strides()[axis])) return -1;
+    start = start + place.dim(axis);
+  }
+  return axis;
+}
+
+// Moves the result to a storage with `axis` outermost. False if some reader cannot follow it there.
+bool relocate(Plan& plan, size_t index, int axis, const std::vector<Value*>& readers) {
+  const Value result = plan.graph.outputs[index];
+  ir::Node& node = *result.storage().producer;
+  const Value stored = ir::Builder::current().result(result.dtype(), ir::move_axis(result, axis, 0).shape());
+  const Value contents = ir::move_axis(stored, 0, axis);
+  ir::Values moved;
+  for (const Value* reader : readers) {
+    if (!moved.emplace_back(ir::view_through(*reader, contents))) return false;
+  }
+  for (size_t i = 0; i < readers.size(); ++i) *readers[i] = moved[i];
+
+  plan.exports[index].extends = node.inputs[0].storage().input;
+  plan.exports[index].grown_axis = axis;
+  ir::Dim start = 0;
+  for (Value& place : node.outputs) {
+    const ir::Dim count = place.dim(axis);
+    place = ir::strided(contents, place.shape(), contents.strides(), start * contents.strides()[axis]);
+    start = start + count;
+  }
+  node.inputs.erase(node.inputs.begin());
+  node.outputs.erase(node.outputs.begin());
+  stored.storage().producer = &node;
+  plan.graph.outputs[index] = contents;
+  return true;
+}
+
+}  // namespace
+
+bool plan_appending(Plan& plan, bool apply) {
+  std::unordered_map<const ir::Storage*, std::vector<Value*>> readers;
+  std::unordered_map<const ir::Storage*, int> times_exported;
+  for (ir::Node* node : plan.graph.nodes) {
+    for (ir::Values* values : {&node->inputs, &node->operands}) {
+      for (Value& value : *values) {
+        if (value) readers[&value.storage()].push_back(&value);
+      }
+    }
+  }
+  for (const Value output : plan.graph.outputs) ++times_exported[&output.storage()];
+
+  bool found = false;
+  for (size_t i = 0; i < plan.exports.size(); ++i) {
+    const Value result = plan.graph.outputs[i];
+    const int axis = times_exported[&result.storage()] == 1 ? appended_axis(result) : -1;
+    if (axis >= 0) found |= !apply || relocate(plan, i, axis, readers[&result.storage()]);
+  }
+  return found;
+}
+
+std::shared_ptr<Buffer> with_spare_room(std::shared_ptr<Buffer> buffer, size_t used) {
+  Buffer* const pointer = buffer.get();
+  return {pointer, Room{std::move(buffer), std::make_shared<std::atomic<size_t>>(used)}};
+}
+
+bool has_spare_room(const std::shared_ptr<Buffer>& buffer) {
+  return std::get_deleter<Room>(buffer) != nullptr;
+}
+
+bool claim_growth(const Tensor& tensor, int axis, size_t bytes) {
+  const Room* room = std::get_deleter<Room>(tensor.buffer);
+  if (!room || bytes > tensor.buffer->bytes || tensor.data != tensor.buffer->data) return false;
+  if (tensor.strides != grown_view(tensor.buffer, tensor.dtype, tensor.shape, axis).strides) return false;
+  size_t expected = tensor.bytes();
+  return room->used->compare_exchange_strong(expected, bytes);
+}
+
+Tensor grown_view(std::shared_ptr<Buffer> buffer, DType dtype, Shape shape, int axis) {
+  std::rotate(shape.begin(), shape.begin() + axis, shape.begin() + axis + 1);
+  Tensor tensor = Tensor::over(std::move(buffer), dtype, std::move(shape));
+  for (Shape* list : {&tensor.shape, &tensor.strides})
+    std::rotate(list->begin(), list->begin() + 1, list->begin() + axis + 1);
+  return tensor;
+}
+
+}  // namespace sardonyx::runtime

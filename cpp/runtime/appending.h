@@ -1,0 +1,25 @@
+// Appending in place, for key/value caches.
+//
+// Where a result is an input with more joined to it, the result is stored with the axis that grew outermost,
+// in a buffer with room to spare. When it comes back as that input, and no other run has taken the stretch
+// behind it, only the new part is written. Otherwise it is copied, so no tensor that a user holds changes.
+#pragma once
+
+#include "runtime/plan.h"
+
+namespace sardonyx::runtime {
+
+// Finds such results among the plan's exports. With `apply`, changes their layout, and leaves the old part
+// of each to the executor. Says whether there were any. The plan's Builder is current.
+bool plan_appending(Plan& plan, bool apply);
+
+// Marks the first `used` bytes of a fresh buffer as taken, and the rest as spare.
+std::shared_ptr<Buffer> with_spare_room(std::shared_ptr<Buffer> buffer, size_t used);
+bool has_spare_room(const std::shared_ptr<Buffer>& buffer);
+// Takes the room for `tensor` to grow along `axis` to `bytes` in all. False if that is not free.
+bool claim_growth(const Tensor& tensor, int axis, size_t bytes);
+
+// The tensor of this shape that is stored from the buffer's start with `axis` outermost.
+Tensor grown_view(std::shared_ptr<Buffer> buffer, DType dtype, Shape shape, int axis);
+
+}  // namespace sardonyx::runtime
