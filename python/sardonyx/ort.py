@@ -205,8 +205,8 @@ def _target_for(providers: Sequence[_Provider] | None, options: Sequence[Mapping
             chosen.append("cpu" if name == _CPU else f"cuda:{settings.get('device_id', 0)}")
         else:
             available = ", ".join(get_available_providers())
-            message = f"Specified provider '{name}' is not in available provider names. Available providers: '{available}'"
-            warnings.warn(message, stacklevel=3)
+            message = f"Specified provider '{name}' is not in available provider names."
+            warnings.warn(f"{message} Available providers: '{available}'", stacklevel=3)
     if chosen and chosen[0] != "cpu" and _CUDA not in get_available_providers():
         reason = next(target.detail for target in targets() if target.name == "cuda")
         raise TargetError(f"{_CUDA} cannot be used: {reason}")

@@ -9,7 +9,8 @@ import sardonyx as sx
 import sardonyx.ort
 
 MODEL = onnx.parser.parse_model("""
-    <ir_version: 10, opset_import: ["": 18, "ai.onnx.ml": 1], producer_name: "tests", metadata_props: ["a": "b"]>
+    <ir_version: 10, opset_import: ["": 18, "ai.onnx.ml": 1],
+     producer_name: "tests", metadata_props: ["a": "b"]>
     named (float[batch, 2] x, int64[?] ids, float[2] bias)
         => (float[batch, 2] y, seq(int64[?]) list, seq(map(int64, float)) scores) <float[2] bias = {1, 2}>
     { y = Add (x, bias) list = SequenceConstruct (ids, ids)
