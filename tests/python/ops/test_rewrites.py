@@ -7,6 +7,7 @@ from support.traced_graph import TracedGraph, Unsuitable, allowed_dtypes
 
 from sardonyx.testing._matrix import data
 from sardonyx.testing._matrix.dtypes import (
+    BFLOAT16,
     bit_width,
     code,
     convert,
@@ -145,6 +146,28 @@ def test_infinity_and_nan_are_not_simplified_away(target, optimize, dtype):
     got = target.run(text_model(body, {"x": x}, want), {"x": x}, optimize=optimize)
     for name, values in want.items():
         np.testing.assert_array_equal(wide(got[name]), values, name)
+
+
+@pytest.mark.parametrize(("x", "w", "scale"), [(2**-10, 512, 512), (512, 2**-14, 2**-14)])
+def test_a_scale_does_not_push_half_precision_weights_out_of_range(target, optimize, x, w, scale):
+    g = Chain(np.dtype(np.float16))
+    inputs = [g.fed(np.full((1, 2, 3, 3), x)), g.constant(np.full((4, 2, 1, 1), w), g.dtype)]
+    g.check(target, [g.op("Mul", g.add("Conv", inputs, windows.conv), scale)], optimize=optimize)
+
+
+@pytest.mark.parametrize("rounded", ["scores", "weights"])
+def test_a_lossy_cast_inside_attention_is_kept(target, optimize, rounded):
+    def maybe_rounded(name, x):
+        for dtype in [BFLOAT16, g.dtype] * (name == rounded):
+            x = g.add("Cast", [x], lambda a: a, dtype=dtype, to=code(dtype))
+        return x
+
+    g = Chain(np.dtype(np.float32))
+    q, k, v = (g.fed(g.rng.integers(-99, 99, shape) / 64) for shape in [(2, 3, 4), (2, 4, 5), (2, 5, 4)])
+    weights = g.add("Softmax", [maybe_rounded("scores", g.op("MatMul", q, k))], scalar.softmax)
+    y = g.op("MatMul", maybe_rounded("weights", weights), v)
+    y.error = 1e-5  # what bfloat16 loses is hundreds of times more
+    g.check(target, [y], optimize=optimize)
 
 
 @pytest.mark.parametrize("source", CASTABLE, ids=name_of)

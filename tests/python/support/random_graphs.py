@@ -13,6 +13,7 @@ from sardonyx.testing._matrix.formulas.reductions import reduce
 DTYPES = [
     np.dtype(each) for each in ["float32"] * 5 + ["float64", "float16", BFLOAT16, "int32", "int64", "uint8"]
 ]
+FLOATS = [dtype for dtype in DTYPES if is_float(dtype)]
 # A plan made where sizes are equal, 1 or 0 must not be reused where they are not, and the reverse.
 SIZES = [(3, 3), (2, 5), (1, 4), (4, 1), (0, 3), (2, 0), (1, 1), (5, 19)]
 INPUT_DIMS = [
@@ -39,17 +40,18 @@ def step(weight):
 
 
 class RandomGraph(TracedGraph):
-    def __init__(self, seed, steps):
+    """`opening` may build the first nodes, and returns the value from which the random steps go on."""
+
+    def __init__(self, seed, steps, opening=None):
         self.rng = np.random.default_rng(seed)
         self.sizes = [dict(zip("nm", SIZES[i], strict=True)) for i in self.rng.permutation(len(SIZES))[:5]]
         super().__init__(len(self.sizes))
         # Whole numbers keep sums exact, and with them everything that follows.
         self.whole = self.chance(0.7)
-        dtype = self.choose(DTYPES)
-        for dims in [self.choose(INPUT_DIMS[:5]), self.choose(INPUT_DIMS), self.choose(INPUT_DIMS)]:
-            shapes = [[sizes.get(dim, dim) for dim in dims] for sizes in self.sizes]
-            self.input(dims, [self.numbers(shape, dtype) for shape in shapes])
-        self.last = self.inputs[0]
+        dtype = self.choose(FLOATS if opening else DTYPES)
+        self.last = opening(self, dtype) if opening else self.fed(self.choose(INPUT_DIMS[:5]), dtype)
+        for _ in range(2):
+            self.fed(self.choose(INPUT_DIMS), dtype)
         while steps:
             with contextlib.suppress(Unsuitable):
                 self.last = self.choose(STEPS)(self, self.last if self.chance(0.7) else self.any_value())
@@ -69,11 +71,18 @@ class RandomGraph(TracedGraph):
             return convert(self.rng.integers(0 if dtype.kind in "ub" else -3, 4, shape), dtype)
         return convert(self.rng.uniform(-2, 2, shape), dtype)
 
+    def fed(self, dims, dtype):
+        return self.input(dims, [self.numbers([s.get(dim, dim) for dim in dims], dtype) for s in self.sizes])
+
     def weights(self, shape, like):
         return self.constant(self.numbers(shape, like.dtype), like.dtype)
 
     def any_value(self, dtype=None):
-        return self.choose(v for v in self.inputs + self.results if dtype is None or v.dtype == dtype)
+        values = [v for v in self.inputs + self.results if dtype is None or v.dtype == dtype]
+        value = self.choose(values)
+        if not value.is_finite:
+            raise Unsuitable
+        return value
 
     def axis(self, x):
         return self.choose(range(-x.rank, x.rank))

@@ -41,7 +41,12 @@ class Value:
 
     @property
     def largest(self):
-        return max(float(np.abs(wide(each).astype(np.float64)).max(initial=0)) for each in self.arrays)
+        magnitudes = (np.abs(each.astype(np.float64)) for each in self.arrays)
+        return max(float(each.max(initial=0, where=np.isfinite(each))) for each in magnitudes)
+
+    @property
+    def is_finite(self):
+        return all(np.isfinite(wide(each)).all() for each in self.arrays)
 
     @property
     def is_whole(self):
@@ -106,7 +111,7 @@ class TracedGraph:
         if any(each.size > MOST_ELEMENTS or each.ndim > MOST_AXES for each in arrays):
             raise Unsuitable
         value = Value(f"v{len(self.results)}", arrays)
-        if not math.isfinite(value.largest):
+        if not value.is_finite and all(x.is_finite for x in inputs):
             raise Unsuitable
         inherited = sum(x.error for x in inputs)
         if (inherited and gain) or rounds:

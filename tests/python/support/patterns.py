@@ -1,0 +1,139 @@
+"""Openings for random graphs: what the optimiser fuses, as exporters spell it, and spellings just off that."""
+
+import functools
+import math
+
+import numpy as np
+
+from sardonyx.testing._matrix.dtypes import code
+from sardonyx.testing._matrix.formulas import scalar, windows
+
+_FORMULAS = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide, "Pow": np.power}
+
+
+def binary(g, op_type, x, y):
+    """A fused primitive may round elsewhere, so no step is exact. A divisor is at least a half."""
+    inputs = [x, g.constant(y, x.dtype) if isinstance(y, int | float) else y]
+    most = max(1, *(each.largest for each in inputs))
+    gain = {"Mul": most, "Pow": 3 * most**2, "Div": 4 * most}.get(op_type, 1)
+    if op_type in ("Add", "Mul") and g.chance(0.5):
+        inputs.reverse()
+    return g.add(op_type, inputs, _FORMULAS[op_type], gain=gain, rounds=1)
+
+
+def usually(g, usual, *others):
+    return usual if g.chance(0.8) else g.choose(others)
+
+
+def transposed(g, x, perm):
+    return g.add("Transpose", [x], lambda a: a.transpose(perm), perm=perm)
+
+
+def gelu(g, dtype):
+    x, other = g.fed(("n", "m", 8), dtype), g.fed(("n", "m", 8), dtype)
+    op_type, by = usually(g, g.choose([("Div", 2**0.5), ("Mul", 0.5**0.5)]), ("Div", 1.4), ("Mul", 2**0.5))
+    erf = g.add("Erf", [binary(g, op_type, x, by)], scalar.erf, gain=1.2, rounds=1)
+    gate = binary(g, usually(g, "Add", "Sub"), erf, usually(g, 1, 2))
+    factors = [gate, usually(g, x, other), g.constant(usually(g, 0.5, 0.501), dtype)]
+    first, second, third = (factors[index] for index in g.rng.permutation(3))
+    return binary(g, "Mul", binary(g, "Mul", first, second), third)
+
+
+def normalization(g, dtype):
+    def mean(x):
+        axes = usually(g, usual_axes, [-1], [-2], [-1, -2])
+        return g.add("ReduceMean", [x, g.constant(axes)], lambda a, _: a.mean(tuple(axes), keepdims=True), rounds=1)
+
+    # Square, so that statistics of the wrong axis would still fit.
+    x, usual_axes = g.fed(g.choose([("n", 6, 6), ("n", "m", 6, 6)]), dtype), g.choose([[-1], [-1], [-2], [-2, -1]])
+    swap = [*range(x.rank - 2), x.rank - 1, x.rank - 2]
+    if g.chance(0.3):
+        x = transposed(g, x, swap)
+    deviation = x
+    if g.chance(0.7):
+        centre = mean(x)
+        deviation = binary(g, "Sub", x, transposed(g, centre, swap) if g.chance(0.1) else centre)
+    squared = g.choose([("Pow", 2), ("Mul", deviation)])
+    variance = mean(binary(g, squared[0], deviation, squared[1]))
+    root = g.add("Sqrt", [binary(g, "Add", variance, g.choose([0.25, 1]))], np.sqrt, rounds=1)
+    if g.chance(0.1):
+        root = transposed(g, root, swap)
+    if g.chance(0.5):
+        y = binary(g, "Div", usually(g, deviation, x), root)
+    else:
+        y = binary(g, "Mul", usually(g, deviation, x), g.add("Reciprocal", [root], np.reciprocal, gain=4, rounds=1))
+    return binary(g, "Add", binary(g, "Mul", y, g.weights(usually(g, [6], [6, 1]), y)), g.weights([6], y))
+
+
+def _repeated(g, x):
+    """Two heads as four: each twice in a row, as grouped attention has it, or the pair twice."""
+    axis, repeats = usually(g, (2, [1, 1, 2, 1, 1]), (1, [1, 2, 1, 1, 1]))
+    y = g.add("Unsqueeze", [x, g.constant([axis])], lambda a, _: np.expand_dims(a, axis))
+    y = g.add("Expand", [y, g.constant(repeats)], lambda a, shape: a * np.ones(shape))
+    return g.reshape(y, [g.dim(x, 0), g.constant([4]), g.dim(x, 2), g.dim(x, 3)])
+
+
+def attention(g, dtype):
+    def heads(length, width):
+        match usually(g, layout, "shared", "unbatched", "plain"):
+            case "split":
+                return transposed(g, g.fed((2, length, 4, width), dtype), [0, 2, 1, 3])
+            case "grouped":
+                return _repeated(g, g.fed((2, 2, length, width), dtype))
+            case "shared":
+                return g.fed((2, 1, length, width), dtype)
+            case "unbatched":
+                return g.fed((4, length, width), dtype)
+        return g.fed((2, 4, length, width), dtype)
+
+    def maybe_scaled(x, chance):
+        if not g.chance(chance):
+            return x
+        factor = usually(g, g.choose([0.5, 2, -0.5]), g.constant([[[0.5]], [[1]], [[2]], [[1]]], dtype))
+        return binary(g, g.choose(["Mul", "Div"]), x, factor)
+
+    layout = g.choose(["plain", "split", "grouped"])
+    q, k, v = heads("n", 4), heads("m", 4), heads("m", g.choose([4, 3]))
+    k = transposed(g, k, [*range(k.rank - 2), k.rank - 1, k.rank - 2])
+    scores = g.accumulate("MatMul", [maybe_scaled(q, 0.3), maybe_scaled(k, 0.3)], np.matmul, 4)
+    scores = maybe_scaled(scores, 0.7)
+    mask = g.fed(g.choose([("n", "m"), (2, 1, 1, "m"), (2, 4, "n", "m"), ("n", 1), (3, 1, 1, "n", "m")]), dtype)
+    masking = g.choose(["none", "add", "where"])
+    if masking == "add":
+        scores = maybe_scaled(binary(g, "Add", scores, mask), 0.2)
+    elif masking == "where":
+        keep = g.add("Less", [mask, g.constant(1, dtype)], np.less, dtype=np.bool_)
+        branches = [scores, g.constant(usually(g, -np.inf, -2), dtype)][:: g.choose([1, -1])]
+        scores = g.add("Where", [keep, *branches], np.where, dtype=dtype)
+    axis, inner = usually(g, -1, -2), usually(g, dtype, np.dtype(np.float32))
+    scores = g.add("Cast", [scores], lambda a: a, dtype=inner, to=code(inner))
+    weights = g.add("Softmax", [scores], lambda a: scalar.softmax(a, axis) if a.size else a, gain=2, rounds=1, axis=axis)
+    weights = g.add("Cast", [weights], lambda a: a, dtype=dtype, to=code(dtype))
+    if not weights.is_finite or g.chance(0.2):  # rows that see no key
+        is_nan = g.add("IsNaN", [weights], np.isnan, dtype=np.bool_, gain=0)
+        weights = g.add("Where", [is_nan, g.constant(0, dtype), weights], np.where, dtype=dtype)
+    return g.accumulate("MatMul", [weights, v], np.matmul, max(1, v.longest(-2)))
+
+
+def convolution_block(g, dtype):
+    """Convolutions with scales, shifts, clamps and a residual. Every axis is as long as the channels."""
+    size = g.choose([4, 8, 16])
+    x = residual = g.fed((g.choose([1, "n"]) if size < 16 else 1, size, size, size), dtype)
+    for _ in range(g.choose([1, 2, 3])):
+        kernel, group = g.choose([(1, 1), (3, 1), (3, size), (3, 2)])
+        window = {"pads": [kernel // 2] * 4, "group": group}
+        w = g.constant(g.rng.integers(-2, 3, (size, size // group, kernel, kernel)) / 8, dtype)
+        # Winograd is inexact even on whole numbers.
+        terms = size // group * kernel**2
+        rounds = 2 * math.sqrt(terms) * x.largest
+        formula = functools.partial(windows.conv, **window)
+        x = g.add("Conv", [x, w], formula, gain=terms / 8, rounds=rounds, **window)
+        for _ in range(g.choose([0, 1, 2, 3])):
+            shape = usually(g, [size, 1, 1], [size], [size, 1], [])
+            x = binary(g, g.choose(["Add", "Mul", "Sub"]), x, usually(g, g.weights(shape, x), residual))
+        if g.chance(0.7):
+            x = g.add("Clip", [x, g.constant(0, dtype), g.constant(6, dtype)], np.clip)
+    return x
+
+
+OPENINGS = [gelu, normalization, attention, convolution_block]
