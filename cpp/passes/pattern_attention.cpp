@@ -14,14 +14,14 @@ using enum ScalarOp;
 
 namespace {
 
-// Looks past casts between float32 and the 16-bit floats: the primitive rounds once, at its end.
-Value unrounded(Value x) {
-  const auto is_short_or_single = [](DType dtype) {
-    return is_float(dtype) && (size_of(dtype) == 2 || size_of(dtype) == 4);
+// Looks past casts between float32 and `stored`, the dtype of the attention's own tensors: the primitive
+// rounds once, at its end. A trip through any other dtype is part of the model's result.
+Value unrounded(Value x, DType stored) {
+  const auto is_own = [&](DType dtype) {
+    return dtype == DType::Float32 || (dtype == stored && is_float(dtype) && size_of(dtype) == 2);
   };
-  for (Values source; is_short_or_single(x.dtype()) && !(source = arguments_of(x, Cast)).empty();
-       x = source[0]) {
-    if (!is_short_or_single(source[0].dtype())) break;
+  for (Values source; is_own(x.dtype()) && !(source = arguments_of(x, Cast)).empty(); x = source[0]) {
+    if (!is_own(source[0].dtype())) break;
   }
   return x;
 }
@@ -88,21 +88,22 @@ struct Scores {
   explicit operator bool() const { return product != nullptr; }
 };
 
-Scores match_scores(Value x, Value mask, DType accumulator) {
+Scores match_scores(Value x, Value mask, DType accumulator, DType stored) {
   Scores scores{.scale = scalar(1, accumulator), .mask = mask};
-  scores.product = batched_producer<MatMul>(unrounded(unscaled(unrounded(x), scores.scale)));
+  scores.product = batched_producer<MatMul>(unrounded(unscaled(unrounded(x, stored), scores.scale), stored));
   return scores;
 }
 
-Scores match_masked_scores(Value x, DType accumulator) {
-  x = unrounded(x);
+Scores match_masked_scores(Value x, DType accumulator, DType stored) {
+  x = unrounded(x, stored);
   if (const Values choice = arguments_of(x, Select); !choice.empty()) {
-    if (is_constant(choice[2], -INFINITY)) return match_scores(choice[1], choice[0], accumulator);
-    return is_constant(choice[1], -INFINITY) ? match_scores(choice[2], ~choice[0], accumulator) : Scores();
+    if (is_constant(choice[2], -INFINITY)) return match_scores(choice[1], choice[0], accumulator, stored);
+    return is_constant(choice[1], -INFINITY) ? match_scores(choice[2], ~choice[0], accumulator, stored)
+                                             : Scores();
   }
-  const Scores masked =
-      either_order(x, Add, [&](Value rest, Value mask) { return match_scores(rest, mask, accumulator); });
-  return masked ? masked : match_scores(x, {}, accumulator);
+  const Scores masked = either_order(
+      x, Add, [&](Value rest, Value mask) { return match_scores(rest, mask, accumulator, stored); });
+  return masked ? masked : match_scores(x, {}, accumulator, stored);
 }
 
 }  // namespace
@@ -110,13 +111,14 @@ Scores match_masked_scores(Value x, DType accumulator) {
 Value match_attention(const Node& node) {
   const Value result = node.outputs[0];
   if (result.rank() < 3 || result.rank() > 4 || !is_float(result.dtype())) return {};
-  Value weights = unrounded(node.inputs[0]);
+  const DType stored = node.inputs[1].dtype();
+  Value weights = unrounded(node.inputs[0], stored);
   const Value raw_weights = before_nan_removal(weights);
-  if (raw_weights) weights = unrounded(raw_weights);
+  if (raw_weights) weights = unrounded(raw_weights, stored);
   const Node* softmax = batched_producer<Softmax>(weights);
   if (!softmax || softmax->as<Softmax>()->logarithm) return {};
   const Value logits = softmax->inputs[0];
-  Scores scores = match_masked_scores(logits, result.dtype());
+  Scores scores = match_masked_scores(logits, result.dtype(), stored);
   if (!scores || scores.product->outputs[0].dtype() != result.dtype() || logits.rank() < 3 ||
       logits.rank() > 4)
     return {};

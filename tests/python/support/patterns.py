@@ -1,4 +1,4 @@
-"""Openings for random graphs: what the optimiser fuses, as exporters spell it, and spellings just off that."""
+"""Openings for random graphs: what the optimiser fuses, as exporters spell it, and near misses."""
 
 import functools
 import math
@@ -42,10 +42,15 @@ def gelu(g, dtype):
 def normalization(g, dtype):
     def mean(x):
         axes = usually(g, usual_axes, [-1], [-2], [-1, -2])
-        return g.add("ReduceMean", [x, g.constant(axes)], lambda a, _: a.mean(tuple(axes), keepdims=True), rounds=1)
+        return g.add(
+            "ReduceMean", [x, g.constant(axes)], lambda a, _: a.mean(tuple(axes), keepdims=True), rounds=1
+        )
 
     # Square, so that statistics of the wrong axis would still fit.
-    x, usual_axes = g.fed(g.choose([("n", 6, 6), ("n", "m", 6, 6)]), dtype), g.choose([[-1], [-1], [-2], [-2, -1]])
+    x, usual_axes = (
+        g.fed(g.choose([("n", 6, 6), ("n", "m", 6, 6)]), dtype),
+        g.choose([[-1], [-1], [-2], [-2, -1]]),
+    )
     swap = [*range(x.rank - 2), x.rank - 1, x.rank - 2]
     if g.chance(0.3):
         x = transposed(g, x, swap)
@@ -61,7 +66,9 @@ def normalization(g, dtype):
     if g.chance(0.5):
         y = binary(g, "Div", usually(g, deviation, x), root)
     else:
-        y = binary(g, "Mul", usually(g, deviation, x), g.add("Reciprocal", [root], np.reciprocal, gain=4, rounds=1))
+        y = binary(
+            g, "Mul", usually(g, deviation, x), g.add("Reciprocal", [root], np.reciprocal, gain=4, rounds=1)
+        )
     return binary(g, "Add", binary(g, "Mul", y, g.weights(usually(g, [6], [6, 1]), y)), g.weights([6], y))
 
 
@@ -97,7 +104,9 @@ def attention(g, dtype):
     k = transposed(g, k, [*range(k.rank - 2), k.rank - 1, k.rank - 2])
     scores = g.accumulate("MatMul", [maybe_scaled(q, 0.3), maybe_scaled(k, 0.3)], np.matmul, 4)
     scores = maybe_scaled(scores, 0.7)
-    mask = g.fed(g.choose([("n", "m"), (2, 1, 1, "m"), (2, 4, "n", "m"), ("n", 1), (3, 1, 1, "n", "m")]), dtype)
+    mask = g.fed(
+        g.choose([("n", "m"), (2, 1, 1, "m"), (2, 4, "n", "m"), ("n", 1), (3, 1, 1, "n", "m")]), dtype
+    )
     masking = g.choose(["none", "add", "where"])
     if masking == "add":
         scores = maybe_scaled(binary(g, "Add", scores, mask), 0.2)
@@ -105,9 +114,11 @@ def attention(g, dtype):
         keep = g.add("Less", [mask, g.constant(1, dtype)], np.less, dtype=np.bool_)
         branches = [scores, g.constant(usually(g, -np.inf, -2), dtype)][:: g.choose([1, -1])]
         scores = g.add("Where", [keep, *branches], np.where, dtype=dtype)
-    axis, inner = usually(g, -1, -2), usually(g, dtype, np.dtype(np.float32))
+    axis, inner = usually(g, -1, -2), usually(g, dtype, np.promote_types(dtype, np.float32))
     scores = g.add("Cast", [scores], lambda a: a, dtype=inner, to=code(inner))
-    weights = g.add("Softmax", [scores], lambda a: scalar.softmax(a, axis) if a.size else a, gain=2, rounds=1, axis=axis)
+    weights = g.add(
+        "Softmax", [scores], lambda a: scalar.softmax(a, axis) if a.size else a, gain=2, rounds=1, axis=axis
+    )
     weights = g.add("Cast", [weights], lambda a: a, dtype=dtype, to=code(dtype))
     if not weights.is_finite or g.chance(0.2):  # rows that see no key
         is_nan = g.add("IsNaN", [weights], np.isnan, dtype=np.bool_, gain=0)

@@ -6,6 +6,7 @@ import math
 import numpy as np
 from support.traced_graph import TracedGraph, Unsuitable
 
+from sardonyx.testing._matrix.compare import tolerance
 from sardonyx.testing._matrix.dtypes import BFLOAT16, code, convert, is_float, limits
 from sardonyx.testing._matrix.formulas import indexing, scalar, windows
 from sardonyx.testing._matrix.formulas.reductions import reduce
@@ -50,6 +51,8 @@ class RandomGraph(TracedGraph):
         self.whole = self.chance(0.7)
         dtype = self.choose(FLOATS if opening else DTYPES)
         self.last = opening(self, dtype) if opening else self.fed(self.choose(INPUT_DIMS[:5]), dtype)
+        # An opening is well conditioned, so its error is far below the worst case that was traced.
+        self.last.error = min(self.last.error, 16 * tolerance(dtype) * max(1, self.last.largest))
         for _ in range(2):
             self.fed(self.choose(INPUT_DIMS), dtype)
         while steps:
