@@ -32,7 +32,7 @@ SCORES = (4, 12, 128, 128)
 
 @dataclass
 class Random:
-    """An input that is fed, or with `constant` a weight. Any other input of a case is a constant as it stands."""
+    """An input that is fed, or a weight. Any other input of a case is a constant as it stands."""
 
     shape: tuple[int, ...]
     dtype: str = "float32"
@@ -223,9 +223,8 @@ def main():
         parser.error(f"no case matches {arguments.pattern!r}")
     console = Console(width=100)
     console.print(table)
-    console.print(
-        f"{len(ratios)} cases: geometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x"
-    )
+    mean = statistics.geometric_mean(ratios)
+    console.print(f"{len(ratios)} cases: geometric mean {mean:.2f}x, lowest {min(ratios):.2f}x")
 
 
 if __name__ == "__main__":

@@ -23,12 +23,30 @@ void pick(const std::byte* from, const int64_t* offsets, std::byte* to, int64_t 
   }
 }
 
+// One pass for the usual case: a line of adjacent int64 indices into one axis. It stops at a bad index, and
+// returns how many it did.
+template <class T>
+int64_t look_up(const std::byte* from, int64_t step, int64_t stride, int64_t extent, const int64_t* indices,
+                std::byte* to, int64_t count) {
+  constexpr int64_t kWidth = sizeof(T);
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < count; ++i, from += step * kWidth) {
+    int64_t position = indices[i];
+    if (static_cast<uint64_t>(position) >= static_cast<uint64_t>(extent)) [[unlikely]] {
+      if (position >= 0 || (position += extent) < 0) return i;
+    }
+    std::memcpy(to + i * kWidth, from + position * stride * kWidth, kWidth);
+  }
+  return count;
+}
+
 class GatherKernel final : public Kernel {
  public:
   GatherKernel(const ir::Node& node, const Machine& machine)
       : width_(size_of(node.inputs[0].dtype())),
         copy_block_(copy_block_for(width_, machine.isa)),
-        pick_(with_width(width_, []<class T>() { return pick<T>; })) {}
+        pick_(with_width(width_, []<class T>() { return pick<T>; })),
+        look_up_(with_width(width_, []<class T>() { return look_up<T>; })) {}
 
  private:
   void execute(const Launch& launch, Stream& stream) const override {
@@ -64,8 +82,17 @@ class GatherKernel final : public Kernel {
       const int64_t* next = turned ? along : down;
       if (turned) std::swap(rows, columns);
       const bool shares_offsets = indexing.is_constant(next);
+      const bool is_usual = kArrays == kOneIndexArrays && launch.inputs[1].dtype == DType::Int64 &&
+                            (rows == 1 || !shares_offsets) && line[0] == 1 && line[2] == 1;
       int64_t position[kArrays];
       for (int64_t row = 0; row < rows; ++row) {
+        if (is_usual &&
+            look_up_(data + (start[1] + row * next[1]) * width_, line[1], launch.inputs[0].strides.back(),
+                     launch.inputs[0].shape.back(),
+                     reinterpret_cast<const int64_t*>(launch.inputs[1].data) + start[2] + row * next[2],
+                     to + row * next[0] * width_, columns) == columns) {
+          continue;
+        }
         if (row == 0 || !shares_offsets) {
           for (size_t i = 0; i <= launch.inputs.size(); ++i) position[i] = start[i] + row * next[i];
           indexing.resolve(position, line, columns, offsets);
@@ -79,6 +106,7 @@ class GatherKernel final : public Kernel {
   int width_;
   CopyBlock copy_block_;
   void (*pick_)(const std::byte*, const int64_t*, std::byte*, int64_t, int64_t);
+  decltype(&look_up<uint8_t>) look_up_;
 };
 
 const KernelRegistration registration(typeid(ir::Gather), make_kernel<GatherKernel>);

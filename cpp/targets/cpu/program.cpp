@@ -30,7 +30,7 @@ class TileRunner {
         *view++ = leaf(step);
         continue;
       }
-      TileView arguments[3];
+      TileView arguments[Step::kMaxArguments];
       bool repeats = true, has_rows = false, reads_output = false;
       for (int i = 0; i < step.arity; ++i) {
         arguments[i] = views_[step.arguments[i]];
@@ -107,6 +107,9 @@ class TileRunner {
       rows = 1;
     }
     if (step.kind == Step::Kind::Apply) return step.apply(arguments, result, pitch, rows, columns);
+    if (step.kind == Step::Kind::Chain) {
+      return code_.chain.run(step.links, step.arity - 1, arguments, result, pitch, rows, columns);
+    }
     const TileView source = arguments[0];
     for (int64_t row = 0; row < rows; ++row) {
       step.convert(source.data + row * source.pitch, result + row * pitch, source.repeats ? 1 : columns,

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "targets/cpu/isa/chain.h"
 #include "targets/cpu/isa/convert.h"
 #include "targets/cpu/isa/elementwise.h"
 #include "targets/cpu/isa/move.h"
@@ -12,15 +13,17 @@ namespace sardonyx::cpu {
 
 // A step makes one tile from earlier ones. Widening and rounding are steps of their own.
 struct Step {
-  enum class Kind : uint8_t { Load, Accumulator, Constant, Convert, Apply };
+  static constexpr int kMaxArguments = 8;
+  enum class Kind : uint8_t { Load, Accumulator, Constant, Convert, Apply, Chain };
   Kind kind;
   int shift;  // the base-2 logarithm of the bytes in an element of its tile
   int arity = 0;
-  int arguments[3] = {};  // earlier steps; for Load, an operand
-  int offset = 0;         // of its register
+  int arguments[kMaxArguments] = {};  // earlier steps; for Load, an operand
+  int offset = 0;                     // of its register
   ConvertLoop convert = nullptr;
   CastMode mode;
   TileLoop apply = nullptr;
+  Link links[kMaxArguments - 1] = {};
   alignas(8) std::byte constant[8] = {};
 };
 
@@ -36,6 +39,7 @@ struct CompiledProgram::Code {
   int64_t cost;  // per element, in additions or so
   int accumulator_shift;
   const CopyBlock* copy_block;
+  ChainLoops chain;
 };
 
 // Part of a launch. Arrays are numbered as in Epilogue::Arrays, and all offsets and strides are in elements.

@@ -1,4 +1,7 @@
 // Turns an ir::Program into steps, and gives them registers.
+#include <cmath>
+#include <optional>
+
 #include "core/error.h"
 #include "targets/cpu/copy.h"
 #include "targets/cpu/program_code.h"
@@ -9,9 +12,11 @@ namespace {
 using enum ScalarOp;
 
 // Larger tiles save no more overhead, and share out less evenly.
-constexpr int64_t kMaxCapacity = 4096;
+constexpr int64_t kLargestRegister = 16 << 10;
 // The float32 lanes of the widest vector.
 constexpr int64_t kCapacityUnit = 16;
+// A chain's largest block.
+constexpr int64_t kLongCapacity = 8 * kCapacityUnit;
 
 int shift_of(DType dtype) { return cpu::shift_of(size_of(dtype)); }
 
@@ -25,6 +30,27 @@ int cost_of(ScalarOp op) {
   return op == Sqrt || op == Divide ? 3 : 1;
 }
 
+std::optional<Link> link_for(ScalarOp op, bool takes_number) {
+  switch (op) {
+    case Add: return Link::Add;
+    case Multiply: return Link::Multiply;
+    case Subtract: return Link::Subtract;
+    case Divide: return Link::Divide;
+    case Minimum: return takes_number ? Link::AtMost : Link::Minimum;
+    case Maximum: return takes_number ? Link::AtLeast : Link::Maximum;
+    case Round: return Link::Round;
+    default: return {};
+  }
+}
+
+// The link that gives the same with its two arguments exchanged. A division is left out, because its divisor
+// is often one number per row, and is then cheaper on its own.
+std::optional<Link> mirrored(Link link) {
+  if (link == Link::Add || link == Link::Multiply) return link;
+  if (link == Link::Subtract) return Link::SubtractFrom;
+  return {};
+}
+
 class Compiler {
  public:
   Compiler(const ir::Program& program, Isa isa, CompiledProgram::Code& code)
@@ -33,7 +59,10 @@ class Compiler {
         functions_(loops<ElementwiseLoops>(isa)),
         code_(code),
         stored_(program.size(), -1),
-        computed_(program.size(), -1) {}
+        computed_(program.size(), -1) {
+    for (int i = 0; i < std::ssize(program); ++i)
+      is_bytes_.push_back(program[i].op < Cast || is_stored_logic(i));
+  }
 
   // The step that holds an instruction's result as a tensor would.
   int stored(int index) {
@@ -47,6 +76,10 @@ class Compiler {
                   .arguments = {instruction.arguments[0]}});
     } else if (instruction.op == Constant) {
       step = constant(instruction.constant, instruction.dtype);
+    } else if (is_stored_logic(index)) {
+      step =
+          apply(instruction.op, DType::Bool,
+                {stored(instruction.arguments[0]), stored(instruction.arguments[arity(instruction.op) - 1])});
     } else if (is_exact(instruction.op)) {
       step = converted(computed(index), narrow, instruction.dtype, {.saturate = false});
     } else {
@@ -57,6 +90,29 @@ class Compiler {
   }
 
  private:
+  // Logic on bools that come from memory is done on their bytes.
+  bool is_stored_logic(int index) const {
+    const ir::Instruction& instruction = program_[index];
+    const ScalarOp op = instruction.op;
+    if (instruction.dtype != DType::Bool || (op != Not && (op < And || op > Xor))) return false;
+    return std::all_of(instruction.arguments.begin(), instruction.arguments.begin() + arity(op),
+                       [&](int argument) { return is_bytes_[argument]; });
+  }
+
+  // The slope, if the instruction is `x < 0 ? x * slope : x`; else -1.
+  int slope_of(const ir::Instruction& select) const {
+    if (select.op != Select || select.dtype != DType::Float32) return -1;
+    const ir::Instruction& test = program_[select.arguments[0]];
+    const ir::Instruction& product = program_[select.arguments[1]];
+    const int x = select.arguments[2];
+    if (test.op != Less || test.arguments[0] != x || product.op != Multiply) return -1;
+    const ir::Instruction& limit = program_[test.arguments[1]];
+    if (limit.op != Constant || limit.constant.real() != 0) return -1;
+    return product.arguments[0] == x   ? product.arguments[1]
+           : product.arguments[1] == x ? product.arguments[0]
+                                       : -1;
+  }
+
   // The step that holds the same in the compute type.
   int computed(int index) {
     if (computed_[index] >= 0) return computed_[index];
@@ -66,7 +122,8 @@ class Compiler {
     int step;
     if (instruction.op == Constant) {
       step = constant(instruction.constant, wide);
-    } else if (stored_[index] < 0 && (is_exact(instruction.op) || is_logical_not)) {
+    } else if (stored_[index] < 0 && !is_stored_logic(index) &&
+               (is_exact(instruction.op) || is_logical_not)) {
       step = unrounded(instruction);
     } else {
       step = converted(stored(index), convert_.widen[static_cast<int>(instruction.dtype)], wide, {});
@@ -79,7 +136,14 @@ class Compiler {
     std::array<int, 3> arguments{};
     const ir::Instruction& last = program_[instruction.arguments[arity(op) - 1]];
     const DType type = compute_type(last.dtype);
+    if (const int slope = slope_of(instruction); slope >= 0) {
+      const int x = computed(instruction.arguments[2]);
+      return link(Link::ScaleNegative, x, computed(slope));
+    }
     arguments[0] = computed(instruction.arguments[0]);
+    if (op == Cast && type == DType::Int32 && instruction.dtype == DType::Float32) {
+      return link(Link::FromInteger, arguments[0], constant({}, DType::Float32));
+    }
     if (op == Cast) {
       return converted(arguments[0], convert_.bridge(last.dtype, instruction.dtype),
                        compute_type(instruction.dtype), {});
@@ -93,10 +157,22 @@ class Compiler {
       return last.constant.real() == 2 ? square : apply(Multiply, type, {square, arguments[0]});
     }
     for (int i = 1; i < arity(op); ++i) arguments[i] = computed(instruction.arguments[i]);
-    return apply(op, type, arguments);
+    return apply(op, type, arguments, last.op == Constant && !std::isnan(last.constant.real()));
   }
 
-  int apply(ScalarOp op, DType type, std::array<int, 3> arguments) {
+  int link(Link kind, int x, int operand) {
+    ++code_.cost;
+    return add({.kind = Step::Kind::Chain,
+                .shift = shift_of(DType::Float32),
+                .arity = 2,
+                .arguments = {x, operand},
+                .links = {kind}});
+  }
+
+  int apply(ScalarOp op, DType type, std::array<int, 3> arguments, bool takes_number = false) {
+    if (const auto kind = link_for(op, takes_number); kind && type == DType::Float32) {
+      return link(*kind, arguments[0], arity(op) == 2 ? arguments[1] : constant({}, type));
+    }
     const TileLoop loop = functions_.find(op, type);
     ensure(loop != nullptr, name_of(op), " is not defined on ", type);
     code_.cost += cost_of(op);
@@ -135,7 +211,41 @@ class Compiler {
   CompiledProgram::Code& code_;
   std::vector<int> stored_;
   std::vector<int> computed_;
+  std::vector<bool> is_bytes_;
 };
+
+// Appends each link to the chain that makes its argument, if nothing else reads that.
+void join_chains(std::vector<Step>& steps) {
+  std::vector<int> reads(steps.size());
+  for (const Step& step : steps) {
+    for (int k = 0; k < step.arity; ++k) ++reads[step.arguments[k]];
+  }
+  const auto can_grow = [&](int index) {
+    return steps[index].kind == Step::Kind::Chain && reads[index] == 1 &&
+           steps[index].arity < Step::kMaxArguments;
+  };
+  for (Step& step : steps) {
+    if (step.kind != Step::Kind::Chain) continue;
+    const int side = can_grow(step.arguments[0]) ? 0 : 1;
+    const std::optional<Link> link = side == 0 ? step.links[0] : mirrored(step.links[0]);
+    const int head = step.arguments[side], operand = step.arguments[1 - side];
+    if (!link || !can_grow(head)) continue;
+    reads[head] = 0;
+    step = steps[head];
+    step.links[step.arity - 1] = *link;
+    step.arguments[step.arity++] = operand;
+  }
+
+  std::vector<int> places(steps.size());
+  int kept = 0;
+  for (size_t i = 0; i < steps.size(); ++i) {
+    if (reads[i] == 0 && i + 1 < steps.size()) continue;
+    for (int k = 0; k < steps[i].arity; ++k) steps[i].arguments[k] = places[steps[i].arguments[k]];
+    places[i] = kept;
+    steps[kept++] = steps[i];
+  }
+  steps.resize(kept);
+}
 
 // A register is free again after its last reader, so no step writes one that it reads.
 void allocate_registers(CompiledProgram::Code& code) {
@@ -155,8 +265,10 @@ void allocate_registers(CompiledProgram::Code& code) {
     steps[i].offset = static_cast<int>(free);
     shift = std::max(shift, steps[i].shift);
   }
-  const int64_t fitting = (code.kRegisterBytes / std::max<int64_t>(1, std::ssize(holders))) >> shift;
-  code.capacity = std::min(kMaxCapacity, fitting / kCapacityUnit * kCapacityUnit);
+  const int64_t fitting =
+      std::min(kLargestRegister, code.kRegisterBytes / std::max<int64_t>(1, std::ssize(holders))) >> shift;
+  code.capacity = fitting < kLongCapacity ? fitting / kCapacityUnit * kCapacityUnit
+                                          : fitting / kLongCapacity * kLongCapacity;
   for (Step& step : steps) step.offset *= static_cast<int>(code.capacity << shift);
 }
 
@@ -168,11 +280,13 @@ CompiledProgram::CompiledProgram(const ir::Program& program, DType accumulator, 
   code->min_columns = loops<ElementwiseLoops>(isa).min_columns;
   code->copy_block = loops<MoveLoops>(isa).copy_block;
   code->accumulator_shift = shift_of(accumulator);
+  code->chain = loops<ChainLoops>(isa);
   code->cost = 1;
   const ir::Program plain_store{{.op = Accumulator, .dtype = accumulator}};
   const ir::Program& source = program.empty() ? plain_store : program;
   code->steps.resize(Compiler(source, isa, *code).stored(static_cast<int>(source.size()) - 1) + 1);
   ensure(code->steps.size() <= Code::kMaxSteps, "a program takes ", code->steps.size(), " steps");
+  join_chains(code->steps);
   allocate_registers(*code);
   code_ = std::move(code);
 }

@@ -26,10 +26,9 @@ RowBatches::RowBatches(const Argument& x, int axes, const Reader& reader) : data
   rows_ = outer_.take_last();
   const int64_t row_bytes = length_ * reader.width();
   batch_ = kBatchBytes / row_bytes;
-  if (rows_.strides[0] == 1) {
-    batch_ = std::max(batch_ / kInterleavedRows * kInterleavedRows,
-                      std::min(kInterleavedRows, kInterleavedBytes / row_bytes));
-  }
+  if (rows_.strides[0] == 1)
+    batch_ = std::max(batch_, std::min(kInterleavedRows, kInterleavedBytes / row_bytes));
+  if (batch_ > kInterleavedRows) batch_ -= batch_ % kInterleavedRows;
   batch_ = std::clamp<int64_t>(batch_, 1, rows_.extent);
 }
 

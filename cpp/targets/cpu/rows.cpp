@@ -9,6 +9,9 @@ namespace sardonyx::cpu {
 namespace {
 
 constexpr int64_t kGrain = 6 << 10;
+// Shorter rows than this would leave lanes idle, so they are turned and each gets a lane of its own.
+constexpr int64_t kShortRow = 32;
+constexpr int64_t kWidestVector = 16;
 
 class RowKernel final : public Kernel {
  public:
@@ -18,23 +21,33 @@ class RowKernel final : public Kernel {
         loops_(loops<RowLoops>(machine.isa)),
         reader_(node.inputs[0].dtype(), machine.isa),
         program_(node.program, compute_type(node.inputs[0].dtype()), machine.isa),
-        has_epilogue_(!node.program.empty()) {}
+        has_epilogue_(!node.program.empty()),
+        copy_block_(copy_block_for(reader_.width(), machine.isa)) {}
 
  private:
   void execute(const Launch& launch, Stream& stream) const override {
     const RowBatches batches(launch.inputs[0], softmax_ ? 1 : normalize_->axes, reader_);
     const Epilogue epilogue(program_, launch);
-    const Scratch scratch = stream.thread_scratch(batches.bytes());
+    const Scratch scratch =
+        stream.thread_scratch(2 * batches.bytes() + kShortRow * kWidestVector * sizeof(double));
     const int64_t length = batches.length();
     const int type = reader_.width() == sizeof(double);
     batches.run(stream.pool(), kGrain, [&](const RowBatches::Batch& batch, int thread) {
       std::byte* result = has_epilogue_ ? scratch.of(thread)
                                         : launch.outputs[0].data + batch.first * length * reader_.width();
-      const Rows rows = batches.read(batch, result);
-      if (softmax_) {
-        loops_.softmax[type](rows, result, softmax_->logarithm);
+      if (!softmax_) {
+        loops_.normalize[type](batches.read(batch, result), result, normalize_->center, normalize_->epsilon);
+      } else if (length >= kShortRow) {
+        loops_.softmax[type](batches.read(batch, result), result, softmax_->logarithm);
       } else {
-        loops_.normalize[type](rows, result, normalize_->center, normalize_->epsilon);
+        std::byte* turned = scratch.of(thread) + batches.bytes();
+        const int64_t width = divide_up(batch.count, kWidestVector) * kWidestVector;
+        const BlockStrides strides = batches.strides();
+        if (width != batch.count) std::fill_n(turned, length * width * reader_.width(), std::byte());
+        reader_.copy(launch.inputs[0].data, batch.offset, {strides.column, strides.row}, length, batch.count,
+                     turned, width);
+        loops_.softmax_down[type](turned, length, width, softmax_->logarithm);
+        copy_block_(turned, {1, width}, result, {length, 1}, batch.count, length);
       }
       if (has_epilogue_) epilogue.store_flat(result, batch.first * length, batch.count * length);
     });
@@ -46,6 +59,7 @@ class RowKernel final : public Kernel {
   Reader reader_;
   CompiledProgram program_;
   bool has_epilogue_;
+  CopyBlock copy_block_;
 };
 
 const KernelRegistration softmax(typeid(ir::Softmax), make_kernel<RowKernel>);

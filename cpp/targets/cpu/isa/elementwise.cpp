@@ -37,7 +37,7 @@ SARDONYX_VECTOR_INLINE V apply(V x) {
     if constexpr (op == Abs) return abs(x);
     if constexpr (op == Floor) return round(x) > x ? round(x) - 1.0f : round(x);
     if constexpr (op == Ceil) return -apply<Floor>(-x);
-    if constexpr (op == Round) return round(x);
+
     if constexpr (op == Truncate) return times_sign(apply<Floor>(abs(x)), x);
     if constexpr (op == Sqrt) return sqrt(x);
     if constexpr (op == Exp) return exp(x);
@@ -94,77 +94,59 @@ SARDONYX_VECTOR_INLINE auto apply(V a, V b) {
   if constexpr (op == LessEqual) return convert_lanes<int32_t>(a <= b) & 1;
 }
 
-// One row of a tile. A repeated element is spread over one vector, which every column then reads.
+// Walks along one row of a tile. A repeated element is spread over one vector, which every step then reads.
 template <class T, int N>
 class Row {
  public:
   SARDONYX_VECTOR_INLINE Row(const TileView& view, int64_t row, void* spread)
-      : data_(view.data + row * view.pitch), mask_(view.repeats ? 0 : -1) {
+      : data_(view.data + row * view.pitch), width_(view.repeats ? 0 : sizeof(T)) {
     if (!view.repeats) return;
     store(spread, splat<T, N>(load_as<T>(data_)));
     data_ = static_cast<const std::byte*>(spread);
   }
-  SARDONYX_VECTOR_INLINE Vector<T, N> operator[](int64_t column) const {
-    return load_as<Vector<T, N>>(data_ + (column & mask_) * sizeof(T));
-  }
+  SARDONYX_VECTOR_INLINE Vector<T, N> operator*() const { return load_as<Vector<T, N>>(data_); }
+  SARDONYX_VECTOR_INLINE void skip(int64_t count) { data_ += count * width_; }
 
  private:
   const std::byte* data_;
-  int64_t mask_;
+  int64_t width_;
 };
 
-template <ScalarOp op, class T>
+// A T of one byte is a bool as it is stored.
+template <ScalarOp op, class T, int N = kLanes<T>>
 void vector_loop(const TileView* arguments, std::byte* result, int64_t pitch, int64_t rows, int64_t columns) {
-  constexpr int N = kLanes<T>;
+  if constexpr (N > kLanes<float>) {
+    if (columns < N) return vector_loop<op, T, kLanes<float>>(arguments, result, pitch, rows, columns);
+  }
   constexpr int kWidth = is_comparison(op) ? sizeof(int32_t) : sizeof(T);
   alignas(kVectorBytes) T spread[3][N];
   const TileView a = arguments[0], b = arguments[op < Add ? 0 : 1], c = arguments[op == Select ? 2 : 0];
-  for (int64_t row = 0; row < rows; ++row, result += pitch) {
-    const Row<std::conditional_t<op == Select, int32_t, T>, N> x(a, row, spread[0]);
-    const Row<T, N> y(b, row, spread[1]), z(c, row, spread[2]);
-    for (int64_t column = 0; column < columns; column += N) {
-      const int64_t i = min(column, columns - N);
-      if constexpr (op == Select) {
-        store(result + i * kWidth, convert_lanes<std::make_signed_t<T>>(x[i]) == 0 ? z[i] : y[i]);
-      } else if constexpr (op < Add) {
-        store(result + i * kWidth, apply<op>(x[i]));
-      } else {
-        store(result + i * kWidth, apply<op>(x[i], y[i]));
-      }
-    }
-  }
-}
-
-// Float arithmetic is so cheap and so common that the loop around it is specialised and unrolled.
-template <ScalarOp op, bool kRepeatsA, bool kRepeatsB>
-void arithmetic_rows(TileView a, TileView b, std::byte* result, int64_t pitch, int64_t rows,
-                     int64_t columns) {
-  constexpr int64_t kStep = kVectorBytes;
-  const int64_t bytes = columns * sizeof(float);
-  for (; rows > 0; --rows, a.data += a.pitch, b.data += b.pitch, result += pitch) {
-    const Floats x = splat(load_as<float>(a.data)), y = splat(load_as<float>(b.data));
-    const auto compute = [&](int64_t i) {
-      store(result + i, apply<op>(kRepeatsA ? x : load_as<Floats>(a.data + i),
-                                  kRepeatsB ? y : load_as<Floats>(b.data + i)));
+  for (int64_t row = 0; row < rows; ++row) {
+    Row<std::conditional_t<op == Select, int32_t, T>, N> x(a, row, spread[0]);
+    Row<T, N> y(b, row, spread[1]), z(c, row, spread[2]);
+    std::byte* to = result + row * pitch;
+    const auto skip = [&](int64_t count) {
+      x.skip(count);
+      y.skip(count);
+      z.skip(count);
+      to += count * kWidth;
     };
-    int64_t i = 0;
-    for (; i + 2 * kStep <= bytes; i += 2 * kStep) {
-      compute(i);
-      compute(i + kStep);
+    // Whole vectors, and then one that ends with the row.
+    for (int64_t vectors = columns / N, rest = columns % N; vectors > 0; vectors = rest > 0, rest = 0) {
+      for (const std::byte* end = to + vectors * N * kWidth; to != end; skip(N)) {
+        if constexpr (op == Select) {
+          store(to, convert_lanes<std::make_signed_t<T>>(*x) == 0 ? *z : *y);
+        } else if constexpr (sizeof(T) == 1) {
+          store(to, (op == Not ? *x == 0 : apply < op == Not ? And : op > (*x != 0, *y != 0)) & 1);
+        } else if constexpr (op < Add) {
+          store(to, apply<op>(*x));
+        } else {
+          store(to, apply<op>(*x, *y));
+        }
+      }
+      if (rest > 0) skip(rest - N);
     }
-    if (i + kStep < bytes) compute(i);
-    if (i < bytes) compute(bytes - kStep);
   }
-}
-
-template <ScalarOp op>
-void arithmetic_loop(const TileView* arguments, std::byte* result, int64_t pitch, int64_t rows,
-                     int64_t columns) {
-  const TileView a = arguments[0], b = arguments[1];
-  if (a.repeats && b.repeats) return vector_loop<op, float>(arguments, result, pitch, rows, columns);
-  if (a.repeats) return arithmetic_rows<op, true, false>(a, b, result, pitch, rows, columns);
-  if (b.repeats) return arithmetic_rows<op, false, true>(a, b, result, pitch, rows, columns);
-  arithmetic_rows<op, false, false>(a, b, result, pitch, rows, columns);
 }
 
 template <ScalarOp op, class T>
@@ -199,8 +181,8 @@ constexpr TileLoop loop_for() {
   } else if constexpr (!kFloat && std::is_signed_v<T> && ignores_sign(op)) {
     return loop_for<op, std::make_unsigned_t<T>>();
   } else if constexpr (std::is_same_v<T, float> &&
-                       ((op >= Add && op <= Divide) || op == Minimum || op == Maximum)) {
-    return arithmetic_loop<op>;
+                       ((op >= Add && op <= Divide) || op == Minimum || op == Maximum || op == Round)) {
+    return nullptr;  // the links of isa/chain.h
   } else if constexpr (has_vector_form<op, T>()) {
     return vector_loop<op, T>;
   } else {
@@ -215,6 +197,12 @@ TileLoop find_for(ScalarOp op, std::integer_sequence<int, kOps...>) {
 }
 
 TileLoop find(ScalarOp op, DType compute) {
+  if (compute == DType::Bool) {
+    if (op == Not) return vector_loop<Not, int8_t>;
+    return op == And  ? vector_loop<And, int8_t>
+           : op == Or ? vector_loop<Or, int8_t>
+                      : vector_loop<Xor, int8_t>;
+  }
   constexpr auto kOps = std::make_integer_sequence<int, static_cast<int>(Select) + 1>();
   return with_compute_type(compute, [&]<class T>() { return find_for<T>(op, kOps); });
 }

@@ -21,7 +21,8 @@ using TileLoop = void (*)(const TileView* arguments, std::byte* result, int64_t 
 
 struct ElementwiseLoops {
   int64_t min_columns;
-  // Null if there is no such function. `compute` is the type of the last argument.
+  // Null if there is no such function, or if it is a Link. `compute` is the type of the last argument, or
+  // Bool for Not, And, Or and Xor on bools as they are stored.
   TileLoop (*find)(ScalarOp op, DType compute);
 };
 

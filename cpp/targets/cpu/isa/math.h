@@ -57,14 +57,21 @@ SARDONYX_VECTOR_INLINE uint64_t lane_bits(Mask mask) {
 #endif
 }
 
+// x, but NaN where `other` is.
+template <class V>
+SARDONYX_VECTOR_INLINE V keep_nan(V x, V other) {
+  if constexpr (std::is_same_v<V, Floats>) return from_bits(bits_of(x) | bit_cast<UInts>(other != other));
+  return other == other ? x : other;
+}
+
 // Of any type. NaN wins.
 template <class V>
 SARDONYX_VECTOR_INLINE V minimum(V a, V b) {
-  return b == b ? min(a, b) : b;
+  return keep_nan(min(a, b), b);
 }
 template <class V>
 SARDONYX_VECTOR_INLINE V maximum(V a, V b) {
-  return b == b ? max(a, b) : b;
+  return keep_nan(max(a, b), b);
 }
 
 // c0 + c1 x + c2 x^2 + ...
@@ -94,8 +101,12 @@ SARDONYX_VECTOR_INLINE Floats sqrt(Floats x) {
 
 // To the nearest integer, ties to even.
 SARDONYX_VECTOR_INLINE Floats round(Floats x) {
+#if defined(SARDONYX_BUILD_AVX2)
+  return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#else
   const Floats a = abs(x);
   return a < 0x1p23f ? times_sign((a + 0x1p23f) - 0x1p23f, x) : x;
+#endif
 }
 
 // A number as 2^exponent * (1 + fraction).
@@ -122,8 +133,10 @@ SARDONYX_VECTOR_INLINE Exponential split_exp(Floats x, Tail... tail) {
   const Floats rounded = fma(x, splat(kLog2E), splat(kRounder));
   const Floats n = rounded - kRounder;
   const Floats r = (fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x)) + ... + tail);
-  const Floats q = polynomial(r, 0.49999997f, 0.16666546f, 0.041667435f, 0.008366277f, 0.0013870724f);
-  return {fma(q, r * r, r), bits_of(rounded)};
+  // In two halves, because the length of the dependent chain sets the speed.
+  const Floats square = r * r;
+  const Floats high = fma(square, splat(0.0013870724f), polynomial(r, 0.041667435f, 0.008366277f));
+  return {fma(fma(high, square, polynomial(r, 0.49999997f, 0.16666546f)), square, r), bits_of(rounded)};
 }
 
 // Within this, e^x is a normal number.
@@ -176,14 +189,24 @@ SARDONYX_VECTOR_INLINE Floats log1p(Floats x) {
   return x == 0 ? x : log(sum) + lost;
 }
 
+// A rational function that passes 1 where tanh rounds to it.
 SARDONYX_VECTOR_INLINE Floats tanh(Floats x) {
-  const Floats t = split_exp(min(abs(x + x), splat(20.0f))).minus_one();
-  return times_sign(t / (t + 2.0f), x);
+  const Floats a = min(abs(x), splat(12.0f));
+  const Floats square = a * a;
+  const Floats above =
+      fma(polynomial(square, 0.1338269f, 0.0034974604f, 2.0635862e-05f, 1.3384335e-08f), square * a, a);
+  const Floats below = polynomial(square, 1.0f, 0.4671601f, 0.025884371f, 0.00032885218f, 7.7902666e-07f);
+  return times_sign(min(above / below, splat(1.0f)), x);
 }
 
 SARDONYX_VECTOR_INLINE Floats sigmoid(Floats x) {
-  const Floats e = exp(from_bits(bits_of(x) | kSignBit));
-  return (x < 0 ? e : splat(1.0f)) / (e + 1.0f);
+  const Exponential e = split_exp(-x);
+  const Floats y = 1.0f / fma(e.fraction, e.power(), e.power() + 1.0f);
+  const Ints far = abs(x) > kExpRange;
+  if (!any(far)) [[likely]] {
+    return y;
+  }
+  return far ? exp(far ? min(x, Floats{}) : Floats{}) : y;
 }
 
 // 1 - 2^(a P(a)), where P fits log2(erfc a) / a: one formula is accurate from the subnormals up to 1.

@@ -19,6 +19,12 @@ SARDONYX_VECTOR_INLINE Doubles shifted_exp(Doubles x) {
   return x;
 }
 
+SARDONYX_VECTOR_INLINE Floats natural_log(Floats x) { return log(x); }
+SARDONYX_VECTOR_INLINE Doubles natural_log(Doubles x) {
+  for (int i = 0; i < kLanes<double>; ++i) x[i] = __builtin_log(x[i]);
+  return x;
+}
+
 // to[i] = function(from[i]), which may be the same element.
 template <class T, class Function>
 SARDONYX_VECTOR_INLINE void transform(const T* from, T* to, int64_t length, Function function) {
@@ -92,7 +98,8 @@ void softmax(const Rows& rows, void* result, bool logarithm) {
   const int64_t length = rows.length, pitch = rows.pitch;
   in_batches<T>(rows, result, [=](const T* from, T* to, int64_t count) {
     T largest[kMaxBatch], factor[kMaxBatch];
-    for (int64_t i = 0; i < count; ++i) largest[i] = combine_row<Combination::Max>(from + i * pitch, length);
+    for (int64_t i = 0; i < count; ++i)
+      largest[i] = combine_row<Combination::Max, false>(from + i * pitch, length);
     for (int64_t i = 0; i < count; ++i) {
       const T* row = from + i * pitch;
       factor[i] = static_cast<T>(logarithm ? __builtin_log1p(sum_other_exponentials(row, length, largest[i]))
@@ -108,6 +115,24 @@ void softmax(const Rows& rows, void* result, bool logarithm) {
       }
     }
   });
+}
+
+// Each lane has a softmax of its own, down the rows.
+template <class T>
+void softmax_down(void* data, int64_t length, int64_t width, bool logarithm) {
+  T* const block = static_cast<T*>(data);
+  for (T* top = block; top < block + width; top += kLanes<T>) {
+    T* const end = top + length * width;
+    Vector<T> largest = load(top), sum{};
+    for (T* x = top + width; x < end; x += width) largest = max(largest, load(x));
+    for (T* x = top; x < end; x += width) {
+      const auto shifted = load(x) - largest, term = shifted_exp(shifted);
+      store(x, logarithm ? shifted : term);
+      sum += term;
+    }
+    const auto factor = logarithm ? natural_log(sum) : 1 / sum;
+    for (T* x = top; x < end; x += width) store(x, logarithm ? load(x) - factor : load(x) * factor);
+  }
 }
 
 struct Moments {
@@ -170,4 +195,6 @@ void normalize(const Rows& rows, void* result, bool center, double epsilon) {
 }  // namespace
 }  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE
 
-SARDONYX_EXPORT_LOOPS(RowLoops, {{softmax<float>, softmax<double>}, {normalize<float>, normalize<double>}})
+SARDONYX_EXPORT_LOOPS(RowLoops, {{softmax<float>, softmax<double>},
+                                 {normalize<float>, normalize<double>},
+                                 {softmax_down<float>, softmax_down<double>}})

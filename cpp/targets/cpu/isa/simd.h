@@ -108,6 +108,18 @@ SARDONYX_VECTOR_INLINE T max(T a, T b) {
   return b > a ? b : a;
 }
 
+// x86 has just these as instructions, but GCC does not find them.
+#if defined(SARDONYX_BUILD_AVX512)
+SARDONYX_VECTOR_INLINE Floats min(Floats a, Floats b) { return _mm512_maskz_min_ps(-1, b, a); }
+SARDONYX_VECTOR_INLINE Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(-1, b, a); }
+#elif defined(SARDONYX_BUILD_AVX2)
+SARDONYX_VECTOR_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(b, a); }
+SARDONYX_VECTOR_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(b, a); }
+#elif defined(__x86_64__)
+SARDONYX_VECTOR_INLINE Floats min(Floats a, Floats b) { return _mm_min_ps(b, a); }
+SARDONYX_VECTOR_INLINE Floats max(Floats a, Floats b) { return _mm_max_ps(b, a); }
+#endif
+
 // Neither needs alignment.
 template <class V>
 SARDONYX_VECTOR_INLINE V load_as(const void* from) {

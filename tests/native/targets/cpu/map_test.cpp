@@ -57,8 +57,8 @@ void grow(Source& source, const Shape& shape, int length, ir::Program& program,
   while (length-- > 0) {
     const int last = static_cast<int>(program.size()) - 1;
     const DType dtype = program[last].dtype;
-    const auto op =
-        source.pick<ScalarOp>({Cast, Add, Subtract, Multiply, Maximum, Minimum, Less, Abs, Not, Select});
+    const auto op = source.pick<ScalarOp>(
+        {Cast, Add, Subtract, Multiply, Maximum, Minimum, Less, Abs, Not, And, Xor, Select});
     if (op == Cast) {
       add({Cast,
            source.pick<DType>({DType::Float32, DType::Float16, DType::Int64, DType::Int8, DType::Float64}),
@@ -144,6 +144,40 @@ TEST_CASE("Map runs fused programs over any strides", "[cpu]") {
     grow(source, shape, trial % 7, program, operands);
     INFO(cat(name_of(isa), " trial ", trial, ": ", ir::to_text(program)));
     const Tensor result = Tensor::empty(program.back().dtype, shape);
+    run({std::make_shared<ir::Map>(), {}, {result}, program, operands}, isa);
+    expect(result, [&](int64_t i) { return interpret(program, operands, i); });
+  }
+}
+
+TEST_CASE("a long run of float32 arithmetic rounds after every function", "[cpu]") {
+  const Isa isa = GENERATE(from_range(instruction_sets()));
+  constexpr DType kFloat = DType::Float32;
+  Source source(5);
+  for (int trial = 0; trial < 80; ++trial) {
+    const Shape shape = source.shape(1 + trial % 3, 1200);
+    std::vector<Tensor> operands{
+        source.small_integers(DType::Int8, shape), source.small_integers(kFloat, shape, true),
+        source.tensor(kFloat, shape, [&] { return Number::of(source.uniform(-3, 3)); })};
+    ir::Program program{{Constant, kFloat, {}, {kFloat, 0}},
+                        {Load, kFloat, {1}},
+                        {Load, kFloat, {2}},
+                        {Load, DType::Int8, {0}},
+                        {Cast, kFloat, {3}}};
+    while (std::ssize(program) < 6 + trial % 16) {
+      const int x = static_cast<int>(program.size()) - 1, other = source.pick<int>({0, 1, 2, 2, 2, 4, x});
+      const auto op =
+          source.pick<ScalarOp>({Add, Subtract, Multiply, Divide, Minimum, Maximum, Round, Select});
+      if (op == Select) {
+        program.insert(
+            program.end(),
+            {{Less, DType::Bool, {x, 0}}, {Multiply, kFloat, {x, other}}, {op, kFloat, {x + 1, x + 2, x}}});
+      } else {
+        program.push_back({op, kFloat, {x, other}});
+        if (op != Round && source.between(0, 1)) program.back().arguments = {other, x};
+      }
+    }
+    INFO(cat(name_of(isa), " trial ", trial, ": ", ir::to_text(program)));
+    const Tensor result = Tensor::empty(kFloat, shape);
     run({std::make_shared<ir::Map>(), {}, {result}, program, operands}, isa);
     expect(result, [&](int64_t i) { return interpret(program, operands, i); });
   }

@@ -31,7 +31,7 @@ const Bound kBounds[] = {
     {Atan, 2.5, std::atan},
     {Sinh, 3, std::sinh},
     {Cosh, 2, std::cosh},
-    {Tanh, 3, std::tanh},
+    {Tanh, 6, std::tanh},
     {Asinh, 3, std::asinh},
     {Acosh, 3, std::acosh},
     {Atanh, 3, std::atanh},

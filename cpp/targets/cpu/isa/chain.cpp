@@ -1,0 +1,70 @@
+// Interprets a chain once for every few vectors, which costs less than a trip through L1 for every link.
+#include "targets/cpu/isa/chain.h"
+
+#include "targets/cpu/isa/math.h"
+
+namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
+namespace {
+
+template <int kVectors, class Function>
+SARDONYX_VECTOR_INLINE void update(Floats (&x)[kVectors], const TileView& operand, int64_t row,
+                                   int64_t offset, Function function) {
+  const std::byte* data = operand.data + row * operand.pitch;
+  if (operand.repeats) {
+    const Floats a = splat(load_as<float>(data));
+#pragma GCC unroll 8
+    for (int i = 0; i < kVectors; ++i) x[i] = function(x[i], a);
+  } else {
+#pragma GCC unroll 8
+    for (int i = 0; i < kVectors; ++i)
+      x[i] = function(x[i], load_as<Floats>(data + offset + i * kVectorBytes));
+  }
+}
+
+template <int kVectors>
+SARDONYX_VECTOR_INLINE void run_block(const Link* links, int count, const TileView* arguments, int64_t row,
+                                      int64_t offset, std::byte* result) {
+  using F = Floats;
+  F x[kVectors] = {};
+  const auto apply = [&](auto function) __attribute__((always_inline)) {
+    update(x, *arguments++, row, offset, function);
+  };
+  apply([](F, F a) { return a; });
+  for (const Link* end = links + count; links != end; ++links) {
+    switch (*links) {
+      case Link::Add: apply([](F v, F a) { return v + a; }); break;
+      case Link::Multiply: apply([](F v, F a) { return v * a; }); break;
+      case Link::Subtract: apply([](F v, F a) { return v - a; }); break;
+      case Link::SubtractFrom: apply([](F v, F a) { return a - v; }); break;
+      case Link::Divide: apply([](F v, F a) { return v / a; }); break;
+
+      case Link::Minimum: apply([](F v, F a) { return minimum(v, a); }); break;
+      case Link::Maximum: apply([](F v, F a) { return maximum(v, a); }); break;
+      case Link::AtMost: apply([](F v, F a) { return min(v, a); }); break;
+      case Link::AtLeast: apply([](F v, F a) { return max(v, a); }); break;
+      case Link::ScaleNegative: apply([](F v, F a) { return v < 0 ? v * a : v; }); break;
+      case Link::Round: apply([](F v, F) { return round(v); }); break;
+      case Link::FromInteger: apply([](F v, F) { return convert_lanes<float>(bit_cast<Ints>(v)); }); break;
+      default: __builtin_unreachable();
+    }
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < kVectors; ++i) store(result + offset + i * kVectorBytes, x[i]);
+}
+
+void run(const Link* links, int count, const TileView* arguments, std::byte* result, int64_t pitch,
+         int64_t rows, int64_t columns) {
+  constexpr int64_t kStep = kVectorBytes;
+  const int64_t bytes = columns * sizeof(float);
+  for (int64_t row = 0; row < rows; ++row, result += pitch) {
+    int64_t i = 0;
+    for (; i + 8 * kStep <= bytes; i += 8 * kStep) run_block<8>(links, count, arguments, row, i, result);
+    for (; i + 3 * kStep <= bytes; i += 3 * kStep) run_block<3>(links, count, arguments, row, i, result);
+    for (; i < bytes; i += kStep) run_block<1>(links, count, arguments, row, min(i, bytes - kStep), result);
+  }
+}
+
+}  // namespace
+}  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE
+
+SARDONYX_EXPORT_LOOPS(ChainLoops, {run})

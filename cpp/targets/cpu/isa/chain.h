@@ -1,0 +1,31 @@
+// Runs of cheap float32 functions, applied to a few vectors at a time while those stay in registers.
+#pragma once
+
+#include "targets/cpu/isa/elementwise.h"
+
+namespace sardonyx::cpu {
+
+// What happens to the running value x, given an operand a. Each rounds as its ScalarOp does.
+enum class Link : uint8_t {
+  Add,
+  Multiply,
+  Subtract,
+  SubtractFrom,  // a - x
+  Divide,
+
+  Minimum,
+  Maximum,
+  AtMost,         // Minimum, where a is not NaN
+  AtLeast,        // Maximum, likewise
+  ScaleNegative,  // x < 0 ? x * a : x
+  Round,          // ignores a
+  FromInteger,    // x holds an int32; ignores a
+};
+
+struct ChainLoops {
+  // As a TileLoop. The first argument is x, and then comes each link's operand.
+  void (*run)(const Link* links, int count, const TileView* arguments, std::byte* result,
+              int64_t result_pitch, int64_t rows, int64_t columns);
+};
+
+}  // namespace sardonyx::cpu
