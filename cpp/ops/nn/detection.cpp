@@ -18,17 +18,13 @@ Value pool_regions(Value x, Value images, const Taps& rows, const Taps& columns,
   };
   // Taking refuses an image that is not in the batch.
   const Value image = reshape(take(arange(x.dim(0)), images, 0), {regions, 1, 1, 1, 1});
-  // With the channels adjacent, a tap is one run of memory. That pays for a copy once the image is read
-  // through.
-  const double reads = static_cast<double>(rows.positions.size().hint()) *
-                       static_cast<double>((columns.positions.dim(1) * columns.positions.dim(2)).hint());
-  Value pixels = move_axis(x, 1, -1);
-  if (reads * static_cast<double>(x.dim(1).hint()) > static_cast<double>(x.size().hint()))
-    pixels = contiguous(pixels);
+  const double places = static_cast<double>(rows.positions.size().hint()) *
+                        static_cast<double>((columns.positions.dim(1) * columns.positions.dim(2)).hint());
+  const Value pixels = swap_axes(arranged_for_reads(x, places), 0, 1);
 
   const Taps down = aligned(rows, 2);
   const Taps across = aligned(columns, 1);
-  Value y = resample(move_axis(pixels, -1, 0), {{image, full({1}, 1, DType::Float32)}, down, across}, op);
+  Value y = resample(pixels, {{image, full({1}, 1, DType::Float32)}, down, across}, op);
   if (op == Reduction::Max) {
     const auto any = [](const Taps& taps) {
       return less_equal(0, reduce(Reduction::Max, taps.positions, {-1}));

@@ -116,7 +116,8 @@ class Contraction {
       }
       const Dim size = value.dim(axis);
       std::optional<Dim>& known = extents_[labels[axis]];
-      if (!known || (*known != size && *known == 1)) known = size;
+      // A static extent is preferred, so that a view of constant weights stays static.
+      if (!known || (*known == size ? size.is_static() : *known == 1)) known = size;
       require(*known == size || size == 1, "the term '", term, "' is ", value,
               ", but another gives its axis ", axis, " the extent ", *known);
     }

@@ -19,6 +19,11 @@ Taps taps_around(Value coordinates, const Filter& filter) {
   return {positions, filter.weight(positions - unsqueeze(coordinates, -1))};
 }
 
+Value arranged_for_reads(Value x, double places) {
+  if (places * static_cast<double>(x.dim(1).hint()) < static_cast<double>(x.size().hint())) return x;
+  return move_axis(contiguous(move_axis(x, 1, -1)), -1, 1);
+}
+
 Value interpolable(Value x) {
   require(x.dtype() != DType::String, "strings cannot be interpolated, so the mode must be nearest");
   if (is_float(x.dtype())) return widen(x);

@@ -20,6 +20,10 @@ struct Filter {
 Value neighbours(Value coordinates, Dim reach);
 Taps taps_around(Value coordinates, const Filter& filter);
 
+// x[N, C, spatial...], to be read at this many places. With adjacent channels a tap is one run of memory,
+// which repays a copy once the places outnumber the pixels.
+Value arranged_for_reads(Value x, double places);
+
 // x as the float type in which it is interpolated.
 Value interpolable(Value x);
 

@@ -41,7 +41,9 @@ Results batch_normalization(Node& node) {
   const Value x = input.rank() == 1 ? unsqueeze(input, 1) : input;
   // With spatial=0, each position has parameters of its own.
   const int end = !node.flag("spatial", true) && node.input(1).rank() > 1 ? x.rank() : 2;
-  const Dims declared(x.shape().begin() + 1, x.shape().begin() + end);
+  // The scale's own extents are static where the input's may not be, and only static parameters fold.
+  const Dims declared =
+      with_shape(node.input(1), "scale", {x.shape().begin() + 1, x.shape().begin() + end}).shape();
   const Dims aligned = joined(joined({1}, declared), Dims(x.rank() - end, 1));
   DType wide = DType::Float32;
   for (const Value value : node.inputs()) {

@@ -57,7 +57,7 @@ Results grid_sample(Node& node) {
     // Further out than this, no tap changes; infinity would turn the weights into NaN.
     coordinates.push_back(padding == Padding::Reflection ? coordinate : clamp(coordinate, -3, size + 2));
   }
-  const Value pixels = unsqueeze(x, 1);
+  const Value pixels = unsqueeze(arranged_for_reads(x, static_cast<double>(grid.size().hint())), 1);
   Value y;
   if (filter.mode == Interpolation::Nearest) {
     y = sample_nearest(pixels, coordinates, padding, align_corners);
@@ -128,7 +128,7 @@ Results deformable_convolution(Node& node) {
   if (const Value mask = node.optional_input(4))
     around[0].weights = around[0].weights * per_sample(mask, "the mask", 1);
 
-  const Value pixels = move_axis(contiguous(move_axis(x, 1, -1)), -1, 1);
+  const Value pixels = arranged_for_reads(x, static_cast<double>(offsets.size().hint()));
   const Value grouped = unflatten(pixels, 1, {1, 1, offset_groups, x.dim(1) / offset_groups});
   const Value columns = move_axis(flatten(resample(grouped, around), 3, 4), -1, 1);
   const Value y = conv(columns, reshape(weights, {weights.dim(0), weights.dim(1), 1, taps}),

@@ -162,7 +162,7 @@ Results conv_transpose(Node& node) {
   require(x.dim(1) % groups == 0, "the channels must divide into ", groups, " groups, but X is ", x);
   const Dim filters = weights.dim(1) * groups;
   const Value bias = with_shape(node.optional_input(2), "the bias", {filters});
-  const Transposed problem{x, unflatten(weights, 0, {groups, x.dim(1) / groups}),
+  const Transposed problem{x, unflatten(weights, 0, {groups, weights.dim(0) / groups}),
                            bias ? reshape(bias, {groups, weights.dim(1)}) : bias,
                            plan_axes(node, spatial_shape(x), kernel_of(node, weights), groups)};
 

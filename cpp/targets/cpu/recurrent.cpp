@@ -16,6 +16,9 @@ constexpr int64_t kLeastSharedStep = 16 << 10;
 // With fewer rows each, threads that divide the batch would all wait on the same weights.
 constexpr int64_t kLeastRowsAlone = 6;
 
+// Weights up to this size stay in any core's own cache, so threads lose nothing by each reading them all.
+constexpr size_t kCachedWeightBytes = 256 << 10;
+
 // Narrow panels share out evenly, and give the tallest tiles.
 constexpr int kPanelVectors = 2;
 // A block is so many panels of every gate, by so many rows: its sums are finished while they are in L1. Four
@@ -97,7 +100,8 @@ class Recurrence {
     const int64_t work = directions_ * batch_ * ir::gate_count(layer_.cell) * units_ * units_;
     const int64_t panels = weights_.per_matrix;
     const int64_t parts = std::min({threads / directions_, panels, work / directions_ / kLeastSharedStep});
-    if (parts > bands) {
+    if (parts > bands ||
+        (parts == bands && parts > 1 && weights_.bytes() > kCachedWeightBytes * directions_)) {
       // The threads divide each step, and each keeps its part of the weights in its own cache.
       for_each_stage([&](int64_t turn, CellStage stage) {
         pool.run(directions_ * parts, [&](int64_t task, int thread) {

@@ -72,7 +72,7 @@ class Resampler {
            ++begin, out += row_.extent, cursor.advance()) {
         if (shares_taps_) {
           Blend blend{out};
-          collect(blend, cursor.offsets(), 0, data_ + cursor[0], 1);
+          collect<0>(blend, cursor.offsets(), data_ + cursor[0], 1);
           flush(blend);
         } else if (tables_[0].taps == 2) {
           interpolate_row<2>(out, cursor.offsets());
@@ -102,19 +102,21 @@ class Resampler {
     return total + term;
   }
 
-  [[gnu::noinline]] void collect(Blend& blend, const int64_t* offsets, int axis, const T* source,
-                                 T weight) const {
-    const TapTable<T>& table = tables_[axis];
-    const int64_t* positions = table.positions + offsets[1 + 2 * axis];
-    const T* weights = table.weights + offsets[2 + 2 * axis];
+  template <int kAxis>
+  void collect(Blend& blend, const int64_t* offsets, const T* source, T weight) const {
+    const TapTable<T>& table = tables_[kAxis];
+    const int64_t* positions = table.positions + offsets[1 + 2 * kAxis];
+    const T* weights = table.weights + offsets[2 + 2 * kAxis];
     for (int64_t tap = 0; tap < table.taps; ++tap) {
       const int64_t position = positions[tap * table.position_stride];
       if (static_cast<uint64_t>(position) >= table.extent) continue;
       const T* tapped = source + position * table.data_stride;
       const T product = weight * weights[tap * table.weight_stride];
-      if (axis + 1 < axes_) {
-        collect(blend, offsets, axis + 1, tapped, product);
-        continue;
+      if constexpr (kAxis + 1 < kMaxAxes) {
+        if (kAxis + 1 < axes_) {
+          collect<kAxis + 1>(blend, offsets, tapped, product);
+          continue;
+        }
       }
       if (blend.count == kMaxTerms) flush(blend);
       blend.sources[blend.count] = tapped;

@@ -20,7 +20,9 @@ class Tiling {
       if (columns.strides[i] > 1 || columns.strides[i] < -1) crossing = nest.unit_axis(i);
     }
     int row_axis = crossing >= 0 ? crossing : nest.rank - 1;
-    if (row_axis >= 0 && nest.axes[row_axis].extent * columns.extent < kSmallTile) {
+    // Rows of whole cache lines lose nothing by lying far apart, so they give up a short axis sooner.
+    const int64_t least = crossing < 0 && columns.extent >= kSquareSide ? 4 * kSmallTile : kSmallTile;
+    if (row_axis >= 0 && nest.axes[row_axis].extent * columns.extent < least) {
       row_axis = nest.longest_axis();
     }
     rows = nest.take(row_axis);

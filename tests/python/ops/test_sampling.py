@@ -117,6 +117,14 @@ def test_non_max_suppression(target, centred, limit):
     assert_agrees(target, "onnxruntime", "NonMaxSuppression", inputs, center_point_box=centred)
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.float32, np.int64])
+def test_doubling_long_rows(target, dtype):
+    x = codes(2, 3, 71).astype(dtype)
+    assert_close(
+        run_node(target, "Resize", [x, None, [1.0, 2.0, 2.0]]), x.repeat(2, 1).repeat(2, 2), rtol=0, atol=0
+    )
+
+
 def test_col2im_adds_overlapping_blocks(target):
     attributes = {"strides": [2, 1], "dilations": [2, 3], "pads": [1, 0, 2, 1]}
     assert_agrees(target, "onnxruntime", "Col2Im", [normal(2, 18, 12), [6, 6], [3, 2]], **attributes)

@@ -116,6 +116,18 @@ SARDONYX_VECTOR_INLINE V pick(V a, V b, std::integer_sequence<int, kLane...>) {
   return __builtin_shufflevector(a, b, (kFirst + kLane * kStep)...);
 }
 
+// Each of at least a vector of elements twice over, as nearest upsampling wants them.
+template <class T, int... kLane>
+void double_each(const T* from, T* to, int64_t count, std::integer_sequence<int, kLane...>) {
+  constexpr int N = kLanes<T>;
+  for (int64_t next = 0; next < count; next += N) {
+    const int64_t i = min(next, count - N);
+    const auto v = load(from + i);
+    store(to + 2 * i, __builtin_shufflevector(v, v, (kLane / 2)...));
+    store(to + 2 * i + N, __builtin_shufflevector(v, v, ((kLane + N) / 2)...));
+  }
+}
+
 template <class T>
 void copy_line(const T* from, int64_t from_step, T* to, int64_t to_step, int64_t count) {
   int64_t i = 0;
@@ -160,6 +172,9 @@ void copy_block(const void* from_data, BlockStrides from_strides, void* to_data,
     }
     if constexpr (kWidth <= 8) {
       if (from_strides.column == 0) {
+        if (columns == 2 && from_strides.row == 1 && to_strides.row == 2 && rows >= kLanes<T>) {
+          return double_each(from, to, rows, std::make_integer_sequence<int, kLanes<T>>());
+        }
         return fill_rows<T, kLanes<T>>(from, from_strides.row, to, to_strides.row, rows, columns);
       }
       if (from_strides.row == 1 && min(rows, columns) * kWidth >= 16) {

@@ -1,0 +1,150 @@
+"""The network operators' validation, and what stays a formula when their sizes change."""
+
+import numpy as np
+import pytest
+from support.one_node import NODE, freeze, one_node
+from support.peers import codes, normal
+from support.text_models import f32, i64, ones
+
+import sardonyx as sx
+from sardonyx.testing import assert_close, get_target
+
+pytestmark = pytest.mark.targets("cpu", "cuda*")
+
+IMAGE, FILTERS, STEPS = ones(1, 2, 4, 4), ones(2, 2, 1, 1), [ones(2, 1, 3), ones(1, 2, 3), ones(1, 2, 2)]
+HUGE = 2**62
+
+
+def bad(says, op_type, *inputs, **attributes):
+    return pytest.param(op_type, list(inputs), attributes, says, id=f"{op_type}-{says}")
+
+
+INVALID = [
+    bad("dilations must be from 1", "Conv", IMAGE, FILTERS, dilations=[1, HUGE]),
+    bad("pads must have 4", "Conv", IMAGE, FILTERS, pads=[1, 1]),
+    bad("pads must be from 0", "MaxPool", IMAGE, kernel_shape=[1, 1], pads=[0, 0, 0, -1]),
+    bad("auto_pad excludes pads", "Conv", IMAGE, FILTERS, auto_pad="VALID", pads=[1] * 4),
+    bad("kernel_shape is", "Conv", IMAGE, FILTERS, kernel_shape=[3, 3]),
+    bad("extents must be from 1", "Conv", IMAGE, ones(2, 2, 0, 1)),
+    bad("strides must be from 1", "ConvTranspose", IMAGE, FILTERS, strides=[0, 1]),
+    bad("crop more", "ConvTranspose", IMAGE, FILTERS, pads=[3, 0, 3, 0]),
+    bad("output_shape must have 2", "ConvTranspose", IMAGE, FILTERS, output_shape=[4]),
+    bad("offsets must have shape", "DeformConv", IMAGE, FILTERS, ones(1, 2, 3, 4)),
+    bad("input must have shape", "Col2Im", ones(1, 4, 5), [3, 3], [2, 2]),
+    bad("block_shape must be from 1", "Col2Im", ones(1, 4, 4), [3, 3], [0, 2]),
+    bad("p must be positive", "LpPool", IMAGE, kernel_shape=[1, 1], p=0),
+    bad(
+        "must not be negative",
+        "MaxUnpool",
+        IMAGE,
+        np.zeros((1, 2, 4, 4), np.int64),
+        [1, 2, -4, 4],
+        kernel_shape=[1, 1],
+    ),
+    bad("p must be 1 or 2", "LpNormalization", IMAGE, p=3),
+    bad("size must be from 1", "LRN", IMAGE, size=0),
+    bad("both", "Resize", IMAGE, None, [1.0] * 4, [1, 2, 4, 4]),
+    bad("must be positive", "Resize", IMAGE, None, [1.0, 1.0, 1.0, np.nan]),
+    bad("cannot be resized", "Resize", IMAGE, None, [1.0, 1.0, 1.0, np.inf]),
+    bad(
+        "needs the input roi",
+        "Resize",
+        IMAGE,
+        None,
+        [1.0] * 4,
+        coordinate_transformation_mode="tf_crop_and_resize",
+    ),
+    bad("grid must have shape", "GridSample", IMAGE, ones(1, 2, 2, 3)),
+    bad("theta must have shape", "AffineGrid", ones(1, 2, 3), [1, 1, 2, 2, 2]),
+    bad("samples per bin", "RoiAlign", IMAGE, f32([[0, 0, 1, np.inf]]), i64([0])),
+    bad("pooled_shape must be from 1", "MaxRoiPool", IMAGE, ones(1, 5), pooled_shape=[0, 1]),
+    bad("boxes must have shape", "NonMaxSuppression", ones(1, 3, 4), ones(1, 1, 2)),
+    bad("letters and at most one ellipsis", "Einsum", IMAGE, equation="a...b..."),
+    bad("letters and at most one ellipsis", "Einsum", ones(2), equation="é"),
+    bad("has 2 operands", "Einsum", IMAGE, equation="abcd,e"),
+    bad("scale must have shape", "QuantizeLinear", IMAGE, ones(1, 2, 4, 3), axis=3, block_size=2),
+    bad("must be a quantized type", "QuantizeLinear", IMAGE, f32(1), output_dtype=1),
+    bad("must fit in int64", "Pack", codes(4), radix=3, group_size=2**31 - 1),
+    bad("codes take 2 words", "Unpack", codes(4), i64(5), bits=3),
+    bad("format must be", "DequantizePacked", codes(18), format="q4_0", shape=[32]),
+    bad("x must have shape", "DequantizePacked", codes(17), format="gguf:q4_0", shape=[32]),
+    bad("activations must be", "RNN", *STEPS, activations=["Swish"]),
+    bad("activations must have 2", "RNN", *STEPS, direction="bidirectional", activations=["Tanh"]),
+    bad("given together", "Attention", IMAGE, IMAGE, IMAGE, None, IMAGE),
+    bad("attn_mask must broadcast", "Attention", IMAGE, IMAGE, IMAGE, ones(3, 4)),
+    bad("cannot rotate", "RotaryEmbedding", IMAGE, ones(1, 4, 3), ones(1, 4, 3), rotary_embedding_dim=6),
+    bad("needs decay", "LinearAttention", *[ones(1, 2, 4)] * 3, q_num_heads=1, kv_num_heads=1, outputs=2),
+]
+
+
+@pytest.mark.parametrize(("op_type", "inputs", "attributes", "says"), INVALID)
+def test_the_error_says_what_is_wrong(target, op_type, inputs, attributes, says):
+    with pytest.raises(sx.Error, match=f"'{NODE}'.*{says}"):
+        target.run(*one_node(op_type, inputs, opset=29, **attributes))
+
+
+def image(size):
+    return normal(size // 4, 2, size, size + 3)
+
+
+SIZED = [
+    ("Conv", image, [normal(3, 2, 3, 3)], {"auto_pad": "SAME_LOWER", "strides": [2, 3]}),
+    ("ConvTranspose", image, [normal(2, 3, 3, 4)], {"strides": [2, 3], "pads": [1, 0, 1, 2]}),
+    ("AveragePool", image, [], {"kernel_shape": [3, 3], "pads": [1] * 4, "strides": [2, 2]}),
+    ("Resize", image, [None, [1.0, 1.0, 2.0, 2.0]], {}),
+    ("Resize", image, [None, [1.0, 1.0, 1.5, 2.5]], {"mode": "linear"}),
+    ("Resize", image, [None, None, [5, 4]], {"mode": "cubic", "antialias": 1, "axes": [2, 3]}),
+    ("InstanceNormalization", image, [normal(2), normal(2)], {}),
+    ("Einsum", image, [normal(2, 5)], {"equation": "nchw,cd->ndhw"}),
+]
+
+
+@pytest.mark.parametrize(("op_type", "make", "others", "attributes"), SIZED, ids=[case[0] for case in SIZED])
+def test_one_lowering_serves_every_size(target, op_type, make, others, attributes):
+    model, feeds = one_node(op_type, [make(8), *others], **attributes)
+    freeze(model, feeds, keep=["x0"])
+    loaded = sx.load(model, target=target)
+    for size in (9, 12, 15, 8):
+        feeds = {"x0": make(size)}
+        assert_close(loaded.run(feeds), get_target("onnxruntime").run(model, feeds), rtol=1e-4, atol=1e-4)
+    assert loaded.lowerings == 1
+
+
+@pytest.mark.targets("cpu")
+def test_one_lowering_serves_every_sequence_length(target):
+    model, feeds = one_node("GRU", [normal(3, 2, 4), normal(1, 6, 4), normal(1, 6, 2)], hidden_size=2)
+    freeze(model, feeds, keep=["x0"])
+    loaded = sx.load(model, target=target)
+    assert [loaded(normal(steps, 2, 4)).shape[0] for steps in (3, 50, 7)] == [3, 50, 7]
+    assert loaded.lowerings == 1
+
+
+def test_decoding_with_a_cache_lowers_nothing_new(target):
+    token, cache = normal(1, 1, 16), normal(1, 1, 2, 16)
+    inputs = [token, token, token, cache, cache, np.array([2], np.int32), np.array(3, np.int32)]
+    model, feeds = one_node(
+        "GroupQueryAttention", inputs, 3, domain="com.microsoft", num_heads=1, kv_num_heads=1
+    )
+    loaded, counts = sx.load(model, target=target), []
+    for length in range(3, 9):
+        feeds |= {"x5": np.array([length - 1], np.int32), "x6": np.array(length, np.int32)}
+        _, feeds["x3"], feeds["x4"] = loaded.run(feeds).values()
+        counts.append(loaded.lowerings)
+    assert feeds["x3"].shape == (1, 1, 8, 16)
+    assert counts[0] == counts[-1]
+
+
+@pytest.mark.parametrize("magnitude", [1e-30, 1e30])
+def test_a_norm_neither_overflows_nor_vanishes(target, magnitude):
+    y = target.run(*one_node("LpNormalization", [f32([[3 * magnitude, -4 * magnitude], [0, 0]])]))["y0"]
+    assert_close(y, f32([[0.6, -0.8], [0, 0]]))
+
+
+def test_layer_normalization_of_float16_with_float32_parameters(target):
+    """As PyTorch exports it under autocast, although the schema asks for one type."""
+    x, scale = normal(2, 8, dtype=np.float16), normal(8)
+    wide = x.astype(np.float64)
+    want = (wide - wide.mean(1, keepdims=True)) / np.sqrt(wide.var(1, keepdims=True) + 1e-5) * scale + scale
+    assert_close(
+        target.run(*one_node("LayerNormalization", [x, scale, scale]))["y0"], want.astype(np.float16)
+    )
