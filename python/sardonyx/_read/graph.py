@@ -160,6 +160,7 @@ class _Reader:
             if operator.function_of:
                 expand = _expansion(operator, opset, node, protos, name)
             elif make := PYTHON_OPERATORS.get((domain, node.op_type)):
+                _check_count("inputs", list(filter(None, inputs)), range(1, 2))
                 function = make(as_python(attributes))
         builder.add_node(definition, name, inputs, outputs, attributes, expand, function)
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from sardonyx._errors import ModelError, UnsupportedError
 
-# From a node's input arrays to its output arrays.
+# From a node's one input array to its output arrays.
 Function = Callable[..., Sequence[Any]]
 
 # Pillow knows many more, and hands some of them to other programs.

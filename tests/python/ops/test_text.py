@@ -59,6 +59,11 @@ def test_a_bad_pattern_is_refused_on_loading(target):
         target.load(one_node("RegexFullMatch", [strings("a")], pattern="(a")[0])
 
 
+def test_a_python_operator_needs_its_input(target):
+    with pytest.raises(sx.ModelError, match=f"'{NODE}'.*inputs"):
+        target.load(one_node("RegexFullMatch", [None], pattern="a")[0])
+
+
 def test_an_image_that_cannot_be_decoded_is_empty(target):
     assert run_node(target, "ImageDecoder", [np.arange(40, dtype=np.uint8)]).shape == (0, 0, 3)
 
