@@ -46,12 +46,23 @@ class Reference:
     def __init__(self, source: Any) -> None:
         from onnx.reference import ReferenceEvaluator
 
-        self._evaluator = ReferenceEvaluator(read_model(source))
+        model = read_model(source)
+        self._evaluator = ReferenceEvaluator(model)
+        self._types = {output.name: output.type for output in model.graph.output}
 
     def run(self, feeds: Values) -> dict[str, Any]:
         with np.errstate(all="ignore"):
             values = self._evaluator.run(None, _as_arrays(feeds))
-        return _as_arrays(dict(zip(self._evaluator.output_names, values, strict=True)))
+        outputs = zip(self._evaluator.output_names, values, strict=True)
+        return _as_arrays({name: self._unwrap(value, self._types[name]) for name, value in outputs})
+
+    @staticmethod
+    def _unwrap(value: Any, declared: onnx.TypeProto) -> Any:
+        """The evaluator's Optional puts its element in a list; everywhere else an optional is the element."""
+        if not (declared.HasField("optional_type") and isinstance(value, list) and len(value) == 1):
+            return value
+        holds_sequence = declared.optional_type.elem_type.HasField("sequence_type")
+        return value if holds_sequence and isinstance(value[0], np.ndarray) else value[0]
 
 
 class OnnxRuntime:

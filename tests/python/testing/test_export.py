@@ -29,16 +29,17 @@ def module_of(function, **parts):
     return module
 
 
-def check_from(first, module, args, **options):
-    models = check_export(module, args, opsets=range(first, NEWEST + 1), **TOLERANCE, **options)
-    assert list(models) == list(range(first, NEWEST + 1))
-    return models
+def check_from(first, module, args, last=NEWEST, **options):
+    opsets = range(first, last + 1)
+    assert list(check_export(module, args, opsets=opsets, **TOLERANCE, **options)) == list(opsets)
 
 
 def test_gelu_in_float16():
     # Eager PyTorch rounds once. Below opset 20 the graph is five operators, each of which rounds, and
-    # 1 + erf(x) cancels for negative x. So both are judged against float64.
-    check_from(9, torch.nn.GELU(), torch.randn(2, 4, 5, 6).half(), against="float64")
+    # 1 + erf(x) cancels for negative x. There both are judged against float64.
+    x = torch.randn(2, 4, 5, 6).half()
+    check_from(9, torch.nn.GELU(), x, last=19, against="float64")
+    check_from(20, torch.nn.GELU(), x)
 
 
 def test_layer_norm_under_autocast():
@@ -51,7 +52,9 @@ def test_layer_norm_under_autocast():
     torch.nn.init.normal_(module.norm.bias)
     # Eager PyTorch rounds once, and below opset 17 the graph rounds after each of nine operators, so both
     # are judged against float64. That graph also promotes its output to the weights' float32.
-    check_from(9, module, torch.randn(20, 5, 10, 10).half(), against="float64", check_dtype=False)
+    x = torch.randn(20, 5, 10, 10).half()
+    check_from(9, module, x, last=16, against="float64", check_dtype=False)
+    check_from(17, module, x)
 
 
 def test_log_softmax_with_unreduced_nll_loss_under_autocast():
@@ -101,6 +104,7 @@ def test_dynamic_shapes_and_nested_arguments(exporter):
     assert module.drop.training
 
 
+@pytest.mark.filterwarnings("ignore:no signature found")
 def test_scripting_keeps_the_branch_that_tracing_loses():
     class Branch(torch.nn.Module):
         def forward(self, x):

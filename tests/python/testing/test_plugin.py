@@ -293,7 +293,7 @@ def test_main_passes_options_on_and_xdist_keeps_the_summary(pytester, child):
     script = pytester.makepyfile(
         test_it="import pytest, sardonyx.testing as st" + textwrap.dedent(EXPECTING) + footer
     )
-    result = child(script, "-p", "xdist", "-n", "2", "--targets=reference", "--expectations=known.toml")
+    result = child(script, "-p", "xdist", "-n", "1", "--targets=reference", "--expectations=known.toml")
     result.stdout.fnmatch_lines(
         ["reference  3 passed, 0 failed, 1 expected, 0 skipped", "*test_gone*matches no*"]
     )

@@ -40,6 +40,16 @@ def test_external_data(target, tmp_path):
     assert_close(target.run(tmp_path / "model.onnx", {"x": weight}), {"y": 2 * weight})
 
 
+@pytest.mark.targets("cpu", "reference", "onnxruntime")
+def test_an_optional_is_its_element(target):
+    model = parse(
+        "g (float[1] x) => (optional(float[1]) t, optional(seq(float[1])) s) "
+        "{ t = Optional(x) items = SequenceConstruct(x) s = Optional(items) }"
+    )
+    x = np.float32([1])
+    assert_close(target.run(model, {"x": x}), {"t": x, "s": [x]})
+
+
 @pytest.mark.targets("onnxruntime")
 @pytest.mark.dtypes("bfloat16", "float8_e4m3fn", "int4")
 def test_narrow_dtypes_cross_into_onnxruntime(target, dtype):
