@@ -79,6 +79,22 @@ Results batch_normalization(Node& node) {
           statistic(batch.variance)};
 }
 
+// Of x[N, groups, members, spatial...] whose channels are adjacent in memory. Sums run over the image first,
+// so that every pass goes along the channels and the result keeps that order.
+Value normalize_interleaved(Value x, Value scale, Value bias, double epsilon) {
+  const Dims per_channel = joined({x.dim(0), x.dim(1), x.dim(2)}, Dims(x.rank() - 3, 1));
+  const auto spread = [&](Value value) {
+    return contiguous(broadcast_to(cast(value, compute_type(x.dtype())), per_channel));
+  };
+  const auto group_mean = [&](Value values) {
+    const Value means = reduce(Reduction::Mean, values, axis_range(3, x.rank()), /*keep_axes=*/true);
+    return spread(reduce(Reduction::Mean, means, {2}, /*keep_axes=*/true));
+  };
+  const Value mean = group_mean(x);
+  const Value factor = spread(scale) / sqrt(group_mean(square(widen(x) - mean)) + epsilon);
+  return (widen(x) - mean) * factor + spread(bias);
+}
+
 // Normalizes each of x[N, groups, members, spatial...]. The parameters are per group or per channel.
 Value normalize_groups(const Node& node, Value x, Dim groups, Dim members, Dim parameters_per_group) {
   const Value grouped = unflatten(x, 1, {groups, members});
@@ -87,8 +103,10 @@ Value normalize_groups(const Node& node, Value x, Dim groups, Dim members, Dim p
     return reshape(with_shape(node.input(index), name, {groups * parameters_per_group}), aligned);
   };
   const Value scale = parameter(1, "the scale");
-  const Value y =
-      scale_and_shift(normalize(grouped, 2, node.real("epsilon")), scale, parameter(2, "the bias"));
+  const Value bias = parameter(2, "the bias");
+  const double epsilon = node.real("epsilon");
+  const Value y = is_channels_last(x) ? normalize_interleaved(grouped, scale, bias, epsilon)
+                                      : scale_and_shift(normalize(grouped, 2, epsilon), scale, bias);
   return reshape(cast(y, node.input(0).dtype()), x.shape());
 }
 

@@ -23,6 +23,8 @@ Shape integer_list(const Node& node, std::string_view name, int count, int64_t l
 
 Axes axis_range(int64_t first, int64_t end);
 Dims spatial_shape(Value x);  // of x[N, C, spatial...]
+// Whether x[N, C, spatial...] is known to have its channels adjacent in memory, as Conv and Pool leave them.
+inline bool is_channels_last(Value x) { return x.rank() > 2 && x.strides()[1].is(1) && !x.dim(1).is(1); }
 Dims joined(Dims front, const Dims& back);
 Value positions_along(Dim count, int64_t axis, int rank);  // 0 to count - 1, as [1, ..., count, ..., 1]
 // y[N, C, ...], which is in its compute_type, plus the optional bias[C].

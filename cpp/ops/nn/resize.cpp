@@ -167,7 +167,7 @@ Value resize_axes(const Node& node, Value x, std::vector<ResizedAxis> axes, cons
   });
   if (axes.empty()) return x;
 
-  const bool channels_last = x.rank() > 2 && x.strides()[1].is(1) && !x.dim(1).is(1);
+  const bool channels_last = is_channels_last(x);
   if (channels_last) {
     x = move_axis(x, 1, -1);
     for (ResizedAxis& axis : axes) {

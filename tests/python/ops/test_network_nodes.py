@@ -1,6 +1,7 @@
 """The network operators' validation, and what stays a formula when their sizes change."""
 
 import numpy as np
+import onnx
 import pytest
 from support.one_node import NODE, freeze, one_node
 from support.peers import codes, normal
@@ -148,3 +149,21 @@ def test_layer_normalization_of_float16_with_float32_parameters(target):
     assert_close(
         target.run(*one_node("LayerNormalization", [x, scale, scale]))["y0"], want.astype(np.float16)
     )
+
+
+@pytest.mark.parametrize(("op_type", "groups"), [("InstanceNormalization", 6), ("GroupNormalization", 2)])
+def test_normalizing_channels_that_are_adjacent_in_memory(target, op_type, groups):
+    attributes = f"<num_groups={groups}>" if op_type == "GroupNormalization" else ""
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 21]>
+        g (float[n, h, w, 6] x, float[6] scale, float[6] bias) => (y) {{
+            image = Transpose <perm=[0, 3, 1, 2]> (x)
+            y = {op_type} {attributes} (image, scale, bias)
+        }}""")
+    x, scale, bias = normal(2, 4, 5, 6) + 100, normal(6), normal(6, seed=1)
+    rows = x.astype(np.float64).transpose(0, 3, 1, 2).reshape(2, groups, -1)
+    unit = ((rows - rows.mean(2, keepdims=True)) / np.sqrt(rows.var(2, keepdims=True) + 1e-5)).reshape(
+        2, 6, 4, 5
+    )
+    want = (unit * scale[:, None, None] + bias[:, None, None]).astype(np.float32)
+    assert_close(target.run(model, {"x": x, "scale": scale, "bias": bias})["y"], want, atol=5e-5)
