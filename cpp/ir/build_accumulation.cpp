@@ -166,6 +166,13 @@ Value pool(Reduction op, Value x, const Shape& kernel, const Sliding& sliding) {
   const auto is_valid = [](int64_t extent) { return extent >= 1 && extent <= INT32_MAX; };
   require(kernel.size() == sliding.strides.size() && std::all_of(kernel.begin(), kernel.end(), is_valid),
           "the kernel must have a positive extent for each spatial axis of ", x, ", got ", kernel);
+  // Wide planes are pooled as they lie, each as an image of one channel.
+  constexpr int64_t kWidePlane = 16;
+  if (Builder::current().follows_layout() && x.dim(1).hint() > 1 && x.dim(-1).hint() >= kWidePlane &&
+      is_dense(x)) {
+    const Value planes = pool(op, unsqueeze(flatten(x, 0, 1), 1), kernel, sliding);
+    return unflatten(squeeze(planes, 1), 0, {x.dim(0), x.dim(1)});
+  }
   auto primitive = std::make_shared<Pool>();
   primitive->op = op;
   primitive->kernel = kernel;

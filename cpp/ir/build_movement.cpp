@@ -3,6 +3,7 @@
 
 #include "ir/builder.h"
 #include "ir/layout.h"
+#include "ir/mosaic.h"
 #include "ir/primitives.h"
 
 namespace sardonyx::ir {
@@ -132,6 +133,27 @@ Value concat(const Values& parts, int64_t axis) {
     offset = offset + piece.dim(position) * whole.strides()[position];
   }
   return assemble(whole, order, pieces, places);
+}
+
+Value mosaic(const std::vector<MosaicPiece>& pieces) {
+  const MosaicPiece& last = pieces.back();
+  if (pieces.size() == 1) return last.value;
+  Dims shape = last.corner;
+  for (int axis = 0; axis < last.value.rank(); ++axis) shape[axis] = shape[axis] + last.value.dim(axis);
+  Values all;
+  for (const MosaicPiece& piece : pieces) all.push_back(piece.value);
+  const Axes order = memory_order(all);
+  const Value whole = result_in_order(last.value.dtype(), shape, order);
+  Values values;
+  Values places;
+  for (const auto& [value, corner] : pieces) {
+    if (value.size().is(0) && !places.empty()) continue;
+    values.push_back(value);
+    Value place = whole;
+    for (int axis = 0; axis < whole.rank(); ++axis) place = slice(place, axis, corner[axis], value.dim(axis));
+    places.push_back(place);
+  }
+  return assemble(whole, order, values, places);
 }
 
 Value stack(const Values& parts, int64_t axis) {

@@ -1,6 +1,7 @@
 // Operators that cut, join, repeat and pad tensors along their axes.
 #include <numeric>
 
+#include "ir/mosaic.h"
 #include "ops/elements.h"
 #include "ops/node.h"
 
@@ -123,18 +124,18 @@ Results tile(Node& node) {
 
 enum class PadMode : uint8_t { Constant, Reflect, Edge, Wrap };
 
-// Extends an axis with its own elements. Negative amounts crop first.
-Value pad_from_itself(Value x, int axis, Dim before, Dim after, PadMode mode) {
+// The parts that, joined along the axis, extend it with its own elements. Negative amounts crop first.
+Values extend_axis(Value x, int axis, Dim before, Dim after, PadMode mode) {
   const Dim cut_before = before < 0 ? -before : 0, cut_after = after < 0 ? -after : 0;
   const Dim extent = x.dim(axis) - cut_before - cut_after;
   require(extent >= 0, "cannot crop ", cut_before + cut_after, " elements from axis ", axis, " of ", x);
   x = slice(x, axis, cut_before, extent);
   before = before + cut_before;
   after = after + cut_after;
-  if (before.is(0) && after.is(0)) return x;
+  if (before.is(0) && after.is(0)) return {x};
   if (extent == 0) {
     require(before + after == 0, "only mode 'constant' can pad the empty axis ", axis, " of ", x);
-    return x;
+    return {x};
   }
   const auto repeated = [&](Dim position, Dim count) {
     Dims shape = x.shape();
@@ -142,18 +143,38 @@ Value pad_from_itself(Value x, int axis, Dim before, Dim after, PadMode mode) {
     return broadcast_to(slice(x, axis, position, 1), shape);
   };
   if (mode == PadMode::Edge || extent == 1) {
-    return concat({repeated(0, before), x, repeated(extent - 1, after)}, axis);
+    return {repeated(0, before), x, repeated(extent - 1, after)};
   }
   if (mode == PadMode::Wrap && before <= extent && after <= extent) {
-    return concat({slice(x, axis, extent - before, before), x, slice(x, axis, 0, after)}, axis);
+    return {slice(x, axis, extent - before, before), x, slice(x, axis, 0, after)};
   }
   if (mode == PadMode::Reflect && before < extent && after < extent) {
-    return concat({slice(x, axis, before, before, -1), x, slice(x, axis, extent - 2, after, -1)}, axis);
+    return {slice(x, axis, before, before, -1), x, slice(x, axis, extent - 2, after, -1)};
   }
   // Wider than the axis, so the pattern repeats.
   const Dim period = mode == PadMode::Wrap ? extent : 2 * (extent - 1);
   const Value phase = modulo(arange(before + extent + after) - before, period);
-  return take(x, mode == PadMode::Wrap ? phase : minimum(phase, period - phase), axis);
+  return {take(x, mode == PadMode::Wrap ? phase : minimum(phase, period - phase), axis)};
+}
+
+// Up to three axes are extended by one copy of 27 pieces.
+Value pad_from_itself(Value x, const std::vector<int>& axes, const Dims& before, const Dims& after,
+                      PadMode mode) {
+  constexpr size_t kMostPiecesToSplit = 9;
+  const Dims origin(x.rank(), 0);
+  std::vector<ir::MosaicPiece> pieces{{x, origin}};
+  for (const int axis : axes) {
+    if (pieces.size() > kMostPiecesToSplit) pieces = {{mosaic(pieces), origin}};
+    std::vector<ir::MosaicPiece> split;
+    for (auto [value, corner] : pieces) {
+      for (const Value part : extend_axis(value, axis, before[axis], after[axis], mode)) {
+        split.push_back({part, corner});
+        corner[axis] = corner[axis] + part.dim(axis);
+      }
+    }
+    pieces = std::move(split);
+  }
+  return mosaic(pieces);
 }
 
 Results pad_op(Node& node) {
@@ -174,8 +195,7 @@ Results pad_op(Node& node) {
   const auto mode = static_cast<PadMode>(node.choice("mode", {"constant", "reflect", "edge", "wrap"}));
   const Value given = node.input_or_attribute(2, "value");
   if (mode == PadMode::Constant) return pad(x, before, after, given && given.size() != 0 ? Term(given) : 0);
-  for (const int axis : axes) x = pad_from_itself(x, axis, before[axis], after[axis], mode);
-  return x;
+  return pad_from_itself(x, axes, before, after, mode);
 }
 
 Results center_crop_pad(Node& node) {

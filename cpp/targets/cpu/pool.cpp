@@ -95,28 +95,31 @@ class PoolKernel final : public Kernel {
     const int64_t pieces = divide_up(last.positions, std::max<int64_t>(1, kLine / g.channels / last.stride));
     g.piece = divide_up(last.positions, pieces);
     const int64_t span = std::min(last.extent, last.source(g.piece - 1, last.taps - 1) + last.pad + 1);
+    // One channel makes short lines, so a band of them is worked on as if they were one.
+    const bool banded =
+        pool_.op != Reduction::ArgMax && g.channels == 1 && pieces == 1 && last.stride <= kMaxSkipped;
+    const int64_t band = banded ? std::max<int64_t>(1, kLine / 2 / std::max(span, g.piece)) : 1;
     g.buffer_bytes =
-        divide_up(std::max(span, g.piece) * g.channels * sizeof(double), kAlignment) * kAlignment;
+        divide_up(band * std::max(span, g.piece) * g.channels * sizeof(double), kAlignment) * kAlignment;
 
     const Scratch scratch = stream.thread_scratch(4 * g.buffer_bytes);
     const Epilogue epilogue(program_, launch);
-    const int64_t grain = divide_up(kGrain, g.piece * g.channels * depth);
-    stream.pool().split(rows * pieces, grain, [&](int64_t begin, int64_t end, int thread) {
+    const int64_t grain = divide_up(kGrain, band * g.piece * g.channels * depth);
+    stream.pool().split(divide_up(rows, band) * pieces, grain, [&](int64_t begin, int64_t end, int thread) {
       for (int64_t task = begin; task < end; ++task) {
-        const int64_t row = task / pieces, first = task % pieces * g.piece;
+        const int64_t row = task / pieces * band, count = std::min(band, rows - row),
+                      first = task % pieces * g.piece;
         const Range windows{first, std::min(last.positions, first + g.piece)};
         if (windows.size() <= 0) continue;
         const int64_t pixel = row * last.positions + first;
         std::byte* result =
             has_epilogue_ ? scratch.of(thread) : y.data + pixel * g.channels * size_of(y.dtype);
-        Stack stack;
-        find_rows(g, row, stack);
         if (pool_.op == Reduction::ArgMax) {
-          locate(g, stack, windows, scratch.of(thread) + g.buffer_bytes, reinterpret_cast<int64_t*>(result));
+          locate(g, row, windows, scratch.of(thread) + g.buffer_bytes, reinterpret_cast<int64_t*>(result));
         } else {
-          combine(g, stack, windows, scratch.of(thread) + g.buffer_bytes, result);
+          combine(g, {row, row + count}, windows, scratch.of(thread) + g.buffer_bytes, result);
         }
-        if (has_epilogue_) epilogue.store(result, g.channels, pixel, windows.size(), 0, g.channels);
+        if (has_epilogue_) epilogue.store(result, g.channels, pixel, count * windows.size(), 0, g.channels);
       }
     });
   }
@@ -145,37 +148,50 @@ class PoolKernel final : public Kernel {
     }
   }
 
-  // Combines the stack's rows over a span of the last axis. The line is dense.
-  const std::byte* flatten(const Geometry& g, Stack& stack, Range span, std::byte* line,
-                           std::byte* spare) const {
-    const int64_t offset = stack.offset + span.begin * g.strides.row;
+  // For each row of windows, combines the input rows under it over a span of the last axis. Lines are dense.
+  void flatten(const Geometry& g, Range rows, Range span, std::byte* lines, std::byte* spare) const {
     const int64_t length = span.size() * g.channels;
     const bool direct = reader_.is_direct(g.strides.column) && g.strides.row == g.channels;
-    if (direct && stack.rows.rank == 0) return g.x.data + offset * width_;
-    const Nest<2>::Axis together = direct ? stack.rows.take_last() : Nest<2>::Axis();
-    Nest<2>::Cursor cursor(stack.rows, 0);
-    for (int64_t i = 0, count = stack.rows.size(); i < count; ++i, cursor.advance()) {
-      if (!direct) {
-        reader_.copy(g.x.data, offset + cursor[0], g.strides, span.size(), g.channels, i == 0 ? line : spare,
-                     g.channels);
-        if (i == 0) continue;
+    for (int64_t row = rows.begin, run = 1; row < rows.end; row += run, lines += run * length * width_) {
+      Stack stack;
+      find_rows(g, row, stack);
+      // Rows of an image whose windows are all whole go together.
+      const Slide& down = g.slides[0];
+      run = 1;
+      if (direct && g.axes == 2 && rows.size() > 1 && stack.rows.size() == down.taps) {
+        const int64_t position = row % down.positions;
+        run = std::min(rows.end - row, down.positions_of(down.taps - 1, {position, down.positions}).size());
       }
-      const std::byte* from = direct ? g.x.data + (offset + cursor[0]) * width_ : spare;
-      combine_.across({from, 0, 1, length}, together.extent, together.strides[0], line, i > 0);
+      if (stack.rows.size() == 0) {
+        copy_block_(empty_, {0, 0}, lines, {0, 1}, 1, length);
+        continue;
+      }
+      const int64_t offset = stack.offset + span.begin * g.strides.row;
+      const Nest<2>::Axis together = direct ? stack.rows.take_last() : Nest<2>::Axis();
+      Nest<2>::Cursor cursor(stack.rows, 0);
+      for (int64_t i = 0, count = stack.rows.size(); i < count; ++i, cursor.advance()) {
+        if (!direct) {
+          reader_.copy(g.x.data, offset + cursor[0], g.strides, span.size(), g.channels,
+                       i == 0 ? lines : spare, g.channels);
+          if (i == 0) continue;
+        }
+        const std::byte* from = direct ? g.x.data + (offset + cursor[0]) * width_ : spare;
+        combine_.across({from, run > 1 ? down.stride * g.x.strides[1] : 0, run, length}, together.extent,
+                        together.strides[0], lines, i > 0);
+      }
     }
-    return line;
   }
 
-  void combine(const Geometry& g, Stack& stack, Range windows, std::byte* buffers, std::byte* result) const {
+  // Several rows come only with one channel.
+  void combine(const Geometry& g, Range rows, Range windows, std::byte* lines, std::byte* result) const {
     const Slide& slide = g.last();
-    const int64_t channels = g.channels, pixel = channels * width_;
+    const int64_t channels = g.channels, pixel = channels * width_, band = rows.size();
     const Range span{std::max<int64_t>(0, slide.source(windows.begin, 0)),
                      std::min(slide.extent, slide.source(windows.end - 1, slide.taps - 1) + 1)};
-    if (span.size() <= 0 || stack.rows.size() == 0) {
-      return copy_block_(empty_, {0, 0}, result, {0, 1}, 1, windows.size() * channels);
-    }
-    std::byte* spare = buffers + g.buffer_bytes;
-    const std::byte* line = flatten(g, stack, span, buffers, spare);
+    if (span.size() <= 0)
+      return copy_block_(empty_, {0, 0}, result, {0, 1}, 1, band * windows.size() * channels);
+    std::byte* spare = lines + g.buffer_bytes;
+    flatten(g, rows, span, lines, spare);
     const int64_t step = slide.dilation * channels;
     const Range whole = slide.positions_of(slide.taps - 1, slide.positions_of(0, windows));
 
@@ -183,15 +199,22 @@ class PoolKernel final : public Kernel {
       const bool is_whole = position == whole.begin && whole.size() > 0;
       const int64_t count = is_whole ? whole.size() : 1;
       const Range taps = is_whole ? Range{0, slide.taps} : slide.taps_at(position);
-      const std::byte* from = line + (slide.source(position, taps.begin) - span.begin) * pixel;
+      const std::byte* from = lines + (slide.source(position, taps.begin) - span.begin) * pixel;
       std::byte* to = result + (position - windows.begin) * pixel;
+      const int64_t covered = (count - 1) * slide.stride + 1;
+      const BlockStrides banded{windows.size(), 1};
       if (taps.size() == 0) {
-        copy_block_(empty_, {0, 0}, to, {0, 1}, 1, channels);
+        copy_block_(empty_, {0, 0}, to, banded, band, channels);
+      } else if (band > 1 && count == 1) {
+        combine_.across({from, span.size(), band, 1}, taps.size(), step, spare, false);
+        copy_block_(spare, {1, 1}, to, banded, band, 1);
+      } else if (band > 1) {
+        combine_.across({from, 0, 1, (band - 1) * span.size() + covered}, taps.size(), step, spare, false);
+        copy_block_(spare, {span.size(), slide.stride}, to, banded, band, count);
       } else if (slide.stride == 1 || count == 1) {
         combine_.across({from, 0, 1, count * channels}, taps.size(), step, to, false);
       } else if (channels < kFewChannels && slide.stride <= kMaxSkipped) {
-        combine_.across({from, 0, 1, ((count - 1) * slide.stride + 1) * channels}, taps.size(), step, spare,
-                        false);
+        combine_.across({from, 0, 1, covered * channels}, taps.size(), step, spare, false);
         copy_block_(spare, {slide.stride * channels, 1}, to, {channels, 1}, count, channels);
       } else {
         combine_.across({from, slide.stride * channels, count, channels}, taps.size(), step, to, false);
@@ -201,8 +224,9 @@ class PoolKernel final : public Kernel {
   }
 
   // Visits the taps in row-major order, each for all the windows that have it.
-  void locate(const Geometry& g, const Stack& stack, Range windows, std::byte* buffers,
-              int64_t* result) const {
+  void locate(const Geometry& g, int64_t row, Range windows, std::byte* buffers, int64_t* result) const {
+    Stack stack;
+    find_rows(g, row, stack);
     const Slide& slide = g.last();
     std::fill_n(result, windows.size() * g.channels, -1);
     const int64_t rows = stack.rows.size();
@@ -210,7 +234,7 @@ class PoolKernel final : public Kernel {
     const Range taps{slide.taps_at(windows.end - 1).begin, slide.taps_at(windows.begin).end};
     const auto update = width_ == 4 ? overtake<int32_t> : overtake<int64_t>;
     Nest<2>::Cursor cursor(stack.rows, 0);
-    for (int64_t row = 0; row < rows; ++row, cursor.advance()) {
+    for (int64_t left = rows; left > 0; --left, cursor.advance()) {
       for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
         const Range having = slide.positions_of(tap, windows);
         if (having.size() == 0) continue;

@@ -144,6 +144,14 @@ class Compiler {
     if (op == Cast && type == DType::Int32 && instruction.dtype == DType::Float32) {
       return link(Link::FromInteger, arguments[0], constant({}, DType::Float32));
     }
+    if (op == Cast && type == DType::Float32 && compute_type(instruction.dtype) == DType::Int32 &&
+        is_integer(instruction.dtype) && info(instruction.dtype).bits >= 8) {
+      // Quantisation clamps first.
+      const bool bounded = size_of(instruction.dtype) <= 2 && last.op == Minimum &&
+                           program_[last.arguments[1]].op == Constant &&
+                           program_[last.arguments[1]].constant.real() < 0x1p31;
+      return link(bounded ? Link::ToLowBits : Link::ToInteger, arguments[0], constant({}, type));
+    }
     if (op == Cast) {
       return converted(arguments[0], convert_.bridge(last.dtype, instruction.dtype),
                        compute_type(instruction.dtype), {});

@@ -6,6 +6,28 @@
 namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
 namespace {
 
+// A block has too many instructions for the processor to reach the next one's loads in time.
+constexpr int kPrefetchBytes = 2048;
+constexpr int kCacheLineBytes = 64;
+
+// Truncates and clamps. NaN gives 0.
+SARDONYX_VECTOR_INLINE Ints to_integer(Floats x) {
+  const Ints too_large = x >= 0x1p31f;
+#if defined(SARDONYX_BUILD_AVX2)
+  return (bit_cast<Ints>(_mm256_cvttps_epi32(x)) ^ too_large) & (x == x);
+#else
+  return convert_lanes<int32_t>(x < 0x1p31f ? max(x, splat(-0x1p31f)) : Floats{}) | (too_large & INT32_MAX);
+#endif
+}
+
+SARDONYX_VECTOR_INLINE Ints to_low_bits(Floats x) {
+#if defined(SARDONYX_BUILD_AVX2)
+  return bit_cast<Ints>(_mm256_cvttps_epi32(x));  // NaN sets only the top bit
+#else
+  return to_integer(x);
+#endif
+}
+
 template <int kVectors, class Function>
 SARDONYX_VECTOR_INLINE void update(Floats (&x)[kVectors], const TileView& operand, int64_t row,
                                    int64_t offset, Function function) {
@@ -29,6 +51,12 @@ SARDONYX_VECTOR_INLINE void run_block(const Link* links, int count, const TileVi
   const auto apply = [&](auto function) __attribute__((always_inline)) {
     update(x, *arguments++, row, offset, function);
   };
+  if constexpr (kVectors == 8) {
+#pragma GCC unroll 8
+    for (int line = 0; line < kVectors * kVectorBytes; line += kCacheLineBytes) {
+      __builtin_prefetch(arguments->data + row * arguments->pitch + offset + kPrefetchBytes + line);
+    }
+  }
   apply([](F, F a) { return a; });
   for (const Link* end = links + count; links != end; ++links) {
     switch (*links) {
@@ -45,6 +73,8 @@ SARDONYX_VECTOR_INLINE void run_block(const Link* links, int count, const TileVi
       case Link::ScaleNegative: apply([](F v, F a) { return v < 0 ? v * a : v; }); break;
       case Link::Round: apply([](F v, F) { return round(v); }); break;
       case Link::FromInteger: apply([](F v, F) { return convert_lanes<float>(bit_cast<Ints>(v)); }); break;
+      case Link::ToInteger: apply([](F v, F) { return bit_cast<F>(to_integer(v)); }); break;
+      case Link::ToLowBits: apply([](F v, F) { return bit_cast<F>(to_low_bits(v)); }); break;
       default: __builtin_unreachable();
     }
   }

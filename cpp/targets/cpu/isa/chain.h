@@ -20,6 +20,8 @@ enum class Link : uint8_t {
   ScaleNegative,  // x < 0 ? x * a : x
   Round,          // ignores a
   FromInteger,    // x holds an int32; ignores a
+  ToInteger,      // as Cast to int32; ignores a
+  ToLowBits,      // the same, for an x that is not 2^31 or more, and right only in the low 16 bits
 };
 
 struct ChainLoops {

@@ -138,6 +138,11 @@ void copy_line(const T* from, int64_t from_step, T* to, int64_t to_step, int64_t
       for (; i + N < count; i += N) {
         store(to + i, pick<0, 2>(load(from + 2 * i), load(from + 2 * i + N), kEachLane));
       }
+      if (count > N) {
+        // The last vector, read from one element earlier so as to end with the source.
+        const T* last = from + 2 * (count - N) - 1;
+        return store(to + count - N, pick<1, 2>(load(last), load(last + N), kEachLane));
+      }
     } else if (to_step == 1 && from_step == -1) {
       for (; i + N <= count; i += N) {
         const auto v = load(from - i - (N - 1));

@@ -46,6 +46,9 @@ SARDONYX_VECTOR_INLINE double sum_exponentials(const T* from, T* to, int64_t len
     Vector<T> even{}, odd{};
     int64_t i = start;
     for (; i + 2 * N <= end; i += 2 * N) {
+      // Memory is idle during this pass, so the next batch is fetched.
+      __builtin_prefetch(from + i + kBatchBytes / sizeof(T));
+      __builtin_prefetch(to + i + kBatchBytes / sizeof(T));
       const auto a = shifted_exp(load(from + i) - largest), b = shifted_exp(load(from + i + N) - largest);
       even += a;
       odd += b;

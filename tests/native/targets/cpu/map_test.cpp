@@ -123,6 +123,18 @@ TEST_CASE("Map computes every function on every dtype", "[cpu]") {
       set(a, i, Number::of(edges[i / count]));
       set(b, i, Number::of(edges[i % count]));
     }
+    for (const DType to : {DType::Float32, DType::Int32, DType::UInt8, DType::Int4, DType::Bool}) {
+      INFO(cat(name_of(isa), ": cast of ", dtype));
+      const Tensor result = Tensor::empty(to, b.shape);
+      for (const double limit : {255.0, HUGE_VAL}) {
+        const ir::Program program{{Load, dtype, {0}},
+                                  {Constant, dtype, {}, convert(Number::of(limit), dtype)},
+                                  {Minimum, dtype, {0, 1}},
+                                  {Cast, to, {2}}};
+        run({std::make_shared<ir::Map>(), {}, {result}, program, {b}}, isa);
+        expect(result, [&](int64_t i) { return interpret(program, {b}, i); });
+      }
+    }
     for (auto op = Negate; op < Select; op = static_cast<ScalarOp>(static_cast<int>(op) + 1)) {
       if (!is_exactly_defined(op, dtype)) continue;
       INFO(cat(name_of(isa), ": ", name_of(op), " of ", dtype));
