@@ -70,7 +70,7 @@ def find_operator(domain: str, op_type: str, opset: int) -> Operator:
     if not (is_lowered or schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
         raise UnsupportedError(f"version {schema.since_version} of this operator is not implemented")
     attributes = schema.attributes
-    kinds = {name: attribute.type.value for name, attribute in attributes.items()}
+    kinds = {name: attribute.type.value for name, attribute in attributes.items()}  # type: ignore[attr-defined]
     if (domain, op_type) == GRADIENT:
         kinds["body"] = AttributeProto.GRAPH
     return Operator(
