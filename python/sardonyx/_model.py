@@ -11,7 +11,7 @@ import onnx
 from sardonyx import _core, _inputs
 from sardonyx._custom import CustomOp
 from sardonyx._dtypes import DType, DTypeLike
-from sardonyx._errors import InputError, ModelError, UnsupportedError
+from sardonyx._errors import InputError, UnsupportedError
 from sardonyx._profile import Event, Profile, explanation
 from sardonyx._read import types
 from sardonyx._read.graph import opsets_of, read_graph
@@ -96,21 +96,18 @@ class Model:
     ) -> None:
         proto = opened.skeleton
         self._skeleton, self._weights, self._options = proto, weights, options
-        try:
-            with contextlib.ExitStack() as files:
-                self._graph = read_graph(proto, Weights(opened, files, weights), options["custom_ops"])
-            declared = [types.value_info(value) for value in proto.graph.input]
-            self._session = _core.Session(
-                self._graph,
-                _input_specs(proto.graph, declared),
-                options["target"],
-                options["threads"] or 0,
-                options["optimize"],
-                DType(options["precision"]).onnx if options["precision"] else 0,
-                -1 if options["memory_limit"] is None else int(options["memory_limit"]),
-            )
-        except UnicodeDecodeError as error:
-            raise ModelError(f"a name in the model is not UTF-8: {error.object!r}") from None
+        with contextlib.ExitStack() as files:
+            self._graph = read_graph(proto, Weights(opened, files, weights), options["custom_ops"])
+        declared = [types.value_info(value) for value in proto.graph.input]
+        self._session = _core.Session(
+            self._graph,
+            _input_specs(proto.graph, declared),
+            options["target"],
+            options["threads"] or 0,
+            options["optimize"],
+            DType(options["precision"]).onnx if options["precision"] else 0,
+            -1 if options["memory_limit"] is None else int(options["memory_limit"]),
+        )
 
         initialized = {tensor.name for tensor in proto.graph.initializer}
         initialized |= {sparse.values.name for sparse in proto.graph.sparse_initializer}

@@ -17,6 +17,7 @@ from sardonyx._read.gradient import with_gradient_bodies
 from sardonyx._read.operators import Operator, canonical_domain, find_operator
 from sardonyx._read.python_operators import PYTHON_OPERATORS, Function
 from sardonyx._read.sources import OpenModel
+from sardonyx._read.types import require_text
 from sardonyx._read.weights import Weights
 
 # Real models nest a few levels, and expand to tens of thousands of nodes.
@@ -39,8 +40,9 @@ class _Scope:
     depth: int = 0
 
     def rename(self, names: Iterable[str]) -> list[str]:
+        names = require_text(*names)
         if not self.prefix:
-            return list(names)
+            return names
         return [name and self.arguments.get(name, self.prefix + name) for name in names]
 
     def bind(self, node: NodeProto) -> dict[str, tuple[AttributeProto, "_Scope"]]:
@@ -112,6 +114,7 @@ class _Reader:
         return builder.finish(is_subgraph)
 
     def _node(self, builder: _core.GraphBuilder, node: NodeProto, scope: _Scope) -> None:
+        require_text(node.name, node.op_type, node.domain, *node.output)
         domain = canonical_domain(node.domain)
         # Exporters often leave out the import of a domain that has only ever had one version.
         opset = scope.opsets.get(domain, 1 if domain else 0)
@@ -156,6 +159,9 @@ class _Reader:
         else:
             _check_count("inputs", inputs, operator.input_count)
             _check_count("outputs", outputs, operator.output_count)
+            for index, formal in operator.required_inputs.items():
+                if not inputs[index]:
+                    raise ModelError(f"input {formal!r} is missing")
             definition = operator.definition
             if operator.function_of:
                 expand = _expansion(operator, opset, node, protos, name)

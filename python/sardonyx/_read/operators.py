@@ -37,6 +37,7 @@ class Operator:
     required: frozenset[str] = frozenset()
     input_count: range = _ANY_COUNT
     output_count: range = _ANY_COUNT
+    required_inputs: Mapping[int, str] = field(default_factory=dict)
     function_of: defs.OpSchema | None = None  # Set if it runs through this schema's function body.
 
 
@@ -85,6 +86,7 @@ def find_operator(domain: str, op_type: str, opset: int) -> Operator:
         frozenset(name for name, attribute in attributes.items() if attribute.required),
         range(schema.min_input, schema.max_input + 1),
         range(schema.min_output, schema.max_output + 1),
+        {i: formal.name for i, formal in enumerate(schema.inputs) if formal.option.name == "Single"},
         None if is_lowered else schema,
     )
 

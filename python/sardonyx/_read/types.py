@@ -33,6 +33,14 @@ class ValueInfo:
         return f"{self.name}: {self.type}"
 
 
+def require_text(*names: str | bytes) -> list[str]:
+    """protobuf gives bytes for a string field that is not UTF-8."""
+    texts = [name for name in names if isinstance(name, str)]
+    if len(texts) < len(names):
+        raise ModelError(f"names must be UTF-8, got {next(n for n in names if isinstance(n, bytes))!r}")
+    return texts
+
+
 def value_info(proto: ValueInfoProto) -> ValueInfo:
     innermost = proto.type
     while inner := _inner(innermost):

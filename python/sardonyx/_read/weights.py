@@ -13,6 +13,7 @@ from sardonyx._dtypes import DTYPES_BY_ONNX_CODE
 from sardonyx._errors import ModelError, UnsupportedError
 from sardonyx._proto import tensor_from_proto
 from sardonyx._read.sources import Bytes, OpenModel
+from sardonyx._read.types import require_text
 
 # Location, offset, length (-1 if it is not given), dtype and shape.
 Key = tuple[str, int, int, int, tuple[int, ...]]
@@ -36,7 +37,7 @@ class Weights:
         try:
             entries = {entry.key: entry.value for entry in proto.external_data}
             numbers = _number(entries, "offset", 0), _number(entries, "length", -1)
-            key = (entries.get("location", ""), *numbers, proto.data_type, tuple(proto.dims))
+            key = (require_text(entries.get("location", ""))[0], *numbers, proto.data_type, tuple(proto.dims))
             if key not in self._known:
                 self._known[key] = self._read(*key)
             return self._known[key]
