@@ -6,6 +6,7 @@
 #include "ir/builder.h"
 #include "ir/fused/rows.h"
 #include "passes/passes.h"
+#include "passes/pattern_quantized.h"
 #include "passes/rewrite.h"
 
 namespace sardonyx::passes {
@@ -93,6 +94,9 @@ Value match_normalization(const Node& node) {
 
 void recognize_patterns(Graph& graph) {
   rewrite(graph, [](const Node& node) -> Value {
+    if (node.as<MatMul>() || node.as<Conv>() || node.as<Gather>()) {
+      if (const Value quantized = match_quantized(node)) return quantized;
+    }
     if (node.as<MatMul>()) return match_attention(node);
     // A copy that made some view dense is idle once a pattern has produced it that way.
     if (node.as<Copy>() && node.inputs.size() == 1 && is_whole(node.inputs[0]) && is_whole(node.outputs[0])) {

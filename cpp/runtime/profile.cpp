@@ -1,6 +1,7 @@
 #include "runtime/profile.h"
 
 #include "ir/fused/attention.h"
+#include "ir/fused/quantized_matmul.h"
 #include "ir/primitives.h"
 
 namespace sardonyx::runtime {
@@ -8,7 +9,8 @@ namespace {
 
 double flops_of(const ir::Node& node, const Launch& launch) {
   const auto results = static_cast<double>(element_count(launch.outputs[0].shape));
-  if (node.as<ir::MatMul>()) return 2 * results * launch.inputs[0].shape.back();
+  if (node.as<ir::MatMul>() || node.as<ir::QuantizedMatMul>())
+    return 2 * results * launch.inputs[0].shape.back();
   if (node.as<ir::Conv>()) return 2 * results * element_count(std::span(launch.inputs[1].shape).subspan(1));
   if (!node.as<ir::Attention>()) return 0;
   return 2 * (results + element_count(launch.inputs[0].shape)) * launch.inputs[1].shape[2];

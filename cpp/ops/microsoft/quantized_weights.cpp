@@ -1,4 +1,5 @@
 // Operators whose weights are quantized while their activations are floats.
+#include "ir/fused/quantized_matmul.h"
 #include "ops/microsoft/inputs.h"
 #include "ops/nn/quantization.h"
 #include "ops/nn/recurrent.h"
@@ -18,16 +19,17 @@ Value shaped(Value value, std::string_view name, const Dims& shape) {
   return reshape(value, shape);
 }
 
-// The weights of MatMulNBits as float32[N, K].
-Value block_quantized_weights(const Node& node, int64_t columns, int64_t depth) {
+// MatMulNBits without its bias. accuracy_level is the least precision that A may be reduced to, so keeping
+// all of it meets every level.
+Value block_quantized_product(const Node& node, Value a, int64_t columns, int64_t depth) {
   const int bits = code_bits(node);
   const int64_t block = positive_integer(node, "block_size");
   require(block >= 16 && (block & (block - 1)) == 0, "block_size must be a power of two from 16 up, got ",
           block);
   const int64_t blocks = (depth + block - 1) / block;
   require(node.input(1).dtype() == DType::UInt8, "B must be uint8, got ", node.input(1));
-  const Value codes =
-      regroup_bits(shaped(node.input(1), "B", {columns, blocks, block * bits / 8}), 8, bits, block);
+  const Value packed = shaped(node.input(1), "B", {columns, blocks, block * bits / 8});
+  const Value codes = regroup_bits(packed, 8, bits, block);
   const Value scales = shaped(floats(node.input(2), "the scales"), "the scales", {columns, blocks});
 
   Value zero_points = node.optional_input(3);
@@ -40,15 +42,22 @@ Value block_quantized_weights(const Node& node, int64_t columns, int64_t depth) 
     zero_points = shaped(floats(zero_points, "the zero points"), "the zero points", {columns, blocks});
   }
   const auto rows = [&](Value x) { return slice(flatten(x, 1, 2), 1, 0, depth); };
+  const auto times = [&](Value weights) {
+    return matmul(a, swap_axes(cast(weights, compute_type(a.dtype())), 0, 1));
+  };
   if (const Value owners = with_rank(indices(node.optional_input(4), "g_idx"), "g_idx", 1)) {
     require(owners.dim(0) >= depth, "g_idx must have ", depth, " elements or more, got ", owners);
     const Value used = slice(owners, 0, 0, depth);
-    return dequantize(rows(codes), take(scales, used, 1), take(zero_points, used, 1));
+    return times(dequantize(rows(codes), take(scales, used, 1), take(zero_points, used, 1)));
   }
-  return rows(dequantize(codes, unsqueeze(scales, 2), unsqueeze(zero_points, 2)));
+  ir::QuantizedMatMul how;
+  how.codes_per_byte = 8 / bits;
+  how.block = block;
+  how.may_round_input = node.integer("accuracy_level") == 4;
+  if (const Value y = try_quantized_matmul(how, a, flatten(packed, 1, 2), scales, zero_points)) return y;
+  return times(rows(dequantize(codes, unsqueeze(scales, 2), unsqueeze(zero_points, 2))));
 }
 
-// accuracy_level is the least precision that A may be reduced to, so keeping all of it meets every level.
 Results matmul_n_bits(Node& node) {
   refuse_if(node.flag("weight_prepacked"), "weight_prepacked");
   const int64_t level = node.integer("accuracy_level");
@@ -61,9 +70,8 @@ Results matmul_n_bits(Node& node) {
   Dims shape = a.shape();
   shape.back() = columns;
   // Empty weights stand for a projection that is left out.
-  const Value y = node.input(1).size() == 0
-                      ? zeros(shape, wide)
-                      : matmul(a, swap_axes(cast(block_quantized_weights(node, columns, depth), wide), 0, 1));
+  const Value y =
+      node.input(1).size() == 0 ? zeros(shape, wide) : block_quantized_product(node, a, columns, depth);
   return cast(plus_bias(y, node.optional_input(5)), a.dtype());
 }
 

@@ -1,0 +1,170 @@
+// Products, convolutions and look-ups that read the result of DequantizeLinear read its codes instead.
+#include "passes/pattern_quantized.h"
+
+#include <algorithm>
+
+#include "ir/builder.h"
+#include "ir/fused/quantized_matmul.h"
+#include "passes/rewrite.h"
+
+namespace sardonyx::passes {
+
+using namespace ir;
+
+namespace {
+
+// Up to so many, constant folding dequantizes the codes once and for all.
+constexpr int64_t kMostFoldedCodes = 4096;
+// So many products of two centred bytes cannot overflow an int32.
+constexpr int64_t kDeepestIntegerSum = INT32_MAX / (255 * 255);
+
+// (codes - zero_point) * scale, all of one shape.
+struct Dequantized {
+  Value codes;
+  Value scale;
+  Value zero_point;
+  explicit operator bool() const { return static_cast<bool>(codes); }
+};
+
+Value before_cast(Value x) {
+  const Values source = arguments_of(x, ScalarOp::Cast);
+  return source.empty() ? x : source[0];
+}
+
+// DequantizeLinear computes in float32, and then rounds to its result's type.
+Value unrounded(Value x) { return is_float(x.dtype()) && size_of(x.dtype()) == 2 ? before_cast(x) : x; }
+
+Dequantized dequantized(Value x) {
+  const Values factors = x.dtype() == DType::Float32 ? arguments_of(x, ScalarOp::Multiply) : Values();
+  if (factors.empty()) return {};
+  const Values terms = arguments_of(factors[0], ScalarOp::Subtract);
+  const Value codes = before_cast(terms.empty() ? factors[0] : terms[0]);
+  if (size_of(codes.dtype()) != 1 || codes.dtype() == DType::Bool) return {};
+  const auto narrow = [](Value parameter) {
+    const Value source = before_cast(parameter);
+    return size_of(source.dtype()) <= 2 ? source : parameter;
+  };
+  return {codes, narrow(factors[1]), terms.empty() ? full(x.shape(), 0, codes.dtype()) : narrow(terms[1])};
+}
+
+bool is_large_constant(Value codes) {
+  return codes.storage().constant && product(codes.storage().shape).hint() > kMostFoldedCodes;
+}
+
+// Dequantized constant weights, with `axis` split into blocks along which the parameters do not vary.
+Dequantized in_blocks(Value x, int axis) {
+  if (!producer_of<Map>(x) || !x.dim(axis).is_static()) return {};
+  const int64_t extent = x.dim(axis).hint();
+  Shape candidates = hints(x.storage().shape);
+  candidates.insert(candidates.begin(), extent);
+  for (const int64_t block : candidates) {
+    if (block < 2 || extent % block != 0) continue;
+    const Dequantized found = dequantized(unrounded(unflatten(x, axis, {extent / block, block})));
+    if (found && is_large_constant(found.codes) && is_broadcast(found.scale, axis + 1) &&
+        is_broadcast(found.zero_point, axis + 1)) {
+      return found;
+    }
+  }
+  return {};
+}
+
+bool varies_only_along(Value x, int kept_axis) {
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (axis != kept_axis && !is_broadcast(x, axis)) return false;
+  }
+  return true;
+}
+
+bool is_byte(DType dtype) { return is_integer(dtype) && size_of(dtype) == 1; }
+
+// Small zero points have already been cast to float32, on the host.
+bool holds_codes(Value zero_point, DType dtype) {
+  if (zero_point.dtype() == dtype) return true;
+  const auto elements = known_elements(unbroadcast(zero_point));
+  return elements && std::all_of(elements->begin(), elements->end(), [&](Scalar element) {
+           return element.is_static() && convert(element.hint(), dtype, {}).real() == element.hint().real();
+         });
+}
+
+// Integer codes with one scale, or one for each position along `axis`.
+Dequantized as_integers(Value x, int axis) {
+  const Dequantized found = dequantized(x);
+  const bool fits = found && is_byte(found.codes.dtype()) && varies_only_along(found.scale, axis) &&
+                    varies_only_along(found.zero_point, axis) &&
+                    holds_codes(found.zero_point, found.codes.dtype());
+  return fits ? found : Dequantized();
+}
+
+Value centred(const Dequantized& x) {
+  if (is_constant(x.zero_point, 0)) return x.codes;
+  return cast(x.codes, DType::Int16) - cast(x.zero_point, DType::Int16);
+}
+
+// The node on integers, if its first input has one scale and its second has one for each result's last axis.
+Value match_integers(const Node& node, int column_axis, Dim depth) {
+  if (!depth.is_static() || depth.hint() > kDeepestIntegerSum) return {};
+  const Dequantized x = as_integers(node.inputs[0], -1);
+  const Dequantized weights = x ? as_integers(node.inputs[1], column_axis) : Dequantized();
+  if (!weights || x.codes.size() == 0 || weights.codes.size() == 0) return {};
+  const Value sums = Builder::current().emit(node.primitive, {centred(x), centred(weights)}, DType::Int32,
+                                             node.outputs[0].shape(), node.sizes);
+  const Value scales = unbroadcast(weights.scale);
+  return cast(sums, DType::Float32) * (cast(unbroadcast(x.scale), DType::Float32) *
+                                       cast(reshape(scales, {scales.size()}), DType::Float32));
+}
+
+// Weights that were rounded to 16 bits after dequantizing keep their full precision instead.
+Value match_weights(const Node& node) {
+  Value b = node.inputs[1];
+  if (!producer_of<Map>(b) || b.size() == 0) return {};
+  while (b.rank() > 2) {
+    if (!is_broadcast(b, 0)) return {};
+    b = select(b, 0, 0);
+  }
+  b = swap_axes(b, 0, 1);
+  const Dequantized weights = in_blocks(b, 1);
+  if (!weights) return {};
+  const Value codes = try_reshape(weights.codes, b.shape());
+  QuantizedMatMul how;
+  how.block = weights.codes.dim(2).hint();
+  return codes ? try_quantized_matmul(how, node.inputs[0], codes, select(weights.scale, 2, 0),
+                                      select(weights.zero_point, 2, 0))
+               : codes;
+}
+
+// Only the rows that are taken from a table are dequantized.
+Value match_table(const Node& node) {
+  const Value data = node.inputs[0];
+  if (node.inputs.size() != 2 || data.rank() < 2 || !producer_of<Map>(data)) return {};
+  if (data.strides().back().is(0)) return {};
+  const int along_row = data.rank() - 2;
+  Value indices = node.inputs[1];
+  Dequantized table = in_blocks(data, along_row);
+  if (table) {
+    indices = unflatten(indices, along_row, {table.codes.dim(along_row), table.codes.dim(along_row + 1)});
+  } else {
+    table = dequantized(unrounded(data));
+    if (!table || !is_large_constant(table.codes)) return {};
+  }
+  if (indices.size() == 0) return {};
+  const auto taken = [&](Value x) {
+    return cast(gather(unbroadcast(x), {unbroadcast(indices)}), DType::Float32);
+  };
+  const auto parameter = [&](Value x) {
+    return is_broadcast(x, x.rank() - 1) ? cast(select(x, -1, 0), DType::Float32) : taken(x);
+  };
+  const Value rows = (taken(table.codes) - parameter(table.zero_point)) * parameter(table.scale);
+  return reshape(broadcast_to(cast(rows, data.dtype()), indices.shape()), node.outputs[0].shape());
+}
+
+}  // namespace
+
+Value match_quantized(const Node& node) {
+  if (node.as<Gather>()) return match_table(node);
+  const Value b = node.inputs[1];
+  if (node.as<Conv>()) return match_integers(node, 0, product(std::span(b.shape()).subspan(1)));
+  const Value integers = match_integers(node, b.rank() - 1, b.dim(-2));
+  return integers ? integers : match_weights(node);
+}
+
+}  // namespace sardonyx::passes

@@ -1,0 +1,283 @@
+// A block's codes are multiplied as they are, and its zero point and scale are applied to the sum:
+// scale * (sum of a * code - zero point * sum of a).
+#include "targets/cpu/isa/quantized.h"
+
+#include "targets/cpu/isa/product_tile.h"
+
+namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
+namespace {
+
+constexpr int kAcross = kQuantizedPanelVectors;
+constexpr int kWidth = kAcross * kLanes<float>;
+constexpr int kRowBytes = kAcross * kVectorBytes;
+constexpr int kTileRows = 4;
+// One stream from memory needs this much in flight, across pages, where the hardware stops looking ahead.
+constexpr int64_t kPrefetchBytes = 2048;
+// The bits of 2^100. Below it, no sum of a block overflows before it is scaled.
+constexpr int32_t kLargestStaged = (127 + 100) << 23;
+
+using Shorts = Vector<int16_t>;
+using Quad = Vector<float, 4>;
+using QuadBits = Vector<int32_t, 4>;
+
+template <Code kCode>
+constexpr int kBits = kCode == Code::Nibble ? 4 : 8;
+template <Code kCode>
+constexpr int kPerWord = 32 / kBits<kCode>;
+
+// Code `index` of each word. An integer is masked where it lies in its half of the word, which saves a
+// shift and leaves it too large by 1 / place_factor.
+template <Code kCode>
+SARDONYX_VECTOR_INLINE Floats decode(UInts words, int index, const Float8Decoding& float8) {
+  const int position = index * kBits<kCode>;
+  if constexpr (kCode == Code::Float8) {
+    const UInts top = words << (24 - position);
+    const UInts small = bit_cast<UInts>(bit_cast<Ints>(top) >> float8.shift) & float8.mask;
+    const UInts special = bit_cast<UInts>((top & float8.special_mask) == float8.special);
+    return bit_cast<Floats>(small | (special & float8.special_bits)) * float8.factor;
+  } else {
+    const uint32_t mask = ((1u << kBits<kCode>)-1) << position % 16;
+    return convert_lanes<float>(bit_cast<Ints>((position < 16 ? words : words >> 16) & mask));
+  }
+}
+
+template <Code kCode>
+constexpr float place_factor(int index) {
+  return kCode == Code::Float8 ? 1 : 1 / static_cast<float>(1 << index * kBits<kCode> % 16);
+}
+
+struct Block {
+  const std::byte* scales;
+  const std::byte* words;
+  const QuantizedLayout& layout;
+
+  SARDONYX_VECTOR_INLINE Block(const std::byte* panel, const QuantizedLayout& layout, int64_t index)
+      : scales(panel + index * layout.block_bytes),
+        words(scales + (layout.has_zero_points ? 2 : 1) * kRowBytes),
+        layout(layout) {}
+
+  SARDONYX_VECTOR_INLINE Floats scale(int v) const { return load_as<Floats>(scales + v * kVectorBytes); }
+  SARDONYX_VECTOR_INLINE Floats zero_point(int v) const {
+    return layout.has_zero_points ? load_as<Floats>(scales + kRowBytes + v * kVectorBytes)
+                                  : splat(layout.zero_point);
+  }
+};
+
+SARDONYX_VECTOR_INLINE void prefetch_after(const std::byte* row) {
+  SARDONYX_UNROLLED for (int line = 0; line < kRowBytes; line += kCacheLine) {
+    __builtin_prefetch(row + kPrefetchBytes + line);
+  }
+}
+
+SARDONYX_VECTOR_INLINE QuadBits magnitude_bits(Quad x) { return bit_cast<QuadBits>(x) & INT32_MAX; }
+SARDONYX_VECTOR_INLINE int32_t largest_lane(QuadBits bits) {
+  return fold_lanes(bits, [](auto a, auto b) { return max(a, b); });
+}
+
+template <Code kCode>
+bool stage_floats(const float* from, const QuantizedLayout& layout, const StagedRows& to, int64_t row) {
+  const int64_t block = layout.block, blocks = layout.blocks;
+  float* elements = reinterpret_cast<float*>(to.elements) + row * block * blocks;
+  const Quad factors = {place_factor<kCode>(0), place_factor<kCode>(1), place_factor<kCode>(2),
+                        place_factor<kCode>(3)};
+  QuadBits largest{};
+  for (int64_t b = 0; b < blocks; ++b) {
+    Quad sum{};
+    for (int64_t k = 0; k < block; k += 4, from += 4, elements += 4) {
+      const Quad x = load_as<Quad>(from);
+      largest = max(largest, magnitude_bits(x));
+      sum += x;
+      store(elements, x * factors);
+    }
+    to.sums[row * blocks + b] = sum_lanes(sum);
+  }
+  return largest_lane(largest) < kLargestStaged;
+}
+
+// Of each eight elements the even ones come first, to meet the low nibbles of a word.
+bool stage_int8(const float* from, const QuantizedLayout& layout, const StagedRows& to, int64_t row) {
+  // Adding this rounds to an integer, and leaves it in the low bits.
+  constexpr float kRounder = 0x1.8p23f;
+  const int64_t block = layout.block, blocks = layout.blocks;
+  std::byte* elements = to.elements + row * block * blocks;
+  for (int64_t b = 0; b < blocks; ++b) {
+    QuadBits lanes{};
+    for (int64_t k = 0; k < block; k += 4) lanes = max(lanes, magnitude_bits(load_as<Quad>(from + k)));
+    const int32_t bits = largest_lane(lanes);
+    if (bits >= kLargestStaged) return false;
+    const float largest = bit_cast<float>(bits);
+    const float factor = largest > 0x1p-120f ? 127 / largest : 0;
+    Quad sum{};
+    for (int64_t k = 0; k < block; k += 8, from += 8, elements += 8) {
+      const Quad first = load_as<Quad>(from) * factor + kRounder;
+      const Quad second = load_as<Quad>(from + 4) * factor + kRounder;
+      sum += (first - kRounder) + (second - kRounder);
+      using Bytes = Vector<uint8_t, 16>;
+      store(elements, __builtin_shufflevector(bit_cast<Bytes>(first), bit_cast<Bytes>(second), 0, 8, 16, 24,
+                                              4, 12, 20, 28));
+    }
+    const float scale = largest / 127;
+    to.scales[row * blocks + b] = scale;
+    to.sums[row * blocks + b] = scale * sum_lanes(sum);
+  }
+  return true;
+}
+
+// Adds a block's part to the sums of one row, which stay in memory to leave the registers to the block.
+SARDONYX_VECTOR_INLINE void add_block(float* sums, Floats products, float row_sum, Floats zero_point,
+                                      Floats scale) {
+  store(sums, fma(fma(zero_point, splat(-row_sum), products), scale, load(sums)));
+}
+
+template <Code kCode>
+struct FloatTile {
+  template <int kRows>
+  static void run(const std::byte* panel, const QuantizedLayout& shared, const StagedRows& staged,
+                  int64_t row, float* sums, int64_t pitch) {
+    constexpr int kChains = kRows <= 2 ? 2 : 1;  // enough independent sums to hide their latency
+    const QuantizedLayout layout = shared;
+    const int64_t depth = layout.block * layout.blocks;
+    const float* a = reinterpret_cast<const float*>(staged.elements) + row * depth;
+    const float* row_sums = staged.sums + row * layout.blocks;
+    for (int64_t b = 0; b < layout.blocks; ++b) {
+      const Block block(panel, layout, b);
+      prefetch_after(block.scales);
+      Floats products[kRows][kAcross][kChains] = {};
+      const std::byte* words = block.words;
+      for (int64_t k = 0; k < layout.block; k += kPerWord<kCode>, a += kPerWord<kCode>, words += kRowBytes) {
+        prefetch_after(words);
+        SARDONYX_UNROLLED for (int i = 0; i < kPerWord<kCode>; ++i) {
+          Floats codes[kAcross];
+          SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
+            codes[v] = decode<kCode>(load_as<UInts>(words + v * kVectorBytes), i, layout.float8);
+          }
+          SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
+            const Floats element = splat(a[r * depth + i]);
+            SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
+              multiply_add(products[r][v][i % kChains], element, codes[v]);
+            }
+          }
+        }
+      }
+      SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
+        const Floats zero_point = block.zero_point(v), scale = block.scale(v);
+        SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
+          if constexpr (kChains > 1) products[r][v][0] += products[r][v][1];
+          add_block(sums + r * pitch + v * kLanes<float>, products[r][v][0], row_sums[r * layout.blocks + b],
+                    zero_point, scale);
+        }
+      }
+    }
+  }
+};
+
+// Adds the products of neighbouring bytes: unsigned ones of `codes` and signed ones of `elements`.
+SARDONYX_VECTOR_INLINE void add_byte_products(Shorts& sums, UInts codes, UInts elements) {
+#if defined(SARDONYX_BUILD_AVX512)
+  sums += bit_cast<Shorts>(_mm512_maddubs_epi16(bit_cast<__m512i>(codes), bit_cast<__m512i>(elements)));
+#elif defined(SARDONYX_BUILD_AVX2)
+  sums += bit_cast<Shorts>(_mm256_maddubs_epi16(bit_cast<__m256i>(codes), bit_cast<__m256i>(elements)));
+  asm volatile("" : "+v"(sums));  // or the products are all made first, and spilled
+#else
+  const auto pairs = bit_cast<Shorts>(codes);
+  sums += (pairs & 255) * (bit_cast<Shorts>(elements << 8) >> 8) +
+          (pairs >> 8) * (bit_cast<Shorts>(elements) >> 8);
+#endif
+}
+
+struct Int8Tile {
+  // Sixteen products of a nibble and an int8 fit in an int16, and a column has two of those.
+  static constexpr int64_t kLongestRun = 32;
+
+  template <int kRows>
+  static void run(const std::byte* panel, const QuantizedLayout& shared, const StagedRows& staged,
+                  int64_t row, float* sums, int64_t pitch) {
+    const QuantizedLayout layout = shared;
+    const int64_t depth = layout.block * layout.blocks;
+    const std::byte* a = staged.elements + row * depth;
+    const float* row_sums = staged.sums + row * layout.blocks;
+    const float* row_scales = staged.scales + row * layout.blocks;
+    for (int64_t b = 0; b < layout.blocks; ++b) {
+      const Block block(panel, layout, b);
+      prefetch_after(block.scales);
+      const std::byte* words = block.words;
+      for (int64_t left = layout.block; left > 0; left -= kLongestRun) {
+        Shorts products[kRows][kAcross] = {};
+        for (const std::byte* end = a + min(left, kLongestRun); a != end; a += 8, words += kRowBytes) {
+          prefetch_after(words);
+          SARDONYX_UNROLLED for (int half = 0; half < 2; ++half) {
+            UInts codes[kAcross];
+            SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
+              codes[v] = load_as<UInts>(words + v * kVectorBytes) >> 4 * half & 0x0f0f0f0f;
+            }
+            SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
+              const UInts elements = splat(load_as<uint32_t>(a + r * depth + 4 * half));
+              SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
+                add_byte_products(products[r][v], codes[v], elements);
+              }
+            }
+          }
+        }
+        SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
+          // The block's zero point is taken off with its last run.
+          const Floats zero_point = left <= kLongestRun ? block.zero_point(v) : Floats{};
+          const Floats scale = block.scale(v);
+          SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
+            UInts whole{};
+            PairMath::add_product(whole, bit_cast<UInts>(products[r][v]), splat(0x10001u));
+            add_block(sums + r * pitch + v * kLanes<float>,
+                      convert_lanes<float>(bit_cast<Ints>(whole)) * row_scales[r * layout.blocks + b],
+                      row_sums[r * layout.blocks + b], zero_point, scale);
+          }
+        }
+      }
+    }
+  }
+};
+
+template <class Tile>
+void multiply_panel(const std::byte* panel, const QuantizedLayout& layout, const StagedRows& staged,
+                    int64_t row, int64_t rows, float* sums, int64_t pitch) {
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int v = 0; v < kAcross; ++v) store(sums + r * pitch + v * kLanes<float>, Floats{});
+  }
+  int64_t r = 0;
+  for (; r + kTileRows <= rows; r += kTileRows)
+    Tile::template run<kTileRows>(panel, layout, staged, row + r, sums + r * pitch, pitch);
+  for (; r < rows; ++r) Tile::template run<1>(panel, layout, staged, row + r, sums + r * pitch, pitch);
+}
+
+template <Code kCode>
+void dequantize(const std::byte* panel, const QuantizedLayout& shared, int64_t first, int64_t count,
+                float* to) {
+  const QuantizedLayout layout = shared;
+  for (int64_t b = first / layout.block, k = first % layout.block; count > 0; ++b, k = 0) {
+    const Block block(panel, layout, b);
+    for (; k < layout.block && count > 0; k += kPerWord<kCode>, count -= kPerWord<kCode>) {
+      const std::byte* words = block.words + k / kPerWord<kCode> * kRowBytes;
+      prefetch_after(words);
+      SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
+        const Floats minus_zero_point = -block.zero_point(v), scale = block.scale(v);
+        const auto word = load_as<UInts>(words + v * kVectorBytes);
+        SARDONYX_UNROLLED for (int i = 0; i < kPerWord<kCode>; ++i) {
+          const Floats code = decode<kCode>(word, i, layout.float8);
+          store(to + i * kWidth + v * kLanes<float>,
+                fma(code, splat(place_factor<kCode>(i)), minus_zero_point) * scale);
+        }
+      }
+      to += kPerWord<kCode> * kWidth;
+    }
+  }
+}
+
+template <Code kCode>
+constexpr QuantizedProduct kFloatProduct{stage_floats<kCode>, multiply_panel<FloatTile<kCode>>};
+
+}  // namespace
+}  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE
+
+SARDONYX_EXPORT_LOOPS(QuantizedLoops,
+                      {kWidth,
+                       {kFloatProduct<Code::Nibble>, kFloatProduct<Code::Byte>, kFloatProduct<Code::Float8>},
+                       {stage_int8, multiply_panel<Int8Tile>},
+                       {dequantize<Code::Nibble>, dequantize<Code::Byte>, dequantize<Code::Float8>}})

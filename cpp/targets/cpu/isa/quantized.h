@@ -1,0 +1,68 @@
+// Products of float32 rows with weights that are decoded in registers.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace sardonyx::cpu {
+
+// Integers are kept unsigned, with the zero point moved to match.
+enum class Code : uint8_t { Nibble, Byte, Float8 };
+constexpr int kCodeCount = 3;
+
+constexpr int kQuantizedPanelVectors = 2;
+// Blocks are multiples of this: the nibbles in a word.
+constexpr int64_t kBlockMultiple = 8;
+
+// How a float8 in the top byte of a word becomes a float32.
+struct Float8Decoding {
+  int shift;      // puts its exponent's lowest bit where float32 has it
+  uint32_t mask;  // of the sign, exponent and mantissa after that
+  float factor;   // makes up for the difference in bias
+  // Where the word's `special_mask` bits equal `special`, it is not finite, and `special_bits` are set.
+  uint32_t special_mask;
+  uint32_t special;
+  uint32_t special_bits;
+};
+
+// A panel has a column in each lane, and is a run of blocks. A block is a row of float32 scales, a row of
+// zero points unless all are the same, and rows of 32-bit words. A word has the next codes of its column,
+// lowest first.
+struct QuantizedLayout {
+  int64_t block;
+  int64_t blocks;
+  int64_t block_bytes;
+  bool has_zero_points;
+  float zero_point;  // if it has none
+  Float8Decoding float8;
+};
+
+// Rows in the form that a product reads, one after the other.
+struct StagedRows {
+  std::byte* elements;  // block * blocks in each row
+  float* sums;          // of each block
+  float* scales;        // of each block, for int8 elements
+};
+
+// Takes row `row`, padded to whole blocks. False if it has a number so large, or not finite, that the
+// product must not subtract the zero points afterwards.
+using StageRow = bool (*)(const float* from, const QuantizedLayout&, const StagedRows& to, int64_t row);
+// Writes a panel's width of sums for each of `rows` rows from `row`; `pitch` counts elements.
+using MultiplyPanel = void (*)(const std::byte* panel, const QuantizedLayout&, const StagedRows&, int64_t row,
+                               int64_t rows, float* sums, int64_t pitch);
+
+struct QuantizedProduct {
+  StageRow stage;
+  MultiplyPanel multiply;
+};
+
+struct QuantizedLoops {
+  int64_t panel_width;
+  QuantizedProduct by_code[kCodeCount];
+  QuantizedProduct nibbles_by_int8;
+  // Rows [first, first + count) of a panel as float32. Both are multiples of kBlockMultiple.
+  void (*dequantize[kCodeCount])(const std::byte* panel, const QuantizedLayout&, int64_t first, int64_t count,
+                                 float* to);
+};
+
+}  // namespace sardonyx::cpu

@@ -1,0 +1,228 @@
+"""Weights that stay quantized, and DequantizeLinear read as integer arithmetic."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from onnx import helper, numpy_helper
+from support.peers import codes, normal
+
+import sardonyx as sx
+from sardonyx.testing import get_target
+
+INTEGERS = ["int2", "uint2", "int4", "uint4", "int8", "uint8"]
+FLOAT8S = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
+# One tile, a tile and a remainder, the float product, and two blocks of it.
+ROWS = [(1, 1), (2, 3), (1, 17), (2, 80)]
+
+
+@pytest.fixture(params=["baseline", "avx2", "avx512"])
+def isa(request, monkeypatch):
+    monkeypatch.setenv("SARDONYX_ISA", request.param)
+    if not sx.targets()[0].available:
+        pytest.skip(f"this machine has no {request.param}")
+
+
+def build(nodes, constants, example, outputs=("y",), opset=25):
+    """A model whose input x has the dtype and the last axis of `example`."""
+    shape = [None] * (example.ndim - 1) + [example.shape[-1] if example.dtype.kind != "i" else None]
+    graph = helper.make_graph(
+        nodes,
+        "quantized",
+        [helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(example.dtype), shape)],
+        [helper.make_empty_tensor_value_info(name) for name in outputs],
+        [numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()],
+    )
+    imports = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=imports, ir_version=10)
+
+
+def draw(dtype, *shape, seed=0):
+    dtype = np.dtype(getattr(ml_dtypes, dtype, dtype))
+    if "float" in dtype.name:
+        values = codes(*shape, seed=seed).view(dtype)
+        return np.where(np.isfinite(values), values, np.zeros((), dtype))
+    limits = ml_dtypes.iinfo(dtype)
+    return codes(*shape, dtype=np.int16, low=limits.min, high=limits.max, seed=seed).astype(dtype)
+
+
+def dequantized(dtype, shape, granularity, depth_axis, zero_points=True):
+    """A DequantizeLinear that gives w, its constants, and the value of w."""
+    parameter_shape, attributes = [], {}
+    if granularity == "channel":
+        parameter_shape = [1 if axis == depth_axis else extent for axis, extent in enumerate(shape)]
+        attributes = {"axis": 1 - depth_axis}
+    elif granularity != "tensor":
+        parameter_shape = list(shape)
+        parameter_shape[depth_axis] = -(-shape[depth_axis] // granularity)
+        attributes = {"axis": depth_axis, "block_size": granularity}
+    weights = draw(dtype, *shape)
+    parameters = {"scale": np.abs(normal(*parameter_shape)) + np.float32(0.1)}
+    if zero_points and dtype in INTEGERS:
+        parameters["zero"] = draw(dtype, *parameter_shape, seed=1)
+
+    def spread(parameter):
+        if isinstance(granularity, int):
+            parameter = parameter.repeat(granularity, depth_axis)[: shape[0], : shape[1]]
+        return parameter.astype(np.float64)
+
+    value = (weights.astype(np.float64) - spread(parameters.get("zero", np.zeros(parameter_shape)))) * spread(
+        parameters["scale"]
+    )
+    if granularity == "channel":
+        parameters = {name: parameter.ravel() for name, parameter in parameters.items()}
+    node = helper.make_node("DequantizeLinear", ["codes", *parameters], ["w"], **attributes)
+    return node, {"codes": weights, **parameters}, value
+
+
+def assert_near(got, want, tolerance=2e-6):
+    assert got.shape == want.shape
+    assert np.linalg.norm(got.astype(np.float64) - want) <= tolerance * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize("granularity", ["tensor", "channel", 24])
+@pytest.mark.parametrize("dtype", INTEGERS + FLOAT8S)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_dequantized_weights_stay_packed(isa, dtype, granularity, transposed):
+    depth, columns = (72 if granularity == 24 else 77), 69
+    shape = (columns, depth) if transposed else (depth, columns)
+    node, constants, w = dequantized(dtype, shape, granularity, int(transposed), zero_points=transposed)
+    turn = helper.make_node("Transpose", ["w"], ["b"], perm=[1, 0] if transposed else [0, 1])
+    nodes = [node, turn, helper.make_node("MatMul", ["x", "b"], ["y"])]
+    model = sx.load(build(nodes, constants, normal(1, 1, depth)))
+    for rows in ROWS:
+        x = normal(*rows, depth)
+        assert_near(model(x), x @ (w.T if transposed else w))
+    assert "QuantizedMatMul" in model.explain({"x": x})
+
+
+@pytest.mark.parametrize("block", [12, 32])
+def test_blocks_that_the_kernel_declines(block):
+    node, constants, w = dequantized("int4", (84, 64), block, 0)
+    x = normal(3, 84)
+    assert_near(sx.load(build([node, helper.make_node("MatMul", ["x", "w"], ["y"])], constants, x))(x), x @ w)
+
+
+def test_gemm_with_a_deep_product_and_an_epilogue():
+    node, constants, w = dequantized("int8", (40, 1203), "channel", 1)
+    gemm = helper.make_node("Gemm", ["x", "w", "c"], ["sums"], transB=1, alpha=0.5)
+    nodes = [node, gemm, helper.make_node("Relu", ["sums"], ["y"])]
+    model = sx.load(build(nodes, constants | {"c": normal(40)}, normal(1, 1203)))
+    for rows in (0, 1, 30):
+        x = normal(1203, rows).T
+        assert_near(model(x), np.maximum(0.5 * x @ w.T + normal(40), 0))
+
+
+@pytest.mark.parametrize("dtype", FLOAT8S)
+def test_every_float8_code(isa, dtype):
+    weights = np.zeros((24, 256), np.uint8)
+    weights[5] = np.arange(256)
+    weights = weights.view(getattr(ml_dtypes, dtype))
+    nodes = [
+        helper.make_node("DequantizeLinear", ["codes", "scale"], ["w"]),
+        helper.make_node("MatMul", ["x", "w"], ["y"]),
+    ]
+    model = sx.load(build(nodes, {"codes": weights, "scale": np.float32(2)}, normal(1, 24)))
+    for rows in (1, 20):
+        np.testing.assert_array_equal(model(np.ones((rows, 24), np.float32))[0], 2 * weights[5].astype("f4"))
+
+
+@pytest.mark.parametrize("dtype", ["int2", "int4", "int8", "float8_e4m3fn"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_packed_codes_can_still_be_read(dtype, transposed):
+    node, constants, _ = dequantized(dtype, (133, 133), "channel", int(transposed))
+    nodes = [node, helper.make_node("Gemm", ["x", "w"], ["y"], transB=int(transposed))]
+    feeds = {"x": normal(1, 133)}
+    model = sx.load(build(nodes, constants, feeds["x"]))
+    model.run(feeds)
+    assert model.run(feeds, outputs=["codes"])["codes"].tobytes() == constants["codes"].tobytes()
+
+
+def matmul_n_bits(bits, block, zero_points, level, depth=200, columns=37, dtype=np.float32):
+    blocks = -(-depth // block)
+    constants = {
+        "codes": codes(columns, blocks, block * bits // 8),
+        "scales": normal(columns, blocks, dtype=dtype),
+    }
+    if zero_points == "packed":
+        constants["zero"] = codes(columns, -(-blocks * bits // 8), seed=1)
+    elif zero_points == "float":
+        constants["zero"] = normal(columns, blocks, dtype=dtype, seed=1) + dtype(2 ** (bits - 1))
+    attributes = {"K": depth, "N": columns, "bits": bits, "block_size": block, "accuracy_level": level}
+    node = helper.make_node("MatMulNBits", ["x", *constants], ["y"], domain="com.microsoft", **attributes)
+    return build([node], constants, normal(1, 1, depth, dtype=dtype), opset=21)
+
+
+def rounded_to_int8(x, block):
+    parts = np.split(x, range(block, x.shape[-1], block), axis=-1)
+    factors = [127 / np.abs(part).max(axis=-1, keepdims=True) for part in parts]
+    return np.concatenate([np.rint(p * f) / f for p, f in zip(parts, factors, strict=True)], axis=-1)
+
+
+@pytest.mark.parametrize("block", [16, 32, 128])
+@pytest.mark.parametrize(
+    ("bits", "zero_points"), [(2, None), (4, None), (4, "packed"), (4, "float"), (8, None), (8, "packed")]
+)
+def test_matmul_n_bits(isa, bits, block, zero_points):
+    exact, rounding = (sx.load(matmul_n_bits(bits, block, zero_points, level)) for level in (0, 4))
+    peer = get_target("onnxruntime").load(matmul_n_bits(bits, block, zero_points, 0))
+    for rows in ROWS:
+        x = normal(*rows, 200)
+        assert_near(exact(x), peer.run({"x": x})["y"])
+        assert_near(rounding(x), exact(rounded_to_int8(x, block) if bits <= 4 else x))
+    assert ("int8 rows" in rounding.explain({"x": x})) == (bits <= 4)
+
+
+def test_matmul_n_bits_in_float16():
+    source, x = matmul_n_bits(4, 32, "packed", 0, dtype=np.float16), normal(2, 3, 200, dtype=np.float16)
+    assert_near(sx.load(source)(x), get_target("onnxruntime").run(source, {"x": x})["y"].astype("f8"), 2e-3)
+
+
+@pytest.mark.parametrize("level", [0, 4])
+@pytest.mark.parametrize("special", [np.inf, np.nan, 1e36])
+def test_rows_that_are_not_ordinary(level, special):
+    model = sx.load(matmul_n_bits(4, 32, None, level))
+    weights = sx.load(matmul_n_bits(4, 32, None, 0))(np.eye(200, dtype=np.float32)[None])[0]
+    x = np.zeros((1, 1, 200), np.float32)
+    x[..., 3] = special
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(model(x)[0, 0], np.float32(special) * weights[3], rtol=1e-6)
+
+
+@pytest.mark.parametrize("granularity", ["tensor", "channel", 16])
+@pytest.mark.parametrize("dtype", ["int4", "uint8", "float8_e4m3fn"])
+def test_gather_dequantizes_only_its_rows(dtype, granularity):
+    node, constants, table = dequantized(dtype, (1001, 48), granularity, 1)
+    x = codes(2, 5, dtype=np.int64, low=-1001, high=1000)
+    model = sx.load(build([node, helper.make_node("Gather", ["w", "x"], ["y"])], constants, x))
+    assert_near(model(x), table[x])
+    assert "float32[1001" not in model.explain({"x": x})
+    with pytest.raises(sx.InputError, match="1001"):
+        model(np.array([[1001]]))
+
+
+@pytest.mark.parametrize("activations", [np.uint8, np.int8])
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize("columns", [8, 70])
+@pytest.mark.parametrize("operator", ["MatMul", "Conv"])
+def test_pairs_become_integer_products(operator, columns, per_channel, activations):
+    is_conv = operator == "Conv"
+    x = normal(2, 6, 9, 11)
+    parameter_shape = [columns] if per_channel else []
+    constants = {
+        "x_scale": np.float32(0.02),
+        "x_zero": activations(100 if activations is np.uint8 else -20),
+        "codes": draw("int8", *((columns, 6, 3, 3) if is_conv else (11, columns))),
+        "scale": np.abs(normal(*parameter_shape)),
+        "zero": draw("int8", *parameter_shape, seed=1),
+    }
+    nodes = [
+        helper.make_node("QuantizeLinear", ["x", "x_scale", "x_zero"], ["x_codes"]),
+        helper.make_node("DequantizeLinear", ["x_codes", "x_scale", "x_zero"], ["a"]),
+        helper.make_node("DequantizeLinear", ["codes", "scale", "zero"], ["w"], axis=0 if is_conv else 1),
+        helper.make_node(operator, ["a", "w"], ["y"], **({"pads": [1, 1, 1, 1]} if is_conv else {})),
+    ]
+    source = build(nodes, constants, x)
+    model = sx.load(source)
+    assert_near(model(x), sx.load(source, optimize=False)(x))
+    (line,) = (line for line in model.explain({"x": x}).splitlines() if operator in line and "int16" in line)
+    assert "float32[2, 9, 11, 6]" not in line
