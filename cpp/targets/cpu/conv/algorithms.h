@@ -12,8 +12,8 @@ void convolve_direct(const Geometry& geometry, bool whole_windows, const std::by
                      const FactorTypes& types, const RightFactor& weights, const Output& output,
                      Stream& stream);
 
-// One filter for each channel. The weights are a single panel.
-void convolve_depthwise(const Geometry& geometry, const FactorTypes& types, const Panels& weights,
+// One filter for each channel, which reads that channel or its small group. The weights are a single panel.
+void convolve_depthwise(const Geometry& geometry, const FactorTypes& types, const Panels& weights, int group,
                         const Output& output, Stream& stream);
 
 }  // namespace sardonyx::cpu

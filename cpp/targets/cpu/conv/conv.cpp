@@ -3,7 +3,9 @@
 
 #include "core/error.h"
 #include "targets/cpu/conv/algorithms.h"
+#include "targets/cpu/conv/weights.h"
 #include "targets/cpu/conv/winograd.h"
+#include "targets/cpu/isa/depthwise.h"
 
 namespace sardonyx::cpu {
 namespace {
@@ -15,26 +17,30 @@ constexpr int64_t kManyFilters = 8;
 
 enum class Algorithm : uint8_t { Empty, Pointwise, Direct, Winograd, Depthwise };
 
-bool is_depthwise(const ir::Node& node) {
+// The channels that each filter reads, if the depthwise loops suit the node, and otherwise 0.
+int depthwise_group(const ir::Node& node, Isa isa) {
   const ir::Value weights = node.inputs[1];
   const int64_t groups = node.as<ir::Conv>()->groups;
-  return groups > 1 && weights.dim(-1).is(1) && weights.dim(0).hint() < kManyFilters * groups;
+  if (groups == 1) return 0;
+  if (weights.dim(-1).is(1)) return weights.dim(0).hint() < kManyFilters * groups ? 1 : 0;
+  if (compute_type(weights.dtype()) != DType::Float32) return 0;
+  for (int group = 2; group <= loops<DepthwiseLoops>(isa).largest_group; group *= 2) {
+    if (weights.dim(-1).is(group) && weights.dim(0).is(groups * group)) return group;
+  }
+  return 0;
 }
 
 class ConvKernel final : public Kernel {
  public:
   ConvKernel(const ir::Node& node, const Machine& machine)
       : conv_(*node.as<ir::Conv>()),
-        depthwise_(is_depthwise(node)),
+        group_(depthwise_group(node, machine.isa)),
+        depthwise_(group_ > 0),
         types_(node.inputs[0].dtype(), node.inputs[1].dtype(), machine.isa, /*plain=*/depthwise_),
         input_converter_(node.inputs[0].dtype(), types_.operand, machine.isa),
         weight_converter_(types_.packed, types_.operand, machine.isa),
-        epilogue_(node, types_.sum, machine.isa) {
-    if (const std::optional<Argument> view = static_view(node.inputs[1])) {
-      const MatrixLayout layout = layout_of(*view);
-      panels_ = pack_constant(node.inputs[1], layout, types_, panel_width(layout), *machine.pool);
-    }
-  }
+        epilogue_(node, types_.sum, machine.isa),
+        panels_(pack_constant_weights(node.inputs[1], conv_.groups, depthwise_, types_, *machine.pool)) {}
 
   bool holds_input(size_t index) const override { return index == 1 && panels_; }
 
@@ -51,24 +57,6 @@ class ConvKernel final : public Kernel {
   }
 
  private:
-  MatrixLayout layout_of(const Argument& weights) const {
-    const size_t last = weights.shape.size() - 1;
-    const int64_t groups = depthwise_ ? 1 : conv_.groups, filters = weights.shape[0] / groups;
-    MatrixLayout layout{{},
-                        nest_of(weights.shape, weights.strides, 1, last),
-                        weights.shape[last],
-                        filters,
-                        {weights.strides[last], weights.strides[0]}};
-    layout.matrices.push({groups, {filters * weights.strides[0]}});
-    return layout;
-  }
-
-  int64_t panel_width(const MatrixLayout& layout) const {
-    const int64_t lanes = types_.loop->lanes;
-    return depthwise_ ? std::max(round_up(layout.columns, lanes), lanes)
-                      : types_.panel_vectors(layout.columns) * lanes;
-  }
-
   Algorithm choose(const Geometry& geometry) const {
     if (geometry.channels * geometry.outer_taps() * geometry.last().taps == 0) return Algorithm::Empty;
     if (depthwise_) return Algorithm::Depthwise;
@@ -88,7 +76,7 @@ class ConvKernel final : public Kernel {
     staging.pads_lines = algorithm == Algorithm::Direct && geometry.groups == 1 &&
                          geometry.channels < kFewChannels && axis.taps > 1 && axis.dilation == 1 &&
                          axis.stride <= axis.taps;
-    staging.repeats = depthwise_ ? geometry.filters : 1;
+    staging.repeats = group_ == 1 ? geometry.filters : 1;
     staging.group_pitch = round_up(geometry.channels * staging.repeats, types_.per_step);
     const bool readable = !input_converter_.converts() && types_.per_step == 1 && geometry.channel_pitch == 1;
     if (readable && !staging.pads_lines && staging.repeats == 1) return {};
@@ -100,8 +88,8 @@ class ConvKernel final : public Kernel {
     const Algorithm algorithm = choose(geometry);
     const std::optional<Staging> staging = staging_for(geometry, algorithm);
     const bool whole_windows = staging && staging->pads_lines;
-    const MatrixLayout layout = layout_of(launch.inputs[1]);
-    Panels packed_now(layout, types_, panel_width(layout));
+    const WeightLayout layout(launch.inputs[1], conv_.groups, depthwise_, types_);
+    Panels packed_now(layout, types_, layout.panel_width);
 
     const int element_bytes = input_converter_.to_width();
     const size_t staged_bytes = staging ? staging->bytes(geometry, element_bytes) : 0;
@@ -134,7 +122,7 @@ class ConvKernel final : public Kernel {
       case Algorithm::Winograd:
         return convolve_winograd(geometry, tile, zeros, types_, panels, output, zeros - winograd_bytes,
                                  stream);
-      case Algorithm::Depthwise: return convolve_depthwise(geometry, types_, panels, output, stream);
+      case Algorithm::Depthwise: return convolve_depthwise(geometry, types_, panels, group_, output, stream);
     }
   }
 
@@ -161,6 +149,7 @@ class ConvKernel final : public Kernel {
   }
 
   const ir::Conv& conv_;
+  int group_;
   bool depthwise_;
   FactorTypes types_;
   BlockConverter input_converter_;

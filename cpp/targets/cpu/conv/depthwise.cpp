@@ -13,7 +13,7 @@ constexpr int64_t kGrainProducts = 32 << 10;
 
 }  // namespace
 
-void convolve_depthwise(const Geometry& geometry, const FactorTypes& types, const Panels& weights,
+void convolve_depthwise(const Geometry& geometry, const FactorTypes& types, const Panels& weights, int group,
                         const Output& output, Stream& stream) {
   const auto convolve = loops<DepthwiseLoops>(types.isa).convolve[static_cast<int>(types.arithmetic)];
   const SlidingAxis& axis = geometry.last();
@@ -26,7 +26,7 @@ void convolve_depthwise(const Geometry& geometry, const FactorTypes& types, cons
   const Scratch scratch =
       stream.thread_scratch(list_bytes + (output.is_direct() ? 0 : piece * channels * types.width));
 
-  const int64_t grain = divide_up(kGrainProducts, piece * channels * line_count * axis.taps);
+  const int64_t grain = divide_up(kGrainProducts, piece * channels * line_count * axis.taps * group);
   stream.pool().split(geometry.output_lines() * pieces, grain, [&](int64_t begin, int64_t end, int thread) {
     const auto** lines = scratch.of<const std::byte*>(thread);
     for (int64_t task = begin; task < end; ++task) {
@@ -48,6 +48,7 @@ void convolve_depthwise(const Geometry& geometry, const FactorTypes& types, cons
                 .output_pitch = channels,
                 .count = count,
                 .channels = channels,
+                .group = group,
                 .finish = output.finish_at(row, 0)});
       output.store(sums, channels, row, count, 0, channels);
     }

@@ -15,16 +15,25 @@ int64_t staged_width(const SlidingAxis& axis, bool padded) {
 
 }  // namespace
 
-Geometry::Geometry(const ir::Conv& conv, const Launch& launch) {
+Geometry::Geometry(const Argument& image)
+    : data(image.data),
+      images(image.shape[0]),
+      image_pitch(image.strides[0]),
+      channel_pitch(image.shape.back() == 1 ? 1 : image.strides.back()),
+      groups(1),
+      channels(image.shape.back()),
+      filters(0),
+      rank(static_cast<int>(image.shape.size()) - 2) {
+  for (int i = 0; i < rank; ++i)
+    axes[i] = {image.shape[i + 1], image.strides[i + 1], image.shape[i + 1], 1, 1, 1, 0};
+}
+
+Geometry::Geometry(const ir::Conv& conv, const Launch& launch) : Geometry(launch.inputs[0]) {
   const Argument& x = launch.inputs[0];
   const Shape& kernel = launch.inputs[1].shape;
   const Shape& result = launch.outputs[0].shape;
-  data = x.data;
-  images = x.shape[0];
-  image_pitch = x.strides[0];
-  channel_pitch = x.shape.back() == 1 ? 1 : x.strides.back();
   groups = conv.groups;
-  channels = x.shape.back() / groups;
+  channels /= groups;
   filters = result.back() / groups;
   rank = 0;
   for (size_t i = 0; i + 2 < x.shape.size(); ++i) {

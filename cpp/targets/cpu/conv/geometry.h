@@ -20,6 +20,7 @@ struct SlidingAxis {
 // A "line" is the pixels along the last spatial axis. There is always at least one axis.
 struct Geometry {
   Geometry(const ir::Conv& conv, const Launch& launch);
+  explicit Geometry(const Argument& image);  // under a kernel of one tap, and with no filters
 
   const std::byte* data;
   int64_t images;

@@ -13,6 +13,19 @@ constexpr int64_t kSkew = kAlignment / sizeof(float);
 // Transformed weights up to this size can be shared through the last-level cache.
 constexpr int64_t kMostSharedWeightBytes = 5 << 20;
 
+// That pays when there are several blocks of tiles. A block should stay in L2, yet repay reading the weights.
+constexpr int64_t kManyTiles = 96;
+constexpr int64_t kBlockBytes = 256 << 10;
+constexpr int64_t kSmallBlock = 24;
+// Otherwise each block transforms the weights again, and so is larger.
+constexpr int64_t kLargeBlock = 64;
+// Channels in a chunk. With few tiles the transformed weights are hardly reused, and must stay near L1.
+constexpr int64_t kFewTiles = 8;
+constexpr int64_t kShortChunk = 48;
+constexpr int64_t kLongChunk = 256;
+// Of input tiles, for a few microseconds of transforming.
+constexpr int64_t kGrainChannels = 512;
+
 // How the work is cut. Either the threads share all the transformed weights, and each takes blocks of
 // tiles; or they share one block of transformed tiles after another, and each takes panels of weights.
 struct Layout {
@@ -24,16 +37,16 @@ struct Layout {
         tiles(geometry.images * down * across) {
     const int64_t channels = round_up(geometry.channels, kSkew);
     const int64_t all_weights = points * channels * weights.count * weights.width * sizeof(float);
-    shares_weights = all_weights <= kMostSharedWeightBytes && tiles >= int64_t{96};
-    const int64_t most_channels = shares_weights ? int64_t{128} : tiles <= 8 ? int64_t{32} : int64_t{64};
+    shares_weights = all_weights <= kMostSharedWeightBytes && tiles >= kManyTiles;
+    const int64_t most_channels = tiles <= kFewTiles ? kShortChunk : kLongChunk;
     chunk = round_up(divide_up(channels, divide_up(channels, most_channels)), kSkew);
     chunks = divide_up(geometry.channels, chunk);
     if (shares_weights) {
-      const int64_t most =
-          std::clamp<int64_t>(int64_t{256 << 10} / (points * channels * sizeof(float)), 24, 48);
+      const int64_t most = std::clamp<int64_t>(kBlockBytes / (points * channels * sizeof(float)), kSmallBlock,
+                                               2 * kSmallBlock);
       blocks = round_up(divide_up(tiles, most), threads);
     } else {
-      blocks = divide_up(tiles, int64_t{64});
+      blocks = divide_up(tiles, kLargeBlock);
     }
     blocks = std::min(blocks, tiles);
     block = divide_up(tiles, blocks);
@@ -114,7 +127,7 @@ class Winograd {
     }
     for (int64_t index = 0; index < layout_.blocks; ++index) {
       const Block block = block_at(index);
-      pool.split(block.count, divide_up(256, geometry_.channels),
+      pool.split(block.count, divide_up(kGrainChannels, geometry_.channels),
                  [&](int64_t begin, int64_t end, int) { transform_inputs(block, begin, end, shared); });
       pool.run(weights_.count, [&](int64_t panel, int thread) {
         float* const memory = scratch.of<float>(thread);

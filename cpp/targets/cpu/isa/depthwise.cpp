@@ -1,5 +1,7 @@
 #include "targets/cpu/isa/depthwise.h"
 
+#include <utility>
+
 #include "targets/cpu/isa/product_tile.h"
 
 namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
@@ -12,9 +14,36 @@ SARDONYX_VECTOR_INLINE bool is_inside(int64_t pixel, int64_t width) {
   return static_cast<uint64_t>(pixel) < static_cast<uint64_t>(width);
 }
 
+constexpr int kLargestGroup = kLanes<float> < 8 ? kLanes<float> : 8;
+
+// Input kMember of each group, in all the lanes of that group.
+template <int kGroup, int kMember, class V, size_t... kLane>
+SARDONYX_VECTOR_INLINE V spread(V inputs, std::index_sequence<kLane...>) {
+  return __builtin_shufflevector(inputs, inputs, (kLane / kGroup * kGroup + kMember)...);
+}
+
+template <class T, int kGroup, int kMember = 0>
+SARDONYX_VECTOR_INLINE void add_tap(Vector<T> (&sums)[kPixels], const T* const (&inputs)[kPixels],
+                                    const T* weights, int64_t weight_pitch) {
+  const Vector<T> weight = load(weights);
+  if constexpr (kMember > 0) asm volatile("" ::: "memory");  // loading again is cheaper than spilling
+  SARDONYX_UNROLLED for (int p = 0; p < kPixels; ++p) {
+    if constexpr (kGroup == kLanes<T>) {
+      multiply_add(sums[p], splat(inputs[p][kMember]), weight);
+    } else {
+      multiply_add(sums[p], spread<kGroup, kMember>(load(inputs[p]), std::make_index_sequence<kLanes<T>>()),
+                   weight);
+    }
+  }
+  if constexpr (kMember + 1 < kGroup)
+    add_tap<T, kGroup, kMember + 1>(sums, inputs, weights + weight_pitch, weight_pitch);
+}
+
 // Any kernel, for the channels from `channel` on.
-template <class T>
+template <class T, int kGroup = 1>
 void convolve_any(const DepthwiseLine& line, int64_t channel) {
+  static constexpr T kZeros[kLanes<T>] = {};
+  const int64_t step = line.stride * line.pixel_pitch;
   for (; channel < line.channels; channel += kLanes<T>) {
     const int64_t lanes = min<int64_t>(kLanes<T>, line.channels - channel);
     for (int64_t pixel = 0; pixel < line.count; pixel += kPixels) {
@@ -23,20 +52,25 @@ void convolve_any(const DepthwiseLine& line, int64_t channel) {
       for (int64_t l = 0; l < line.line_count; ++l) {
         const T* input = reinterpret_cast<const T*>(line.lines[l]);
         const int64_t width = input ? line.width : 0;
-        for (int64_t tap = 0; tap < line.taps; ++tap, weights += line.weight_pitch) {
-          const Vector<T> weight = load(weights);
+        for (int64_t tap = 0; tap < line.taps; ++tap, weights += kGroup * line.weight_pitch) {
           int64_t x = line.first + pixel * line.stride + tap * line.dilation;
-          if (x >= 0 && x + (kPixels - 1) * line.stride < width && lanes == kLanes<T>) {
-            SARDONYX_UNROLLED for (int p = 0; p < kPixels; ++p, x += line.stride) {
-              multiply_add(sums[p], load(input + x * line.pixel_pitch + channel), weight);
+          int64_t offset = x * line.pixel_pitch + channel;
+          const T* inputs[kPixels];
+          if (x >= 0 && x + (kPixels - 1) * line.stride < width) {
+            SARDONYX_UNROLLED for (int p = 0; p < kPixels; ++p, offset += step) inputs[p] = input + offset;
+          } else {
+            SARDONYX_UNROLLED for (int p = 0; p < kPixels; ++p, offset += step, x += line.stride) {
+              inputs[p] = is_inside(x, width) ? input + offset : kZeros;
             }
-            continue;
           }
-          SARDONYX_UNROLLED for (int p = 0; p < kPixels; ++p, x += line.stride) {
-            Vector<T> value{};
-            if (is_inside(x, width)) value = load_first(input + x * line.pixel_pitch + channel, lanes);
-            multiply_add(sums[p], value, weight);
+          T ragged[kPixels][kLanes<T>];
+          if (__builtin_expect(lanes < kLanes<T>, 0)) {
+            SARDONYX_UNROLLED for (int p = 0; p < kPixels; ++p) {
+              store(ragged[p], load_first(inputs[p], lanes));
+              inputs[p] = ragged[p];
+            }
           }
+          add_tap<T, kGroup>(sums, inputs, weights, line.weight_pitch);
         }
       }
       Vector<T> results[kPixels];
@@ -52,46 +86,100 @@ void convolve_any(const DepthwiseLine& line, int64_t channel) {
   }
 }
 
-// kCount outputs from `pixel` on, in every whole vector of channels. Each input is loaded once.
-template <int kTaps, int kStride, int kCount>
-void convolve_pixels(const DepthwiseLine& line, int64_t pixel) {
-  constexpr int kSpan = (kCount - 1) * kStride + kTaps;
-  const int64_t first = line.first + pixel * kStride;
-  const int64_t pitch = line.pixel_pitch;
-  uint32_t inside = 0;
-  for (int x = 0; x < kSpan; ++x) inside |= uint32_t{is_inside(first + x, line.width)} << x;
+// How many columns at each end of a tile may lie in the padding: enough for causal and for centred kernels.
+constexpr int leading_columns(int taps) { return taps - 1; }
+constexpr int trailing_columns(int taps) { return taps / 2; }
 
-  for (int64_t channel = 0; channel + kLanes<float> <= line.channels; channel += kLanes<float>) {
-    ProductTile<PlainMath<float>, kCount, 1> tile;
-    tile.clear();
-    const float* weight = static_cast<const float*>(line.weights) + channel;
-    for (int64_t l = 0; l < line.line_count; ++l) {
-      Floats weights[kTaps];
-      SARDONYX_UNROLLED for (int t = 0; t < kTaps; ++t, weight += line.weight_pitch) weights[t] =
-          load(weight);
-      const auto* input = reinterpret_cast<const float*>(line.lines[l]);
-      const uint32_t present = input ? inside : 0;
-      const auto add = [&](auto is_present) __attribute__((always_inline)) {
-        int64_t offset = first * pitch + channel;
-        SARDONYX_UNROLLED for (int x = 0; x < kSpan; ++x, offset += pitch) {
-          const Floats value = is_present(x) ? load(input + offset) : Floats{};
-          SARDONYX_UNROLLED for (int t = 0; t < kTaps; ++t) {
-            if (x >= t && (x - t) % kStride == 0 && (x - t) / kStride < kCount) {
-              multiply_add(tile.sums[(x - t) / kStride][0], value, weights[t]);
-            }
-          }
+constexpr int kRingPitch = PlainMath<float>::kMaxVectors * kLanes<float>;
+
+// One vector of channels of kCount neighbouring outputs.
+template <int kTaps, int kStride, int kCount>
+struct Pixels : ProductTile<PlainMath<float>, kCount, 1> {
+  static constexpr int kSpan = (kCount - 1) * kStride + kTaps;
+  static constexpr int kLeading = leading_columns(kTaps), kTrailing = kSpan - trailing_columns(kTaps);
+  static constexpr float kZeros[kSpan * kRingPitch] = {};
+
+  // From a line with any pitch, in which columns `begin` to `end` of the span exist. Each is loaded once.
+  // The cursor is not a pointer, since it may start in the padding.
+  SARDONYX_VECTOR_INLINE void add_line(uintptr_t cursor, uintptr_t pitch, int64_t begin, int64_t end,
+                                       const float* weight, int64_t weight_pitch) {
+    Floats weights[kTaps];
+    SARDONYX_UNROLLED for (int t = 0; t < kTaps; ++t) weights[t] = load(weight + t * weight_pitch);
+    SARDONYX_UNROLLED for (int x = 0; x < kSpan; ++x, cursor += pitch) {
+      const bool outside = (x < kLeading && x < begin) || (x >= kTrailing && x >= end);
+      const Floats value =
+          __builtin_expect(outside, 0) ? Floats{} : load(reinterpret_cast<const float*>(cursor));
+      SARDONYX_UNROLLED for (int t = 0; t < kTaps; ++t) {
+        if (x >= t && (x - t) % kStride == 0 && (x - t) / kStride < kCount) {
+          multiply_add(this->sums[(x - t) / kStride][0], value, weights[t]);
         }
-      };
-      if (present == (1u << kSpan) - 1) {
-        add([](int) { return true; });
-      } else {
-        add([present](int x) { return __builtin_expect(present >> x & 1, 1); });
       }
     }
-    tile.finish(line.finish, pixel, channel);
-    tile.write(
-        reinterpret_cast<char*>(static_cast<float*>(line.output) + pixel * line.output_pitch + channel),
-        line.output_pitch * sizeof(float));
+  }
+
+  // From a ring, where every address is a constant offset and the padding can be read and masked away. It
+  // goes tap by tap, so that neighbouring instructions do not wait for one another.
+  SARDONYX_VECTOR_INLINE void add_ring_line(const float* input, const Ints (&masks)[kSpan],
+                                            const float* weight, int64_t weight_pitch) {
+    SARDONYX_UNROLLED for (int t = 0; t < kTaps; ++t) {
+      const Floats factor = load(weight + t * weight_pitch);
+      asm("" : "+r"(input));  // or GCC keeps each vector for the next tap, and runs out of registers
+      SARDONYX_UNROLLED for (int p = 0; p < kCount; ++p) {
+        const int x = p * kStride + t;
+        Floats value = load(input + x * kRingPitch);
+        if (x < kTaps / 2 || x >= kTrailing) value = bit_cast<Floats>(bit_cast<Ints>(value) & masks[x]);
+        this->sums[p][0] = fma(value, factor, this->sums[p][0]);
+      }
+    }
+  }
+};
+
+// Outputs from `begin` to `end`, for every whole vector of channels. The last tile steps back to stay whole.
+template <int kTaps, int kStride, int kCount, bool kRing>
+[[gnu::noinline]] void convolve_pixels(const DepthwiseLine& line, int64_t begin, int64_t end) {
+  using Tile = Pixels<kTaps, kStride, kCount>;
+  const Finish& finish = line.finish;
+  const bool usual = finish.addend_count == 1 && finish.addends[0].pitch == 0 && finish.clamps;
+  const int64_t weight_pitch = line.weight_pitch, channels = line.channels;
+  for (; begin < end; begin += kCount) {
+    const int64_t pixel = min(begin, end - kCount);
+    const int64_t first = line.first + pixel * kStride, room = line.width - first;
+    Ints masks[Tile::kSpan];
+    SARDONYX_UNROLLED for (int x = 0; x < Tile::kSpan; ++x) masks[x] =
+        splat<int32_t>(x >= -first && x < room ? -1 : 0);
+
+    for (int64_t channel = 0; channel + kLanes<float> <= channels; channel += kLanes<float>) {
+      Tile tile;
+      tile.clear();
+      const float* weight = static_cast<const float*>(line.weights) + channel;
+      if constexpr (kRing) {
+#pragma GCC unroll 3
+        for (int y = 0; y < kTaps; ++y, weight += kTaps * weight_pitch) {
+          const auto* input = reinterpret_cast<const float*>(line.lines[y]);
+          tile.add_ring_line(input ? input + first * kRingPitch + channel : Tile::kZeros, masks, weight,
+                             weight_pitch);
+        }
+      } else {
+        for (int64_t y = 0; y < line.line_count; ++y, weight += kTaps * weight_pitch) {
+          const auto input = reinterpret_cast<uintptr_t>(line.lines[y]);
+          tile.add_line(input ? input + (first * line.pixel_pitch + channel) * sizeof(float)
+                              : reinterpret_cast<uintptr_t>(Tile::kZeros),
+                        input ? line.pixel_pitch * sizeof(float) : 0, -first, room, weight, weight_pitch);
+        }
+      }
+
+      if (usual) {
+        const Floats bias = load(finish.addends[0].data + channel), low = splat(finish.low),
+                     high = splat(finish.high);
+        SARDONYX_UNROLLED for (int p = 0; p < kCount; ++p) tile.sums[p][0] =
+            min(max(tile.sums[p][0] + bias, low), high);
+      } else {
+        tile.finish(finish, pixel, channel);
+      }
+      tile.write(
+          reinterpret_cast<char*>(static_cast<float*>(line.output) + pixel * line.output_pitch + channel),
+          line.output_pitch * sizeof(float));
+    }
   }
 }
 
@@ -100,16 +188,14 @@ bool convolve_fixed(const DepthwiseLine& line) {
   constexpr int kMost = 7, kFewest = 4;
   if (line.taps != kTaps || line.stride != kStride || line.dilation != 1 || line.count < kFewest)
     return false;
-  // The last tile steps back to stay whole, and so does some outputs twice.
-  for (int64_t pixel = 0; pixel < line.count;) {
-    if (line.count - pixel > kFewest && line.count >= kMost) {
-      convolve_pixels<kTaps, kStride, kMost>(line, min(pixel, line.count - kMost));
-      pixel += kMost;
-    } else {
-      convolve_pixels<kTaps, kStride, kFewest>(line, min(pixel, line.count - kFewest));
-      pixel += kFewest;
-    }
-  }
+  const int64_t reach = line.first + (line.count - 1) * kStride + kTaps;
+  if (line.first < -leading_columns(kTaps) || reach > line.width + trailing_columns(kTaps)) return false;
+  const int64_t left_over = line.count % kMost;
+  const int64_t wide = left_over > kFewest && line.count > kMost ? line.count : line.count - left_over;
+  const bool ring = line.in_ring && line.line_count == kTaps && line.first >= -(kTaps / 2);
+  (ring ? convolve_pixels<kTaps, kStride, kMost, true>
+        : convolve_pixels<kTaps, kStride, kMost, false>)(line, 0, wide);
+  if (wide < line.count) convolve_pixels<kTaps, kStride, kFewest, false>(line, wide, line.count);
   return true;
 }
 
@@ -117,14 +203,20 @@ template <class T>
 void convolve(const DepthwiseLine& line) {
   bool fixed = false;
   if constexpr (std::is_same_v<T, float>) {
+    if (line.group == 2) return convolve_any<T, 2>(line, 0);
+    if (line.group == 4) return convolve_any<T, 4>(line, 0);
+    if (line.group > 4) return convolve_any<T, kLargestGroup>(line, 0);
     fixed = convolve_fixed<3, 1>(line) || convolve_fixed<3, 2>(line) || convolve_fixed<5, 1>(line) ||
             convolve_fixed<5, 2>(line) || convolve_fixed<7, 1>(line);
   }
-  convolve_any<T>(line, fixed ? line.channels / kLanes<T> * kLanes<T> : 0);
+  const int64_t done = fixed ? line.channels / kLanes<T> * kLanes<T> : 0;
+  if (done < line.channels) convolve_any<T>(line, done);
 }
 
 }  // namespace
 }  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE
 
 SARDONYX_EXPORT_LOOPS(DepthwiseLoops,
-                      {{convolve<float>, convolve<double>, convolve<uint32_t>, convolve<uint64_t>}})
+                      {{convolve<float>, convolve<double>, convolve<uint32_t>, convolve<uint64_t>},
+                       kLargestGroup,
+                       kRingPitch})

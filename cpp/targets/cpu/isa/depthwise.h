@@ -5,6 +5,8 @@
 
 namespace sardonyx::cpu {
 
+constexpr int64_t kRingMargin = 4;
+
 // Pitches are in elements.
 struct DepthwiseLine {
   // The input lines that the kernel's outer axes cover, each at its first pixel; null in the padding.
@@ -12,6 +14,8 @@ struct DepthwiseLine {
   int64_t line_count;
   int64_t width;  // pixels outside [0, width) are zeros
   int64_t pixel_pitch;
+  // Whether that is DepthwiseLoops::ring_pitch, and kRingMargin pixels can be read on each side of a line.
+  bool in_ring;
 
   // Along a line, tap t of output i reads pixel first + i * stride + t * dilation.
   int64_t first;
@@ -19,18 +23,22 @@ struct DepthwiseLine {
   int64_t dilation;
   int64_t taps;
 
-  const void* weights;  // [line][tap][channel], readable in whole vectors
+  const void* weights;  // [line][tap][input of the group][channel], readable in whole vectors
   int64_t weight_pitch;
 
   void* output;
   int64_t output_pitch;
   int64_t count;
   int64_t channels;
+  int group = 1;  // each output channel reads so many inputs; above 1, a power of two up to
+                  // DepthwiseLoops::largest_group
   Finish finish;
 };
 
 struct DepthwiseLoops {
   void (*convolve[4])(const DepthwiseLine&);  // by Arithmetic, from Float32 to Int64
+  int largest_group;                          // of float32
+  int64_t ring_pitch;                         // the widest panel of float32
 };
 
 }  // namespace sardonyx::cpu

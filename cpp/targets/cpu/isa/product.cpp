@@ -178,10 +178,60 @@ void multiply(const Product& product) {
   }
 }
 
+// The rows and columns past the product's last repeat it, and are dropped.
+template <class T, int kRows, int kColumns>
+void dot_tiles(const Product& product) {
+  const auto line = [](const void* first, int64_t pitch, int64_t index, int64_t count) {
+    return reinterpret_cast<const T*>(static_cast<const char*>(first) + min(index, count - 1) * pitch);
+  };
+  for (int64_t column = 0; column < product.columns; column += kColumns) {
+    for (int64_t row = 0; row < product.rows; row += kRows) {
+      const T* a[kRows];
+      const T* b[kColumns];
+      SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) a[r] =
+          line(product.a, product.a_pitch, row + r, product.rows);
+      SARDONYX_UNROLLED for (int c = 0; c < kColumns; ++c) b[c] =
+          line(product.b, product.panel_pitch, column + c, product.columns);
+      ProductTile<PlainMath<T>, kRows, kColumns> tile;
+      tile.clear();
+      const auto add = [&](auto load_from) __attribute__((always_inline)) {
+        Vector<T> rows[kRows];
+        SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) rows[r] = load_from(a[r]);
+        SARDONYX_UNROLLED for (int c = 0; c < kColumns; ++c) {
+          const Vector<T> weights = load_from(b[c]);
+          SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) tile.sums[r][c] =
+              fma(rows[r], weights, tile.sums[r][c]);
+        }
+      };
+      int64_t k = 0;
+      for (; k + kLanes<T> <= product.depth; k += kLanes<T>)
+        add([&](const T* from) { return load(from + k); });
+      if (k < product.depth) add([&](const T* from) { return load_first(from + k, product.depth - k); });
+
+      Vector<T> lanes[kRows][kColumns];
+      tile.write(reinterpret_cast<char*>(lanes), sizeof lanes[0]);
+      T sums[kRows][kColumns + kLanes<T>] = {};
+      for (int r = 0; r < kRows; ++r) {
+        for (int c = 0; c < kColumns; ++c) sums[r][c] = sum_lanes(lanes[r][c]);
+      }
+      write_ragged(product, {row, column, min<int64_t>(kColumns, product.columns - column)},
+                   static_cast<int>(min<int64_t>(kRows, product.rows - row)), sums[0], kColumns + kLanes<T>);
+    }
+  }
+}
+
+template <class T>
+void dots(const Product& product) {
+  if (product.columns == 1) return dot_tiles<T, 6, 1>(product);
+  if (product.rows == 1) return dot_tiles<T, 1, 8>(product);
+  dot_tiles<T, 2, 4>(product);
+}
+
 template <class Math, bool kAvailable = true>
 constexpr ProductLoop loop_for() {
-  ProductLoop loop{nullptr, kLanes<typename Math::Element>, Math::kMaxVectors};
+  ProductLoop loop{nullptr, nullptr, kLanes<typename Math::Element>, Math::kMaxVectors};
   if constexpr (kAvailable) loop.multiply = multiply<Math>;
+  if constexpr (std::is_floating_point_v<typename Math::Weight>) loop.dots = dots<typename Math::Weight>;
   return loop;
 }
 

@@ -70,6 +70,8 @@ struct Product {
 
 struct ProductLoop {
   void (*multiply)(const Product&);  // null for a narrow B that this instruction set cannot widen cheaply
+  // The same, when B's columns are dense and panel_pitch apart. No table and no accumulation. Floats only.
+  void (*dots)(const Product&);
   int lanes;
   int max_panel_vectors;
 };

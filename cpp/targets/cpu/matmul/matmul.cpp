@@ -22,6 +22,9 @@ class MatMulKernel final : public Kernel {
                               view->shape[batch_axes],
                               view->shape[batch_axes + 1],
                               {view->strides[batch_axes], view->strides[batch_axes + 1]}};
+    // A dense column is already in the best form.
+    if (layout.columns == 1 && layout.strides.row == 1 && b.dtype() == types_.sum && types_.loop->dots)
+      return;
     const int64_t width = int64_t{types_.panel_vectors(layout.columns)} * types_.loop->lanes;
     panels_ = pack_constant(b, layout, types_, width, *machine.pool);
     b_converter_ = BlockConverter(types_.packed, types_.operand, machine.isa);

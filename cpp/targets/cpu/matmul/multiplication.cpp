@@ -32,10 +32,15 @@ constexpr int64_t kMostRowsWidenedInRegisters = 4 * kRowMultiple;
 // hardware can still prefetch.
 constexpr int64_t kSmallMatrixBytes = 24 << 10;
 constexpr int64_t kStreams = 8;
+// A strip is taller where its rows of A and of the output are short.
+constexpr int64_t kStripBytes = 16 << 10;
+// With few rows or columns, the lanes are better spent along a depth of at least this.
+constexpr int64_t kShortestDot = 32;
+constexpr int64_t kMostDotRows = 8, kMostDotColumns = 3;
 // A product of one row takes this many panels at once.
 constexpr int64_t kFlatPanels = 4;
 
-enum class Access : uint8_t { Packed, Widened, InPlace, Copied };
+enum class Access : uint8_t { Packed, Widened, InPlace, Copied, Dots };
 
 class Blocking {
  public:
@@ -55,8 +60,9 @@ class Blocking {
     const int64_t rows_bytes = round_up(block_rows_ * a_.scratch_per_row(), kAlignment);
     const int64_t sums_bytes =
         output_.is_direct() ? 0 : round_up(strip_rows_ * span_ * width_ * types_.width, kAlignment);
-    const int64_t piece_bytes =
-        access_ == Access::Packed ? 0 : piece_segments_ * piece_steps_ * width_ * types_.width;
+    const int64_t piece_bytes = access_ == Access::Packed || access_ == Access::Dots
+                                    ? 0
+                                    : piece_segments_ * piece_steps_ * width_ * types_.width;
     constexpr int64_t kHeader = round_up(sizeof(Fetched), kAlignment);
     const Scratch scratch = stream.thread_scratch(kHeader + rows_bytes + sums_bytes + piece_bytes);
     const int64_t tasks = shape_.batches * row_blocks_ * column_blocks_;
@@ -99,6 +105,11 @@ class Blocking {
       access_ = types_.packed == types_.operand || in_registers ? Access::Packed : Access::Widened;
       return;
     }
+    if (types_.loop->dots && !b_.converter->converts() && b_.strides.row == 1 &&
+        shape_.depth >= kShortestDot && (shape_.rows <= kMostDotRows || shape_.columns <= kMostDotColumns)) {
+      access_ = Access::Dots;
+      return;
+    }
     const bool readable = !b_.converter->converts() && types_.per_step == 1 && b_.strides.column == 1;
     small_ = std::abs(b_.strides.row) * steps_ * types_.width <= kSmallMatrixBytes;
     access_ = readable && (small_ || shape_.rows <= kFewRows) ? Access::InPlace : Access::Copied;
@@ -138,12 +149,17 @@ class Blocking {
   }
 
   void choose_pieces() {
-    strip_rows_ = resident_ && shape_.groups * panels_ > 1 ? std::min(block_rows_, kStripRows) : block_rows_;
+    const int64_t row_bytes = (shape_.segments * steps_ + shape_.groups * shape_.columns) * types_.width;
+    const bool strips = resident_ && shape_.groups * panels_ > 1;
+    strip_rows_ =
+        std::min(block_rows_, strips ? std::max(round_down(kStripBytes / row_bytes, kStripRows), kStripRows)
+                                     : block_rows_);
     const int64_t step_bytes = width_ * types_.width;
     int64_t most_steps = (access_ == Access::Packed ? kPieceBytes : kCopiedPieceBytes) / step_bytes;
     if (access_ == Access::InPlace && !small_) most_steps = kStreams;
     // A single tile reads each piece once, so it gains nothing from pieces.
-    if (access_ == Access::Packed && shape_.rows <= 2) most_steps = shape_.segments * steps_;
+    if ((access_ == Access::Packed && shape_.rows <= 2) || access_ == Access::Dots)
+      most_steps = shape_.segments * steps_;
     most_steps = std::max<int64_t>(most_steps, 1);
     piece_steps_ =
         steps_ <= most_steps ? steps_ : round_up(divide_up(steps_, divide_up(steps_, most_steps)), 4);
@@ -262,6 +278,11 @@ class Blocking {
       const int64_t first = step * types_.per_step;
       const std::byte* piece =
           b_.data + (matrix + first * b_.strides.row + column * b_.strides.column) * converter.from_width();
+      if (access == Access::Dots) {
+        product.b = piece;
+        product.panel_pitch = b_.strides.column * types_.width;
+        return types_.loop->dots(product);
+      }
       if (access == Access::InPlace) {
         product.b = piece;
         product.b_pitch = b_.strides.row * types_.width;

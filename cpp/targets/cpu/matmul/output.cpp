@@ -24,9 +24,23 @@ int only_reader(const ir::Program& program, int value) {
   return reader;
 }
 
-// The program in which instruction `value` is the accumulator, less what that leaves unread.
-ir::Program program_after(ir::Program program, int value) {
-  program[value] = {ScalarOp::Accumulator, program[value].dtype};
+// Makes `finish` do the step too, if that is a Minimum or a Maximum with a constant.
+bool add_bound(const ir::Instruction& step, const ir::Instruction& other, Finish& finish) {
+  if ((step.op != ScalarOp::Maximum && step.op != ScalarOp::Minimum) || other.op != ScalarOp::Constant)
+    return false;
+  const auto bound = static_cast<float>(other.constant.real());
+  if (std::isnan(bound)) return false;
+  // A Finish takes the maximum first, so a later lower bound must lift the upper one too.
+  if (step.op == ScalarOp::Maximum) finish.low = std::max(finish.low, bound);
+  finish.high = step.op == ScalarOp::Maximum ? std::max(finish.high, bound) : std::min(finish.high, bound);
+  finish.clamps = true;
+  return true;
+}
+
+// The program in which instruction `value` is the accumulator, or its rounding, less what that leaves unread.
+ir::Program program_after(ir::Program program, int value, const std::optional<ir::Instruction>& rounding) {
+  if (rounding) program[value] = *rounding;
+  program[rounding ? rounding->arguments[0] : value] = {ScalarOp::Accumulator, DType::Float32};
   std::vector<bool> read(program.size());
   read.back() = true;
   for (size_t i = program.size(); i-- > 0;) {
@@ -58,29 +72,28 @@ ProgramSplit::ProgramSplit(const ir::Program& program, const ir::Values& operand
 
   finish.high = std::numeric_limits<float>::infinity();
   finish.low = -finish.high;
+  // Rounding keeps the order of numbers, so a clamp after it can be done before.
+  std::optional<ir::Instruction> rounding;
   for (int reader; (reader = only_reader(program, value)) >= 0; value = reader) {
     const ir::Instruction& step = program[reader];
+    if (step.op == ScalarOp::Cast && !rounding &&
+        (step.dtype == DType::BFloat16 || step.dtype == DType::Float16)) {
+      rounding = step;
+      continue;
+    }
     if (argument_count(step) != 2) break;
     const ir::Instruction& other = program[step.arguments[step.arguments[0] == value ? 1 : 0]];
     if (step.op == ScalarOp::Add && other.op == ScalarOp::Load) {
       const ir::Value addend = operands[other.arguments[0]];
       const bool dense_rows = addend.strides().back().is(1) || addend.shape().back().is(1);
-      if (!dense_rows || finish.clamps || finish.addend_count == Finish::kMaxAddends) break;
+      if (!dense_rows || rounding || finish.clamps || finish.addend_count == Finish::kMaxAddends) break;
       addends[finish.addend_count++] = other.arguments[0];
-    } else if ((step.op == ScalarOp::Maximum || step.op == ScalarOp::Minimum) &&
-               other.op == ScalarOp::Constant) {
-      const auto bound = static_cast<float>(other.constant.real());
-      if (std::isnan(bound)) break;
-      // A Finish takes the maximum first, so a later lower bound must lift the upper one too.
-      if (step.op == ScalarOp::Maximum) finish.low = std::max(finish.low, bound);
-      finish.high =
-          step.op == ScalarOp::Maximum ? std::max(finish.high, bound) : std::min(finish.high, bound);
-      finish.clamps = true;
-    } else {
+    } else if (!add_bound(step, other, finish)) {
       break;
     }
   }
-  rest = value + 1 == std::ssize(program) ? ir::Program{} : program_after(program, value);
+  rest =
+      value + 1 == std::ssize(program) && !rounding ? ir::Program{} : program_after(program, value, rounding);
 }
 
 SplitEpilogue::SplitEpilogue(const ir::Node& node, DType accumulator, Isa isa)

@@ -109,6 +109,19 @@ TEST_CASE("Depthwise Conv is right for each size of kernel and line", "[conv]") 
              Ending::BiasThenAbs));
 }
 
+TEST_CASE("Small groups share a vector, but not their infinities", "[conv]") {
+  int turn = 0;
+  for (const int64_t group : {2, 4, 8}) {
+    for (const int64_t groups : {3, 8}) {
+      const Tensor x = small_integers(turn % 3 ? Float32 : BFloat16, {1, 4, 19, groups * group});
+      set_element(x, {0, 1, 5, group}, INFINITY);
+      check(conv(x, small_integers(x.dtype, {groups * group, 3, 3, group}), {{1 + turn % 2, 1, 1, 1}},
+                 static_cast<Ending>(turn % 5)));
+      ++turn;
+    }
+  }
+}
+
 TEST_CASE("Conv is right across blocks and pieces", "[conv]") {
   const DType dtype = GENERATE(Float32, Float16, Int8);
   check(conv(small_integers(dtype, {2, 37, 41, 3}, channels_first(4)), small_integers(dtype, {16, 5, 5, 3}),

@@ -105,6 +105,17 @@ TEST_CASE("MatMul is right across blocks, strips and pieces", "[matmul]") {
   }
 }
 
+TEST_CASE("MatMul takes dot products where both factors run along the depth", "[matmul]") {
+  const DType dtype = GENERATE(Float32, Float64);
+  int turn = 0;
+  for (const Shape& s : {Shape{1, 64, 1}, {1, 77, 203}, {5, 33, 19}, {301, 45, 1}, {40, 100, 3}}) {
+    for (const bool constant : {false, true}) {
+      check(matmul(small_integers(dtype, {2, s[0], s[1]}), small_integers(dtype, {2, s[1], s[2]}, {0, 2, 1}),
+                   constant, static_cast<Ending>(turn++ % 5)));
+    }
+  }
+}
+
 TEST_CASE("MatMul wraps integers", "[matmul]") {
   for (const Isa isa : runnable_isas()) {
     const std::vector<int16_t> lowest(6, INT16_MIN);

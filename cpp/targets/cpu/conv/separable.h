@@ -1,0 +1,38 @@
+// A pointwise convolution, the depthwise one after it, and perhaps another pointwise one: the block of
+// MobileNet and its successors. The wide tensors between them exist only a few lines at a time.
+#pragma once
+
+#include "ir/primitives.h"
+#include "targets/cpu/matmul/output.h"
+
+namespace sardonyx::cpu {
+
+// Two spatial axes, float32 sums and constant weights. sizes: the depthwise convolution's pads. The node's
+// epilogue is that of the last convolution.
+struct SeparableConv final : ir::Primitive {
+  enum Input : uint8_t {
+    Image,
+    ExpandWeights,
+    DepthwiseWeights,
+    ProjectWeights,
+    ExpandBias,
+    DepthwiseBias,
+    Count
+  };
+
+  // The epilogue of a convolution whose result is not stored.
+  struct Inner {
+    Finish finish;     // its addend, if it has one, is a bias
+    ir::Program rest;  // from float32 to float32, without operands
+  };
+
+  Shape strides;
+  Inner expand;
+  Inner depthwise;  // only with ProjectWeights
+
+  std::string_view name() const override { return "SeparableConv"; }
+  std::string attributes() const override;
+  bool takes_epilogue() const override { return true; }
+};
+
+}  // namespace sardonyx::cpu
