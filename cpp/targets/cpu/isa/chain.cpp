@@ -82,11 +82,39 @@ SARDONYX_VECTOR_INLINE void run_block(const Link* links, int count, const TileVi
   for (int i = 0; i < kVectors; ++i) store(result + offset + i * kVectorBytes, x[i]);
 }
 
+// Link by link, a block's divisions would all come first, and the divider would then stand idle. So the one
+// common chain that starts with a division, linear quantisation, is also written out.
+bool is_quantization(const Link* links, int count, const TileView* arguments) {
+  constexpr Link kLinks[] = {Link::Divide,  Link::Round,  Link::Add,
+                             Link::AtLeast, Link::AtMost, Link::ToLowBits};
+  if (count != sizeof kLinks || arguments[0].repeats) return false;
+  for (int i = 0; i < count; ++i) {
+    if (links[i] != kLinks[i] || !arguments[i + 1].repeats) return false;
+  }
+  return true;
+}
+
+void quantize_row(const TileView* arguments, int64_t row, std::byte* result, int64_t bytes) {
+  const auto start = [&](int i) { return arguments[i].data + row * arguments[i].pitch; };
+  const auto number = [&](int i) { return splat(load_as<float>(start(i))); };
+  const Floats scale = number(1), zero = number(3), low = number(4), high = number(5);
+  const std::byte* x = start(0);
+  for (int64_t offset = 0; offset < bytes; offset += kVectorBytes) {
+    const int64_t i = min(offset, bytes - kVectorBytes);
+    store(result + i, to_low_bits(min(max(round(load_as<Floats>(x + i) / scale) + zero, low), high)));
+  }
+}
+
 void run(const Link* links, int count, const TileView* arguments, std::byte* result, int64_t pitch,
          int64_t rows, int64_t columns) {
   constexpr int64_t kStep = kVectorBytes;
   const int64_t bytes = columns * sizeof(float);
+  const bool quantizes = is_quantization(links, count, arguments);
   for (int64_t row = 0; row < rows; ++row, result += pitch) {
+    if (quantizes) {
+      quantize_row(arguments, row, result, bytes);
+      continue;
+    }
     int64_t i = 0;
     for (; i + 8 * kStep <= bytes; i += 8 * kStep) run_block<8>(links, count, arguments, row, i, result);
     for (; i + 3 * kStep <= bytes; i += 3 * kStep) run_block<3>(links, count, arguments, row, i, result);

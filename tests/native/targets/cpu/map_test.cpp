@@ -195,6 +195,27 @@ TEST_CASE("a long run of float32 arithmetic rounds after every function", "[cpu]
   }
 }
 
+TEST_CASE("linear quantisation rounds ties to even and clamps, with a scale per row", "[cpu]") {
+  const Isa isa = GENERATE(from_range(instruction_sets()));
+  constexpr DType kFloat = DType::Float32;
+  Source source(6);
+  Tensor scales = Tensor::of<float>(kFloat, {3, 1}, {2, 0.03f, 0});
+  scales.shape = {3, 77};
+  scales.strides = {1, 0};
+  const std::vector<Tensor> operands{source.small_integers(kFloat, scales.shape, true), scales};
+  ir::Program program{
+      {Load, kFloat, {0}}, {Load, kFloat, {1}}, {Divide, kFloat, {0, 1}}, {Round, kFloat, {2}}};
+  for (const auto& [op, number] : {std::pair{Add, 3.0}, {Maximum, -128.0}, {Minimum, 127.0}}) {
+    const int x = static_cast<int>(program.size()) - 1;
+    program.insert(program.end(),
+                   {{Constant, kFloat, {}, convert(Number::of(number), kFloat)}, {op, kFloat, {x, x + 1}}});
+  }
+  program.push_back({Cast, DType::Int8, {static_cast<int>(program.size()) - 1}});
+  const Tensor result = Tensor::empty(DType::Int8, scales.shape);
+  run({std::make_shared<ir::Map>(), {}, {result}, program, operands}, isa);
+  expect(result, [&](int64_t i) { return interpret(program, operands, i); });
+}
+
 TEST_CASE("an index operand is its own offset", "[cpu]") {
   Source source(2);
   for (int trial = 0; trial < 60; ++trial) {
