@@ -1,5 +1,5 @@
-// GELU and normalization, as exporters spell them out. Only float32 and float64 are matched: a narrow
-// spelling rounds after each step, and that is part of its result.
+// GELU and normalization, as exporters spell them out. The spelling stands for the operator, so in a
+// 16-bit type too it rounds once: step by step, 1 + erf(x) cancels and the squares overflow.
 #include <algorithm>
 #include <numbers>
 
@@ -31,6 +31,8 @@ Value gelu_argument(Value factor) {
 
 // The input of the mean over trailing axes that `mean` broadcasts back along them, and how many they are.
 std::pair<Value, int> averaged(Value mean) {
+  if (const Values wide = arguments_of(mean, Cast); !wide.empty() && size_of(mean.dtype()) == 2)
+    mean = wide[0];
   const Node* node = producer_of<Reduce>(mean);
   if (!node || node->as<Reduce>()->op != Reduction::Mean) return {};
   const Value input = node->inputs[0];
@@ -54,16 +56,17 @@ Value normalized(Value deviation, Value root) {
     if (const Values terms = arguments_of(deviation, Subtract); !terms.empty()) {
       const auto [source, centered_axes] = averaged(terms[1]);
       if (source && centered_axes == axes && same(source, terms[0]))
-        return normalize(source, -axes, epsilon->real());
+        return cast(normalize(source, -axes, epsilon->real()), deviation.dtype());
     }
-    return normalize(deviation, -axes, epsilon->real(), /*center=*/false);
+    return cast(normalize(deviation, -axes, epsilon->real(), /*center=*/false), deviation.dtype());
   });
 }
 
 }  // namespace
 
 Value match_gelu(const Node& node) {
-  if (node.outputs[0].dtype() != DType::Float32) return {};  // the constants match to that precision
+  // In float64 an exporter's constants are often float32's, which is another function.
+  if (compute_type(node.outputs[0].dtype()) != DType::Float32) return {};
   return either_order(node.outputs[0], Multiply, [](Value pair, Value third) -> Value {
     Values factors = arguments_of(pair, Multiply);
     if (factors.empty()) return {};
@@ -81,7 +84,7 @@ Value match_gelu(const Node& node) {
 
 Value match_normalization(const Node& node) {
   const Value result = node.outputs[0];
-  if (result.dtype() != DType::Float32 && result.dtype() != DType::Float64) return {};
+  if (!is_float(result.dtype())) return {};
   if (const Values quotient = arguments_of(result, Divide); !quotient.empty()) {
     return normalized(quotient[0], quotient[1]);
   }

@@ -99,8 +99,11 @@ Values arguments_of(Value x, ScalarOp op) {
 
 bool is_constant(Value x, double number) {
   const auto known = uniform_constant(x);
-  return known && (known->real() == number ||
-                   (std::isfinite(number) && std::abs(known->real() - number) <= 2e-7 * std::abs(number)));
+  if (!known) return false;
+  if (known->real() == number) return true;
+  if (!is_float(x.dtype()) || !std::isfinite(number)) return false;
+  const double rounded = convert(Number::of(number), x.dtype()).real();
+  return std::abs(known->real() - rounded) <= 2e-7 * std::abs(number);
 }
 
 }  // namespace sardonyx::passes

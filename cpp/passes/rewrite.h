@@ -41,7 +41,7 @@ auto either_order(ir::Value x, ScalarOp op, Match match) -> decltype(match(x, x)
   return found ? found : match(arguments[1], arguments[0]);
 }
 
-// Whether every element is this number, to float32's precision.
+// Whether every element is this number, as near as its dtype or float32 can hold it.
 bool is_constant(ir::Value x, double number);
 
 // The root of each pattern, as a rule for rewrite().

@@ -3,7 +3,7 @@
 import contextlib
 import html
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -22,8 +22,6 @@ from sardonyx._read.weights import Key, Weights
 _PRECISIONS = (DType.float64, DType.float32, DType.float16, DType.bfloat16)
 _MAX_THREADS = 1024
 _PICKLE_VERSION = 1
-
-_Run = Callable[[Any, Any, bool], dict[str, Any]]
 
 
 def load(
@@ -120,11 +118,7 @@ class Model:
         self.threads = self._session.threads()
         self._input_names = [value.name for value in self.inputs]
         self._output_names = [value.name for value in self.outputs]
-        self._run: _Run = self._session.run
-        if options["precision"] and (
-            lists := {v.name: v.dtype for v in self.outputs if "sequence<" in v.type}
-        ):
-            self._run = _restoring_sequences(self._run, lists)
+        self._run = self._session.run
 
     def run(
         self,
@@ -222,23 +216,6 @@ def _unpickle(
         raise UnsupportedError(f"this model was pickled by a newer Sardonyx (format {version}).")
     constants = {key: _core.Constant(tensor) for key, tensor in weights.items()}
     return Model(OpenModel(onnx.ModelProto.FromString(skeleton)), constants, options)
-
-
-def _restoring_sequences(run: _Run, dtypes: Mapping[str, DType | None]) -> _Run:
-    """After `precision`, the engine casts tensors back to their declared dtypes, but not lists of them."""
-
-    def restored(item: Any, dtype: DType | None) -> Any:
-        if dtype not in _PRECISIONS or dtype is None or isinstance(item, dict):
-            return item
-        return item.astype(dtype if isinstance(item, _core.Tensor) else dtype.numpy)
-
-    def restoring_run(feeds: Any, outputs: Any, as_tensors: bool) -> dict[str, Any]:
-        results = run(feeds, outputs, as_tensors)
-        for name in results.keys() & dtypes.keys():
-            results[name] = results[name] and [restored(item, dtypes[name]) for item in results[name]]
-        return results
-
-    return restoring_run
 
 
 def _input_specs(

@@ -34,8 +34,6 @@ REALS = [0.0, -1.0, 0.5, 1e-30, 1e9, 1e30, float("inf"), float("nan")]
 CELLS = {}
 for cell in _matrix.cells():
     CELLS.setdefault(cell.op_type, []).append(cell)
-# Their trip counts may validly be endless.
-del CELLS["Loop"]
 
 
 def mutate_attribute(rng, model, feeds):
@@ -55,7 +53,7 @@ def mutate_attribute(rng, model, feeds):
 
 def mutate_wiring(rng, model, feeds):
     node = rng.choice(model.graph.node)
-    if node.input:
+    if node.input and node.op_type != "Loop":  # Without its trip count it would not end either.
         node.input[rng.randrange(len(node.input))] = rng.choice(["", *node.input])
 
 
@@ -81,6 +79,9 @@ def mutate_shape(rng, model, feeds):
 
 
 def mutate_element(rng, model, feeds):
+    if b"Loop" in model.SerializeToString():  # A huge trip count is valid, and would not end.
+        return
+
     def change(array):
         if array.size and array.dtype.kind in "iuf":
             with np.errstate(all="ignore"):

@@ -130,13 +130,15 @@ SPELLINGS = {
 }
 
 
+def spelled_out(name):
+    return parse(f"""g (float[n, 12] x) => (float[n, 12] y) <float root = {{1.4142135}}, float one = {{1}},
+        float half = {{0.5}}, float two = {{2}}, float small = {{1e-5}}, int64[1] last = {{-1}},
+        int64[1] first = {{0}}> {{ {SPELLINGS[name][0]} }}""")
+
+
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_spelled_out_functions(name):
-    body, expected = SPELLINGS[name]
-    proto = parse(f"""g (float[n, 12] x) => (y)
-        <float root = {{1.4142135}}, float one = {{1}}, float half = {{0.5}},
-        float two = {{2}}, float small = {{1e-5}}, int64[1] last = {{-1}}, int64[1] first = {{0}}>
-            {{ {body} }}""")
+    proto, expected = spelled_out(name), SPELLINGS[name][1]
     model, feeds = sx.load(proto), {"x": normal(12, 12)}
     agree(proto, model, feeds)
     assert expected in model.explain(feeds)
@@ -241,3 +243,13 @@ def test_a_cache_grows_in_place_and_no_held_tensor_changes(target):
     present = model(caches[10], wanted[1])[0]
     assert present.flags.c_contiguous
     np.testing.assert_array_equal(present, np.concatenate([wanted[10], wanted[1]], 2))
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("name", "scale"), [("gelu", 2), ("layer norm", 1000), ("rms norm", 1000)])
+def test_spelled_out_functions_round_once_in_16_bits(name, scale, precision):
+    proto, dtype = spelled_out(name), sx.DType(precision).numpy
+    x = (normal(12, 12) * scale).astype(dtype).astype(np.float32)
+    (want,) = ReferenceEvaluator(proto).run(None, {"x": x})
+    half_ulp = 2.0 ** -(11 if precision == "float16" else 8)
+    np.testing.assert_allclose(sx.load(proto, precision=precision)(x), want, rtol=half_ulp * 1.01, atol=1e-6)

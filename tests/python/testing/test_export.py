@@ -35,11 +35,9 @@ def check_from(first, module, args, last=NEWEST, **options):
 
 
 def test_gelu_in_float16():
-    # Eager PyTorch rounds once. Below opset 20 the graph is five operators, each of which rounds, and
-    # 1 + erf(x) cancels for negative x. There both are judged against float64.
+    # Below opset 20 the graph is five operators. Recognised as GELU, it rounds once, as eager PyTorch does.
     x = torch.randn(2, 4, 5, 6).half()
-    check_from(9, torch.nn.GELU(), x, last=19, against="float64")
-    check_from(20, torch.nn.GELU(), x)
+    check_from(9, torch.nn.GELU(), x)
 
 
 def test_layer_norm_under_autocast():
