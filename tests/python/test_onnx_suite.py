@@ -21,7 +21,7 @@ UNSPECIFIED = {
         "it stores NumPy's rounding error, 1.9e-7, where the answer is 0; see test_inverse_transform",
     ),
     "test_loop16_seq_none": "the runner cannot compare scalars in a sequence; see test_loop_over_an_optional",
-    "test_attention_4d_causal_fp16_expanded": "its Softmax rounded to float16 after every step, and is 2 ULPs out",
+    "test_attention_4d_causal_fp16_expanded": "its Softmax rounds to float16 after every step",
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "it counts as padding what ceil_mode adds past the input; PyTorch and ONNX Runtime do not"
     ),

@@ -10,7 +10,7 @@ from sardonyx.testing import assert_close
 pytestmark = pytest.mark.targets("cpu", "cuda*")
 
 QUERY, KEY, VALUE = normal(2, 4, 3, 8), normal(2, 2, 5, 8), normal(2, 2, 5, 6)
-# The first row is padded on the left, so its first causal queries see nothing; the second sees nothing at all.
+# The first row is padded on the left, so its first causal queries see nothing; the second is all padding.
 PADDING = np.array([[0, 0, 1, 1, 1], [0, 0, 0, 0, 0]], bool).reshape(2, 1, 1, 5).repeat(3, axis=2)
 
 
