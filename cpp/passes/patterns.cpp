@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "ir/builder.h"
+#include "ir/fused/attention.h"
 #include "ir/fused/rows.h"
 #include "passes/passes.h"
 #include "passes/pattern_quantized.h"
@@ -106,6 +107,11 @@ void recognize_patterns(Graph& graph) {
       return try_reshape(node.inputs[0], node.outputs[0].storage().shape);
     }
     if (!node.as<Map>()) return {};
+    // Rounding follows Attention's layout, so that it can be the epilogue.
+    if (const Values wide = arguments_of(node.outputs[0], Cast);
+        !wide.empty() && producer_of<Attention>(wide[0])) {
+      return cast(wide[0], node.outputs[0].dtype(), node.program.back().mode);
+    }
     if (const Value gelu = match_gelu(node)) return gelu;
     if (const Value softmax = match_softmax(node)) return softmax;
     return match_normalization(node);
