@@ -37,13 +37,26 @@ include_directories(cpp)
 add_library(sardonyx_engine INTERFACE)
 target_link_libraries(sardonyx_engine INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 
-# sardonyx_layer(name GLOB patterns... [OPTIONS flags...]) adds sources to the engine.
+# Parsing the standard library is half of the compile time. A development build goes without, for ccache's sake.
+function(sardonyx_precompile name)
+  if(SKBUILD)
+    target_precompile_headers(${name} PRIVATE <algorithm> <atomic> <chrono> <cmath> <deque> <functional> <map>
+                              <memory> <mutex> <numeric> <optional> <span> <string> <unordered_map>
+                              <unordered_set> <variant> <vector> ${ARGN})
+  endif()
+endfunction()
+
+# sardonyx_layer(name GLOB patterns... [OPTIONS flags...] [FREESTANDING]) adds sources to the engine.
+# FREESTANDING ones hardly use the standard library.
 function(sardonyx_layer name)
-  cmake_parse_arguments(LAYER "" "" "GLOB;OPTIONS" ${ARGN})
+  cmake_parse_arguments(LAYER "FREESTANDING" "" "GLOB;OPTIONS" ${ARGN})
   file(GLOB sources CONFIGURE_DEPENDS ${LAYER_GLOB})
   if(sources)
     add_library(${name} OBJECT ${sources})
     target_compile_options(${name} PRIVATE ${LAYER_OPTIONS})
+    if(NOT LAYER_FREESTANDING)
+      sardonyx_precompile(${name})
+    endif()
     target_sources(sardonyx_engine INTERFACE $<TARGET_OBJECTS:${name}>)
   endif()
 endfunction()
@@ -54,16 +67,6 @@ sardonyx_layer(sardonyx_runtime GLOB cpp/runtime/*.cpp)
 sardonyx_layer(sardonyx_ir GLOB cpp/ir/*.cpp cpp/ir/fused/*.cpp OPTIONS -O1)
 sardonyx_layer(sardonyx_ops GLOB cpp/ops/*.cpp cpp/ops/*/*.cpp OPTIONS -O1)
 sardonyx_layer(sardonyx_passes GLOB cpp/passes/*.cpp OPTIONS -O1)
-if(SKBUILD)
-  # The standard library is half of their compile time. Other builds go without, for ccache and clang-tidy.
-  target_precompile_headers(sardonyx_ir PRIVATE <algorithm> <cmath> <deque> <functional> <map> <memory> <mutex>
-                            <numeric> <optional> <span> <string> <unordered_map> <variant> <vector>)
-  foreach(layer sardonyx_ops sardonyx_passes)
-    if(TARGET ${layer})
-      target_precompile_headers(${layer} REUSE_FROM sardonyx_ir)
-    endif()
-  endforeach()
-endif()
 file(GLOB target_lists CONFIGURE_DEPENDS cpp/targets/*/CMakeLists.txt)
 foreach(list_file ${target_lists})
   get_filename_component(folder ${list_file} DIRECTORY)
@@ -84,6 +87,7 @@ if(SARDONYX_PYTHON)
   set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP
                         UNITY_BUILD_CODE_BEFORE_INCLUDE "// NOLINTNEXTLINE(bugprone-suspicious-include)")
   target_compile_options(_core PRIVATE -O1)
+  sardonyx_precompile(_core)
   target_link_libraries(_core PRIVATE sardonyx_engine Python::NumPy)
   install(TARGETS _core DESTINATION sardonyx)
   if(NOT SKBUILD)

@@ -4,12 +4,12 @@ file(GLOB_RECURSE loops CONFIGURE_DEPENDS isa/*.cpp)
 list(REMOVE_ITEM drivers ${loops} "")
 sardonyx_layer(sardonyx_cpu GLOB ${drivers})
 
-sardonyx_layer(sardonyx_cpu_baseline GLOB ${loops})
+sardonyx_layer(sardonyx_cpu_baseline FREESTANDING GLOB ${loops})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   # isa.cpp checks for the same features. Without the tuning, GCC splits unaligned 256-bit accesses.
   set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt -mtune=skylake)
-  sardonyx_layer(sardonyx_cpu_avx2 GLOB ${loops} OPTIONS -DSARDONYX_BUILD_AVX2 ${avx2})
-  sardonyx_layer(sardonyx_cpu_avx512 GLOB ${loops}
+  sardonyx_layer(sardonyx_cpu_avx2 FREESTANDING GLOB ${loops} OPTIONS -DSARDONYX_BUILD_AVX2 ${avx2})
+  sardonyx_layer(sardonyx_cpu_avx512 FREESTANDING GLOB ${loops}
                  OPTIONS -DSARDONYX_BUILD_AVX512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl
                          -mprefer-vector-width=512)
 endif()
