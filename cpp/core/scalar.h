@@ -39,6 +39,11 @@ static inline bool is_negative([[maybe_unused]] T x) {
   return false;
 }
 
+template <class T>
+static inline bool is_nan(T x) {
+  return x != x;  // NOLINT(misc-redundant-expression)
+}
+
 // Dividing the lowest integer by -1 raises a signal, as dividing by 0 does.
 template <class T>
 static inline bool is_minus_one(T x) {
@@ -178,8 +183,8 @@ static inline auto apply_scalar(T a, T b) {
   if constexpr (op == Op::Remainder) return truncated_remainder(a, b);
   if constexpr (op == Op::Modulo) return modulo(a, b);
   if constexpr (op == Op::Power) return power(a, b);
-  if constexpr (op == Op::Minimum) return b < a || b != b ? b : a;
-  if constexpr (op == Op::Maximum) return b > a || b != b ? b : a;
+  if constexpr (op == Op::Minimum) return b < a || is_nan(b) ? b : a;
+  if constexpr (op == Op::Maximum) return b > a || is_nan(b) ? b : a;
   if constexpr (op == Op::And) return a & b;
   if constexpr (op == Op::Or) return a | b;
   if constexpr (op == Op::Xor) return a ^ b;

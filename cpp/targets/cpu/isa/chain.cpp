@@ -14,7 +14,7 @@ constexpr int kCacheLineBytes = 64;
 SARDONYX_VECTOR_INLINE Ints to_integer(Floats x) {
   const Ints too_large = x >= 0x1p31f;
 #if defined(SARDONYX_BUILD_AVX2)
-  return (bit_cast<Ints>(_mm256_cvttps_epi32(x)) ^ too_large) & (x == x);
+  return (bit_cast<Ints>(_mm256_cvttps_epi32(x)) ^ too_large) & ~is_nan(x);
 #else
   return convert_lanes<int32_t>(x < 0x1p31f ? max(x, splat(-0x1p31f)) : Floats{}) | (too_large & INT32_MAX);
 #endif

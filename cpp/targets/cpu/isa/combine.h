@@ -68,7 +68,7 @@ SARDONYX_VECTOR_INLINE T combine_row(const T* row, int64_t length) {
   // The plain extremes are several times quicker, so NaN is looked for beside them.
   decltype(Vector<T>{} < 0) nans{};
   const auto watched = [&](Vector<T> x) {
-    if constexpr (kExtreme && kKeepsNan && std::is_floating_point_v<T>) nans |= x != x;
+    if constexpr (kExtreme && kKeepsNan && std::is_floating_point_v<T>) nans |= is_nan(x);
     return x;
   };
   const auto at = [&](int64_t i) { return watched(load(row + i)); };

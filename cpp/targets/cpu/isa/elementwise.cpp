@@ -26,7 +26,7 @@ template <ScalarOp op, class V>
 SARDONYX_VECTOR_INLINE V apply(V x) {
   using T = LaneOf<V>;
   if constexpr (op == Negate) return -x;
-  if constexpr (op == Sign) return x > 0 ? splat<T>(1) : x == 0 ? V{} : x == x ? splat(T(-1)) : x;
+  if constexpr (op == Sign) return x > 0 ? splat<T>(1) : x == 0 ? V{} : is_nan(x) ? x : splat(T(-1));
   if constexpr (std::is_integral_v<T>) {
     using Unsigned = Vector<std::make_unsigned_t<T>>;
     if constexpr (op == Abs) return x < 0 ? bit_cast<V>(-bit_cast<Unsigned>(x)) : x;
@@ -133,7 +133,7 @@ void vector_loop(const TileView* arguments, std::byte* result, int64_t pitch, in
     };
     // Whole vectors, and then one that ends with the row.
     for (int64_t vectors = columns / N, rest = columns % N; vectors > 0; vectors = rest > 0, rest = 0) {
-      for (const std::byte* end = to + vectors * N * kWidth; to != end; skip(N)) {
+      for (; vectors > 0; --vectors, skip(N)) {
         if constexpr (op == Select) {
           store(to, convert_lanes<std::make_signed_t<T>>(*x) == 0 ? *z : *y);
         } else if constexpr (sizeof(T) == 1) {

@@ -57,11 +57,17 @@ SARDONYX_VECTOR_INLINE uint64_t lane_bits(Mask mask) {
 #endif
 }
 
+// For scalars and vectors of any type.
+template <class V>
+SARDONYX_VECTOR_INLINE auto is_nan(V x) {
+  return x != x;  // NOLINT(misc-redundant-expression)
+}
+
 // x, but NaN where `other` is.
 template <class V>
 SARDONYX_VECTOR_INLINE V keep_nan(V x, V other) {
-  if constexpr (std::is_same_v<V, Floats>) return from_bits(bits_of(x) | bit_cast<UInts>(other != other));
-  return other == other ? x : other;
+  if constexpr (std::is_same_v<V, Floats>) return from_bits(bits_of(x) | bit_cast<UInts>(is_nan(other)));
+  return is_nan(other) ? other : x;
 }
 
 // Of any type. NaN wins.
@@ -180,12 +186,12 @@ SARDONYX_VECTOR_INLINE Floats log(Floats x) {
   const Ints tiny = x < 0x1p-126f;
   const Floats y = log_of_normal(tiny ? x * 0x1p24f : x, tiny & -24);
   const Floats special = x == 0 ? splat(-kInfinity) : x < 0 ? splat(__builtin_nanf("")) : x;
-  return (x > 0) & (x < kInfinity) ? y : special;
+  return ((x > 0) & (x < kInfinity)) ? y : special;
 }
 
 SARDONYX_VECTOR_INLINE Floats log1p(Floats x) {
   const Floats sum = x + 1.0f;
-  const Floats lost = (sum > 0) & (sum < 0x1p24f) ? (x - (sum - 1.0f)) / sum : Floats{};
+  const Floats lost = ((sum > 0) & (sum < 0x1p24f)) ? (x - (sum - 1.0f)) / sum : Floats{};
   return x == 0 ? x : log(sum) + lost;
 }
 

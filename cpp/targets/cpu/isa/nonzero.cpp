@@ -32,27 +32,6 @@ int64_t mark(const void* elements, int64_t count, uint64_t significant, uint64_t
   return marked;
 }
 
-// Bits are listed this many at a time, whether or not they exist: a branch for each would be mispredicted.
-constexpr int kBitsAtOnce = 4;
-constexpr int kBatchBits = 4096;
-
-// The positions of the set bits among the next kBatchBits, stopping once there are `wanted`.
-int64_t find_bits(const uint64_t* words, int64_t wanted, int32_t* positions) {
-  int64_t found = 0;
-  for (int first = 0; first < kBatchBits && found < wanted; first += kWordBits) {
-    uint64_t word = *words++;
-    int32_t* next = positions + found;
-    found += __builtin_popcountll(word);
-    do {
-#pragma GCC unroll 4
-      for (int i = 0; i < kBitsAtOnce; ++i, word &= word - 1) {
-        *next++ = first + __builtin_ctzll(word | uint64_t{1} << (kWordBits - 1));
-      }
-    } while (word != 0);
-  }
-  return min(found, wanted);
-}
-
 // kRank is 0 for any rank.
 template <class Index, int kRank>
 void list_with_rank(const Bitmap& bitmap, int64_t count, Index* to) {
@@ -61,20 +40,28 @@ void list_with_rank(const Bitmap& bitmap, int64_t count, Index* to) {
   const int64_t row_length = shape[rank - 1];
   int64_t outer[kRank ? kRank : kMaxAxes] = {};
   int64_t row_start = 0;
-  int32_t positions[kBatchBits + kBitsAtOnce];
   const uint64_t* words = bitmap.words;
-  for (int64_t first = bitmap.first; count > 0; first += kBatchBits, words += kBatchBits / kWordBits) {
-    const int64_t found = find_bits(words, count, positions);
-    count -= found;
-    int64_t i = 0;
-    if constexpr (kRank == 1) {
-      for (constexpr int N = kLanes<Index>; i + N <= found; i += N, to += N) {
-        store(to,
-              convert_lanes<Index>(load_as<Vector<int32_t, N>>(positions + i)) + static_cast<Index>(first));
-      }
+  int64_t first = bitmap.first;
+  if constexpr (kRank == 1) {
+    // A branch for each bit is mispredicted once a word, so indices are written in groups. What a group
+    // writes in excess, the next word overwrites.
+    for (; count >= kWordBits; first += kWordBits) {
+      uint64_t word = *words++;
+      const int found = __builtin_popcountll(word);
+      int written = 0;
+      do {
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i, word &= word - 1) {
+          to[written++] = static_cast<Index>(first + __builtin_ctzll(word | kTopBit));
+        }
+      } while (written < found);
+      to += found;
+      count -= found;
     }
-    for (; i < found; ++i, to += rank) {
-      int64_t column = first + positions[i] - row_start;
+  }
+  for (; count > 0; first += kWordBits) {
+    for (uint64_t word = *words++; word != 0 && count > 0; word &= word - 1, --count, to += rank) {
+      int64_t column = first + __builtin_ctzll(word) - row_start;
       if (rank > 1 && column >= row_length) {
         int64_t carry = column < 2 * row_length ? 1 : column / row_length;
         row_start += carry * row_length;

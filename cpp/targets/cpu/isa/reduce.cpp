@@ -83,7 +83,7 @@ void to_keys(const void* elements, void* keys, int64_t count, KeyOrder order) {
     if constexpr (std::is_floating_point_v<T>) {
       const auto magnitude = bits & kLargest;
       const auto nan = splat<Key>(order == KeyOrder::Descending ? ~kLargest : kLargest);
-      return x == x ? (bits < 0 ? -magnitude : magnitude) ^ flip : nan;
+      return is_nan(x) ? nan : (bits < 0 ? -magnitude : magnitude) ^ flip;
     } else {
       return bits ^ flip ^ (std::is_signed_v<T> ? 0 : ~kLargest);
     }
