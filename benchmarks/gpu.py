@@ -152,13 +152,16 @@ def measure_bandwidth(target, quick):
             super().__init__()
             self.forward = function
 
+    def casting(dtype):
+        return Function(lambda x: x.to(dtype))
+
     for dtype, other in ((torch.float32, torch.float16), (torch.float16, torch.float32)):
         x = torch.randn(64 if quick else 2**16, 4096, dtype=dtype, device=target)
         wait = torch.cuda.synchronize if x.is_cuda else lambda: None
         copying = race({"copy": x.clone}, wait)["copy"] / (2 * x.nbytes)
         modules = {
             "chain": Function(lambda x: torch.relu(x * 1.5 + 0.5) * x),
-            "cast": Function(lambda x, other=other: x.to(other)),
+            "cast": casting(other),
             "softmax": torch.nn.Softmax(-1),
             "layer norm": torch.nn.LayerNorm(4096).to(x),
         }

@@ -10,13 +10,14 @@ std::string find_library(const char* name) {
   return py::module_::import("sardonyx._cuda").attr("find_library")(name).cast<std::string>();
 }
 
-std::string nvrtc_log(const std::string& source, int architecture) {
-  return cuda::compile_with_nvrtc(source, architecture).log;
+py::tuple compile(const std::string& source, int architecture) {
+  const auto [image, log] = cuda::compile_with_nvrtc(source, architecture);
+  return py::make_tuple(py::bytes(image), log);
 }
 
 const Part part(50, [](py::module_& module) {
   cuda::library_finder = find_library;
-  module.def("nvrtc_log", nvrtc_log, py::call_guard<py::gil_scoped_release>());
+  module.def("compile_with_nvrtc", compile);
 });
 
 }  // namespace

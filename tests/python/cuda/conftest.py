@@ -4,10 +4,12 @@ import sardonyx as sx
 
 
 @pytest.fixture(scope="session")
-def nvrtc_log():
-    """Compiles source for an architecture, and gives ptxas's report."""
+def nvrtc():
+    """Gives the image and the log for a source and an architecture. A build with CUDA must have it."""
     try:
-        sx._core.nvrtc_log("", 80)
+        sx._core.compile_with_nvrtc("", 80)
     except sx.TargetError as error:
+        if "no CUDA support" not in str(error):
+            raise
         pytest.skip(str(error))
-    return sx._core.nvrtc_log
+    return sx._core.compile_with_nvrtc

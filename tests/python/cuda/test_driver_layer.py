@@ -17,7 +17,7 @@ WHY_NOT = "print(next(target for target in sx.targets() if target.name == 'cuda'
 
 
 @pytest.fixture(scope="module")
-def build(nvrtc_log, tmp_path_factory):
+def build(nvrtc, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stand_ins")
 
     def build_stand_in(name, file, *options):
@@ -74,7 +74,7 @@ def test_an_unavailable_target_says_what_to_do():
     assert info.detail in str(raised.value)
 
 
-def test_every_function_that_we_import_is_in_the_driver(nvrtc_log):
+def test_every_function_that_we_import_is_in_the_driver(nvrtc):
     stub = TOOLKIT / "lib64/stubs/libcuda.so"
     if not stub.exists():
         pytest.skip("the toolkit has no stub of the driver")

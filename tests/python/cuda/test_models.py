@@ -1,7 +1,10 @@
 """Whole networks with dynamic shapes on the CUDA target."""
 
+import re
+
 import numpy as np
 import pytest
+import zoo
 from onnx import numpy_helper
 from support.text_models import ints, text_model
 
@@ -72,3 +75,18 @@ def test_a_network_stays_on_the_device_at_every_size(target, body, weights, dtyp
         feeds = {"x": random.uniform(0, 5, shape).astype(dtype)}
         sx.testing.assert_close(model.run(feeds)["y"], oracle.run(feeds)["y"], rtol=1e-4, atol=1e-5)
         assert "host" not in model.explain(feeds)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("name", "expected"), [("resnet50", "Conv"), ("minilm-1x16", "Attention")])
+def test_a_real_model_has_no_host_step(target, name, expected):
+    try:
+        path, feeds = zoo.model_path(zoo.CASES[name].model), zoo.CASES[name].feeds()
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    model = sx.load(path, target=target)
+    places = re.findall(r"^ +\d+ +\[(.*?)\] (\w+)", model.explain(feeds), re.MULTILINE)
+    assert {place.removesuffix(":0") for place, _ in places} == {target}
+    assert expected in {primitive for _, primitive in places}
+    for got, want in zip(model.run(feeds).values(), sx.load(path).run(feeds).values(), strict=True):
+        sx.testing.assert_close(got, want, rtol=1e-3, atol=1e-4)

@@ -18,6 +18,7 @@ for case in CASES.values():
             sx.load(source, target="cuda-sim").explain(feeds)
     reached.update(case.kernels.split())
 """
+NEWER_THAN_NVRTC = 990  # gives PTX
 # The slow paths of tan and its like index a local array.
 NEEDS_A_STACK = "// tan float64"
 
@@ -32,11 +33,11 @@ def sources(tmp_path_factory):
 
 @pytest.mark.targets("cuda-sim")
 @pytest.mark.parametrize("architecture", [80, 90])
-def test_kernels_compile_without_spills(target, nvrtc_log, sources, architecture):
+def test_kernels_compile_without_spills(target, nvrtc, sources, architecture):
     expected = {kernel for case in CASES.values() for kernel in case.kernels.split()} - {"cuBLASLt", "cuDNN"}
     assert {name.partition("_")[0] for name in sources} == expected
     for name, source in sources.items():
-        log = nvrtc_log(source, architecture)
+        _, log = nvrtc(source, architecture)
         assert "warning" not in log
         report = re.search(
             rf"properties for {name}\n.* (\d+) bytes stack frame, (\d+) bytes spill stores", log
@@ -44,6 +45,17 @@ def test_kernels_compile_without_spills(target, nvrtc_log, sources, architecture
         assert report, log
         assert report[2] == "0", log
         assert report[1] == "0" or NEEDS_A_STACK in source, log
+
+
+@pytest.mark.targets("cuda-sim")
+@pytest.mark.parametrize(
+    "kernel", ["Map", "Gather", "ReduceRows", "ReduceColumns", "Scan", "Softmax", "Normalize"]
+)
+def test_packed_tensors_are_read_16_bytes_at_a_time(target, nvrtc, sources, kernel):
+    packed = re.compile(rf"SARDONYX_KERNEL\({kernel}_.*Walk<int, \d, [48], [^>]*Access::Packed")
+    source = next(source for source in sources.values() if packed.search(source) and "DType(9)" not in source)
+    ptx, _ = nvrtc(source, NEWER_THAN_NVRTC)
+    assert re.search(rb"ld\.global(\.nc)?\.(v4\.[bfu]32|v2\.[bfu]64)", ptx)
 
 
 @pytest.mark.targets("cuda-sim")

@@ -26,8 +26,10 @@ class SharedLibrary {
 
 // A member of a table. The headers rename many functions to a versioned symbol, which this follows.
 #define SARDONYX_QUOTED(text) #text
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name that is being declared.
 #define SARDONYX_IMPORT(function) \
   decltype(&::function) function = reinterpret_cast<decltype(&::function)>(find(SARDONYX_QUOTED(function)))
+// NOLINTEND(bugprone-macro-parentheses)
 
 // The table, made on first use. No lock is held meanwhile, because finding a library may wait for Python's.
 template <class Table>

@@ -1,5 +1,7 @@
 #include "targets/cuda/simulator/libraries.h"
 
+#include <numeric>
+
 #include "core/error.h"
 #include "core/number.h"
 #include "targets/cuda/simulator/machine.h"
@@ -52,9 +54,12 @@ std::vector<double> read_lines(const Matrices& matrices, DType dtype, int64_t in
 }
 
 double dot(const double* a, const double* b, int64_t count) {
-  double sum = 0;
-  for (int64_t i = 0; i < count; ++i) sum += a[i] * b[i];
-  return sum;
+  constexpr int kChains = 8;  // independent sums, which the compiler turns into vectors
+  double sums[kChains] = {};
+  for (; count >= kChains; count -= kChains, a += kChains, b += kChains) {
+    for (int i = 0; i < kChains; ++i) sums[i] += a[i] * b[i];
+  }
+  return std::inner_product(a, a + count, b, std::accumulate(sums, sums + kChains, 0.0));
 }
 
 int64_t rows_of(const Matrices& matrices) { return matrices.transposed ? matrices.columns : matrices.rows; }
