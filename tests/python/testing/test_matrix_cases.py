@@ -80,7 +80,7 @@ def spoiled(value):
         return [*value, np.zeros(1)]
     if value.dtype == STRING:
         return value + "1"
-    return ~value if value.dtype == np.bool_ else convert(2 * wide(value) + 1, value.dtype)
+    return convert(2 * wide(value) + 1, value.dtype) if is_float(value.dtype) else ~value
 
 
 @pytest.mark.parametrize("op_type", cells_by_operator())

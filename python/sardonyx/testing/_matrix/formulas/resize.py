@@ -8,7 +8,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from ..dtypes import Array, wide
+from ..dtypes import Array, convert, wide
 from .interpolation import filter_weights
 
 _HALF = Fraction(1, 2)
@@ -94,4 +94,4 @@ def resize(
         if coordinate_transformation_mode == "tf_crop_and_resize":
             beyond = np.array([not 0 <= each <= size - 1 for each in at], bool)
             outside = outside | np.moveaxis(beyond.reshape(-1, *[1] * (x.ndim - 1)), 0, axis)
-    return np.where(outside, extrapolation_value, wide(x)) if outside.any() else x
+    return np.where(outside, convert(extrapolation_value, x.dtype), x) if outside.any() else x
