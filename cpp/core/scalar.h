@@ -138,7 +138,7 @@ static inline T apply_scalar(T x) {
   if constexpr (op == Op::Negate) return T(-wrapping(x));
   if constexpr (op == Op::Sign) return x > 0 ? T(1) : is_negative(x) ? T(-1) : x == 0 ? T(0) : x;
   if constexpr (kIsFloat<T>) {
-    if constexpr (op == Op::Abs) return SARDONYX_MATH(fabs, x);
+    if constexpr (op == Op::Abs) return SARDONYX_MATH(copysign, x, T(1));
     if constexpr (op == Op::Floor) return SARDONYX_MATH(floor, x);
     if constexpr (op == Op::Ceil) return SARDONYX_MATH(ceil, x);
     if constexpr (op == Op::Round) return SARDONYX_MATH(rint, x);
