@@ -98,6 +98,7 @@ class Resampler {
 
   template <class V>
   static V combine(V total, V term) {
+    // NOLINTNEXTLINE(misc-redundant-expression): the test for NaN
     if constexpr (kMax) return term == term ? baseline::max(total, term) : term;
     return total + term;
   }
