@@ -25,7 +25,12 @@ def _export(name: str, dtype: str, path: Path) -> None:
     import torch
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(REPOSITORIES[name], dtype=getattr(torch, dtype))
+    # The exporter cannot write the bfloat16 constants of scaled_dot_product_attention.
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        REPOSITORIES[name],
+        dtype=getattr(torch, dtype),
+        attn_implementation="eager" if dtype == "bfloat16" else "sdpa",
+    )
     layers, heads, size = _cache_shape(name)
 
     class Decoder(torch.nn.Module):

@@ -5,6 +5,7 @@
 
 #include "ir/builder.h"
 #include "ir/fused/quantized_matmul.h"
+#include "ir/zero_points.h"
 #include "passes/rewrite.h"
 
 namespace sardonyx::passes {
@@ -96,7 +97,7 @@ Dequantized as_integers(Value x, int axis) {
 }
 
 Value centred(const Dequantized& x) {
-  if (is_constant(x.zero_point, 0)) return x.codes;
+  if (is_zero(x.zero_point)) return x.codes;
   return cast(x.codes, DType::Int16) - cast(x.zero_point, DType::Int16);
 }
 

@@ -226,3 +226,22 @@ def test_pairs_become_integer_products(operator, columns, per_channel, activatio
     assert_near(model(x), sx.load(source, optimize=False)(x))
     (line,) = (line for line in model.explain({"x": x}).splitlines() if operator in line and "int16" in line)
     assert "float32[2, 9, 11, 6]" not in line
+
+
+@pytest.mark.parametrize(
+    ("channels", "filters", "pads"), [(32, 32, [1, 1, 1, 1]), (45, 70, [0, 3, 2, 0]), (917, 33, [1, 0, 1, 0])]
+)
+@pytest.mark.parametrize("extreme", [False, True])
+def test_integer_winograd_is_exact(isa, channels, filters, pads, extreme):
+    def tensor(*shape):
+        return np.full(shape, 255, np.uint8) if extreme else codes(*shape)
+
+    zero = np.uint8(0 if extreme else 77)
+    constants = {"w": tensor(filters, channels, 3, 3), "zero": zero}
+    node = helper.make_node("ConvInteger", ["x", "w", "zero", "zero"], ["y"], pads=pads)
+    source = build([node], constants, tensor(1, channels, 7, 9))
+    model, direct = sx.load(source), sx.load(source, optimize=False)
+    for images, height in ((1, 7), (3, 12), (2, 1)):
+        x = tensor(images, channels, height, 9)
+        np.testing.assert_array_equal(model(x), direct(x))
+        assert height == 1 or "Winograd" in model.explain({"x": x})

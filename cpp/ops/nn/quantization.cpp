@@ -1,16 +1,11 @@
 // Linear quantization, and the products and convolutions of quantized tensors.
 #include "ops/nn/quantization.h"
 
+#include "ir/zero_points.h"
 #include "ops/nn/window.h"
 
 namespace sardonyx::ops {
 namespace {
-
-bool is_zero(Value zero_point) {
-  if (!zero_point) return true;
-  const std::optional<Number> number = uniform_constant(zero_point);
-  return number && number->real() == 0;
-}
 
 Value single(Value x) { return cast(x, DType::Float32); }
 
