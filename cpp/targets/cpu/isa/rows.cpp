@@ -19,9 +19,9 @@ SARDONYX_VECTOR_INLINE Doubles shifted_exp(Doubles x) {
   return x;
 }
 
-SARDONYX_VECTOR_INLINE Floats natural_log(Floats x) { return log(x); }
-SARDONYX_VECTOR_INLINE Doubles natural_log(Doubles x) {
-  for (int i = 0; i < kLanes<double>; ++i) x[i] = __builtin_log(x[i]);
+SARDONYX_VECTOR_INLINE Floats log_of_one_plus(Floats x) { return log1p(x); }
+SARDONYX_VECTOR_INLINE Doubles log_of_one_plus(Doubles x) {
+  for (int i = 0; i < kLanes<double>; ++i) x[i] = __builtin_log1p(x[i]);
   return x;
 }
 
@@ -126,14 +126,20 @@ void softmax_down(void* data, int64_t length, int64_t width, bool logarithm) {
   T* const block = static_cast<T*>(data);
   for (T* top = block; top < block + width; top += kLanes<T>) {
     T* const end = top + length * width;
-    Vector<T> largest = load(top), sum{};
+    Vector<T> largest = load(top), sum{}, ties = splat<T>(-1);
     for (T* x = top + width; x < end; x += width) largest = max(largest, load(x));
     for (T* x = top; x < end; x += width) {
       const auto shifted = load(x) - largest, term = shifted_exp(shifted);
       store(x, logarithm ? shifted : term);
-      sum += term;
+      if (logarithm) {
+        // As in sum_other_exponentials.
+        sum += shifted == 0 ? Vector<T>{} : term;
+        ties += shifted == 0 ? splat<T>(1) : Vector<T>{};
+      } else {
+        sum += term;
+      }
     }
-    const auto factor = logarithm ? natural_log(sum) : 1 / sum;
+    const auto factor = logarithm ? log_of_one_plus(sum + ties) : 1 / sum;
     for (T* x = top; x < end; x += width) store(x, logarithm ? load(x) - factor : load(x) * factor);
   }
 }
