@@ -30,7 +30,16 @@ struct Stage {
       : types(DType::Float32, weights.dtype(), machine.isa, /*plain=*/true),
         panels(pack_constant_weights(weights, 1, depthwise, types, *machine.pool)),
         finish(inner.finish) {
-    if (!inner.rest.empty()) rest.emplace(inner.rest, DType::Float32, machine.isa);
+    if (inner.rest.empty()) return;
+    ir::Program program = inner.rest;
+    if (const auto ending = RoundedEnding::match(program, {}, machine.isa)) {
+      round = ending->loop.round_in_place;
+      return;
+    }
+    if (program.back().dtype != DType::Float32) {
+      program.push_back({ScalarOp::Cast, DType::Float32, {static_cast<int>(program.size()) - 1}});
+    }
+    rest.emplace(program, DType::Float32, machine.isa);
   }
 
   // Some rows by the panels from `column` on.
@@ -46,6 +55,8 @@ struct Stage {
   FactorTypes types;
   std::shared_ptr<const Panels> panels;
   Finish finish;
+  // What is left after the Finish: a rounding, a program, or nothing.
+  decltype(RoundingLoop::round_in_place) round = nullptr;
   std::optional<CompiledProgram> rest;
 };
 
@@ -62,6 +73,7 @@ class InnerEpilogue {
   }
 
   void complete(float* sums, int64_t pitch, int64_t rows, int64_t columns) const {
+    if (stage_.round) stage_.round(sums, pitch, rows, columns);
     if (!stage_.rest) return;
     thread_local Launch block{.outputs = {{DType::Float32, {0, 0}, {0, 1}}}};
     Argument& place = block.outputs[0];

@@ -23,7 +23,7 @@ struct SeparableConv final : ir::Primitive {
   // The epilogue of a convolution whose result is not stored.
   struct Inner {
     Finish finish;     // its addend, if it has one, is a bias
-    ir::Program rest;  // from float32 to float32, without operands
+    ir::Program rest;  // without operands
   };
 
   Shape strides;

@@ -47,9 +47,7 @@ bool to_inner(const ir::Node& node, SeparableConv::Inner& inner, ir::Value& bias
     }
     bias = addend;
   }
-  if (node.outputs[0].dtype() != DType::Float32) {
-    split.rest.push_back({ScalarOp::Cast, DType::Float32, {static_cast<int>(split.rest.size()) - 1}});
-  }
+
   inner = {split.finish, std::move(split.rest)};
   return true;
 }

@@ -139,7 +139,7 @@ template <int kTaps, int kStride, int kCount, bool kRing>
 [[gnu::noinline]] void convolve_pixels(const DepthwiseLine& line, int64_t begin, int64_t end) {
   using Tile = Pixels<kTaps, kStride, kCount>;
   const Finish& finish = line.finish;
-  const bool usual = finish.addend_count == 1 && finish.addends[0].pitch == 0 && finish.clamps;
+  const bool usual = finish.addend_count == 1 && finish.addends[0].pitch == 0;
   const int64_t weight_pitch = line.weight_pitch, channels = line.channels;
   for (; begin < end; begin += kCount) {
     const int64_t pixel = min(begin, end - kCount);

@@ -32,8 +32,8 @@ struct Finish {
   Addend addends[kMaxAddends];
   int addend_count = 0;
   bool clamps = false;
-  float low = 0;
-  float high = 0;
+  float low = -__builtin_inff();
+  float high = __builtin_inff();
 };
 
 // C[rows, columns] = A[rows, segments * depth] * B. Pitches are in bytes, and no extent but depth is zero.

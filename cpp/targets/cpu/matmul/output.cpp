@@ -1,7 +1,7 @@
 #include "targets/cpu/matmul/output.h"
 
+#include <algorithm>
 #include <cmath>
-#include <limits>
 
 namespace sardonyx::cpu {
 namespace {
@@ -58,35 +58,53 @@ ir::Program program_after(ir::Program program, int value, const std::optional<ir
   return kept;
 }
 
+bool is_narrowing(const ir::Instruction& step) {
+  return step.op == ScalarOp::Cast && (step.dtype == DType::BFloat16 || step.dtype == DType::Float16);
+}
+
+const ir::Instruction& other_argument(const ir::Program& program, const ir::Instruction& step, int value) {
+  return program[step.arguments[step.arguments[0] == value ? 1 : 0]];
+}
+
+bool adds_dense_rows(const ir::Instruction& step, const ir::Instruction& other, const ir::Values& operands) {
+  if (step.op != ScalarOp::Add || other.op != ScalarOp::Load) return false;
+  const ir::Value addend = operands[other.arguments[0]];
+  return addend.strides().back().is(1) || addend.shape().back().is(1);
+}
+
+// The position of a program's only Accumulator, or -1.
+int find_accumulator(const ir::Program& program) {
+  const auto found = std::ranges::find(program, ScalarOp::Accumulator, &ir::Instruction::op);
+  const bool once = std::ranges::count(program, ScalarOp::Accumulator, &ir::Instruction::op) == 1;
+  return once ? static_cast<int>(found - program.begin()) : -1;
+}
+
+// From one row to the next, if that is always the same.
+std::optional<int64_t> row_pitch(const Argument& operand) {
+  const Nest<1> rows = nest_of(operand.shape, operand.strides, 0, operand.shape.size() - 1);
+  if (rows.rank > 1) return {};
+  return rows.rank ? rows.axes[0].strides[0] : 0;
+}
+
 }  // namespace
 
 ProgramSplit::ProgramSplit(const ir::Program& program, const ir::Values& operands, DType accumulator)
     : rest(program) {
-  int value = -1, accumulators = 0;
-  for (int i = 0; i < std::ssize(program); ++i) {
-    if (program[i].op != ScalarOp::Accumulator) continue;
-    value = i;
-    ++accumulators;
-  }
-  if (accumulator != DType::Float32 || accumulators != 1) return;
+  int value = find_accumulator(program);
+  if (accumulator != DType::Float32 || value < 0) return;
 
-  finish.high = std::numeric_limits<float>::infinity();
-  finish.low = -finish.high;
   // Rounding keeps the order of numbers, so a clamp after it can be done before.
   std::optional<ir::Instruction> rounding;
   for (int reader; (reader = only_reader(program, value)) >= 0; value = reader) {
     const ir::Instruction& step = program[reader];
-    if (step.op == ScalarOp::Cast && !rounding &&
-        (step.dtype == DType::BFloat16 || step.dtype == DType::Float16)) {
+    if (is_narrowing(step) && !rounding) {
       rounding = step;
       continue;
     }
     if (argument_count(step) != 2) break;
-    const ir::Instruction& other = program[step.arguments[step.arguments[0] == value ? 1 : 0]];
-    if (step.op == ScalarOp::Add && other.op == ScalarOp::Load) {
-      const ir::Value addend = operands[other.arguments[0]];
-      const bool dense_rows = addend.strides().back().is(1) || addend.shape().back().is(1);
-      if (!dense_rows || rounding || finish.clamps || finish.addend_count == Finish::kMaxAddends) break;
+    const ir::Instruction& other = other_argument(program, step, value);
+    if (adds_dense_rows(step, other, operands)) {
+      if (rounding || finish.clamps || finish.addend_count == Finish::kMaxAddends) break;
       addends[finish.addend_count++] = other.arguments[0];
     } else if (!add_bound(step, other, finish)) {
       break;
@@ -96,8 +114,30 @@ ProgramSplit::ProgramSplit(const ir::Program& program, const ir::Values& operand
       value + 1 == std::ssize(program) && !rounding ? ir::Program{} : program_after(program, value, rounding);
 }
 
+std::optional<RoundedEnding> RoundedEnding::match(const ir::Program& program, const ir::Values& operands,
+                                                  Isa isa) {
+  int value = find_accumulator(program);
+  if (value < 0 || program[value].dtype != DType::Float32) return {};
+  value = only_reader(program, value);
+  if (value < 0 || !is_narrowing(program[value])) return {};
+  const auto& table = loops<RoundingLoops>(isa);
+  RoundedEnding ending{program[value].dtype == DType::BFloat16 ? table.bfloat16 : table.float16};
+  for (int reader; (reader = only_reader(program, value)) >= 0; value = reader) {
+    const ir::Instruction& step = program[reader];
+    if (argument_count(step) != 2) return {};
+    const ir::Instruction& other = other_argument(program, step, value);
+    if (ending.residual >= 0 ? !add_bound(step, other, ending.bounds)
+                             : !adds_dense_rows(step, other, operands))
+      return {};
+    if (ending.residual < 0) ending.residual = other.arguments[0];
+  }
+  if (!ending.loop.store || value + 1 != std::ssize(program)) return {};
+  return ending;
+}
+
 SplitEpilogue::SplitEpilogue(const ir::Node& node, DType accumulator, Isa isa)
-    : split(node.program, node.operands, accumulator) {
+    : split(node.program, node.operands, accumulator),
+      rounded(RoundedEnding::match(split.rest, node.operands, isa)) {
   if (!split.rest.empty()) rest.emplace(split.rest, accumulator, isa);
   if (split.finish.addend_count > 0) whole.emplace(node.program, accumulator, isa);
 }
@@ -107,19 +147,43 @@ Output::Output(const SplitEpilogue& epilogue, const Launch& launch)
       width_(size_of(launch.outputs[0].dtype)),
       pitch_(launch.outputs[0].shape.back() * width_),
       finish_(epilogue.split.finish) {
-  const std::optional<CompiledProgram>* program = &epilogue.rest;
   for (int i = 0; i < finish_.addend_count; ++i) {
     const Argument& addend = launch.operands[epilogue.split.addends[i]];
-    const Nest<1> rows = nest_of(addend.shape, addend.strides, 0, addend.shape.size() - 1);
-    if (rows.rank > 1) {
+    const std::optional<int64_t> pitch = row_pitch(addend);
+    if (!pitch) {
       finish_ = {};
-      program = &epilogue.whole;
-      break;
+      rest_.emplace(*epilogue.whole, launch);
+      return;
     }
-    finish_.addends[i] = {reinterpret_cast<const float*>(addend.data),
-                          rows.rank ? rows.axes[0].strides[0] : 0};
+    finish_.addends[i] = {reinterpret_cast<const float*>(addend.data), *pitch};
   }
-  if (*program) rest_.emplace(**program, launch);
+  if (const std::optional<RoundedEnding>& ending = epilogue.rounded) {
+    const Argument* residual = ending->residual < 0 ? nullptr : &launch.operands[ending->residual];
+    if (const std::optional<int64_t> pitch = residual ? row_pitch(*residual) : 0) {
+      round_ = ending->loop.store;
+      rounded_ = {.residual = residual ? reinterpret_cast<const uint16_t*>(residual->data) : nullptr,
+                  .residual_pitch = *pitch,
+                  .low = ending->bounds.low,
+                  .high = ending->bounds.high,
+                  .output_pitch = launch.outputs[0].shape.back()};
+      return;
+    }
+  }
+  if (epilogue.rest) rest_.emplace(*epilogue.rest, launch);
+}
+
+void Output::store(const void* sums, int64_t leading, int64_t row, int64_t rows, int64_t column,
+                   int64_t columns) const {
+  if (rest_) return rest_->store(sums, leading, row, rows, column, columns);
+  if (!round_) return;
+  RoundedBlock block = rounded_;
+  block.sums = static_cast<const float*>(sums);
+  block.sum_pitch = leading;
+  if (block.residual) block.residual += row * block.residual_pitch + column;
+  block.output = reinterpret_cast<uint16_t*>(place(row, column));
+  block.rows = rows;
+  block.columns = columns;
+  round_(block);
 }
 
 }  // namespace sardonyx::cpu

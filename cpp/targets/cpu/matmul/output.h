@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "targets/cpu/isa/rounding.h"
 #include "targets/cpu/matmul/factors.h"
 #include "targets/cpu/program.h"
 
@@ -17,11 +18,21 @@ struct ProgramSplit {
   ir::Program rest;                       // empty if nothing is left
 };
 
+// A program that rounds its accumulator to a 16-bit float, and then perhaps adds a residual and clamps.
+struct RoundedEnding {
+  static std::optional<RoundedEnding> match(const ir::Program& program, const ir::Values& operands, Isa isa);
+
+  RoundingLoop loop;
+  int residual = -1;  // among the operands
+  Finish bounds;
+};
+
 // Made when a kernel is compiled.
 struct SplitEpilogue {
   SplitEpilogue(const ir::Node& node, DType accumulator, Isa isa);
 
   ProgramSplit split;
+  std::optional<RoundedEnding> rounded;  // a quicker way to do the rest
   std::optional<CompiledProgram> rest;
   std::optional<CompiledProgram> whole;  // for a launch whose addends do not lie in even rows
 };
@@ -32,7 +43,7 @@ class Output {
   Output(const SplitEpilogue& epilogue, const Launch& launch);
 
   // Whether finished sums are the result, to be written at place(). If not, they go through store().
-  bool is_direct() const { return !rest_; }
+  bool is_direct() const { return !rest_ && !round_; }
   int64_t pitch() const { return pitch_; }  // in bytes
   std::byte* place(int64_t row, int64_t column) const { return data_ + row * pitch_ + column * width_; }
 
@@ -44,9 +55,7 @@ class Output {
   }
 
   void store(const void* sums, int64_t leading, int64_t row, int64_t rows, int64_t column,
-             int64_t columns) const {
-    if (rest_) rest_->store(sums, leading, row, rows, column, columns);
-  }
+             int64_t columns) const;
 
  private:
   std::byte* data_;
@@ -54,6 +63,8 @@ class Output {
   int64_t pitch_;
   Finish finish_;
   std::optional<Epilogue> rest_;
+  void (*round_)(const RoundedBlock&) = nullptr;
+  RoundedBlock rounded_{};
 };
 
 }  // namespace sardonyx::cpu

@@ -140,6 +140,17 @@ TEST_CASE("MatMul keeps NaN through a clamp", "[matmul]") {
   check(matmul(a, small_integers(Float32, {5, 27}), true, Ending::BiasResidualClamp));
 }
 
+TEST_CASE("MatMul rounds to a narrow float after each step of its epilogue", "[matmul]") {
+  // Sums of a few thousand are exact in float32, and full of ties in the narrow types.
+  const Tensor a = small_integers(Float32, {40, 6});
+  for (float& x : a.elements<float>()) x *= 341;
+  set_element(a, {2, 1}, NAN);
+  set_element(a, {6, 4}, INFINITY);
+  set_element(a, {7, 0}, 30000);
+  check(matmul(a, small_integers(Float32, {6, 51}), true,
+               GENERATE(Ending::RoundedClamp, Ending::RoundedResidual)));
+}
+
 TEST_CASE("MatMul gives the same bits on any number of threads", "[matmul]") {
   const bool constant = GENERATE(true, false);
   for (const Shape& s : {Shape{300, 257, 130}, {1, 700, 1000}, {9, 5000, 100}, {600, 900, 1}}) {

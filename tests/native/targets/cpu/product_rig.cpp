@@ -43,7 +43,8 @@ std::vector<Tensor> operands_for(const ProductRig& rig) {
   std::vector<int> order(rig.result.size());
   std::iota(order.begin(), order.end(), 0);
   if (rig.ending == Ending::UnevenResidual) std::reverse(order.begin(), order.end() - 1);
-  return {bias, small_integers(sum, rig.result, order, 3)};
+  return {bias,
+          small_integers(rig.ending == Ending::RoundedResidual ? DType::Float16 : sum, rig.result, order, 3)};
 }
 
 ir::Program program_for(Ending ending, DType sum) {
@@ -51,6 +52,18 @@ ir::Program program_for(Ending ending, DType sum) {
   if (ending == Ending::None) return {};
   if (ending == Ending::Float64) return {{Accumulator, sum}, {Cast, DType::Float64, {0}}};
   ir::Program program{{Load, sum, {0}}, {Accumulator, sum}, {Add, sum, {1, 0}}};
+  if (ending == Ending::RoundedClamp) {
+    constexpr DType kNarrow = DType::BFloat16;
+    program.insert(program.end(), {{Cast, kNarrow, {2}},
+                                   {Constant, kNarrow, {}, convert(Number::of(kLow), kNarrow)},
+                                   {Maximum, kNarrow, {3, 4}}});
+    return program;
+  }
+  if (ending == Ending::RoundedResidual) {
+    constexpr DType kNarrow = DType::Float16;
+    program.insert(program.end(), {{Cast, kNarrow, {2}}, {Load, kNarrow, {1}}, {Add, kNarrow, {3, 4}}});
+    return program;
+  }
   if (ending == Ending::BiasThenAbs) {
     program.push_back({Abs, sum, {2}});
     return program;
@@ -122,14 +135,15 @@ void for_each_index(const Shape& shape, const std::function<void(const Shape&)>&
 
 Tensor ProductRig::run(Isa isa, int threads, std::string* description) const {
   const DType sum = compute_type(a.dtype);
-  Tensor output = Tensor::empty(ending == Ending::Float64 ? DType::Float64 : sum, result);
+  const ir::Program program = program_for(ending, sum);
+  Tensor output = Tensor::empty(program.empty() ? sum : program.back().dtype, result);
   std::memset(output.data, 0x7f, output.bytes());
   ir::Graph graph;
   ir::Node node{primitive,
                 {value_of(graph, a, false), value_of(graph, b, constant)},
                 {value_of(graph, output, false)},
                 ir::to_dims(sizes),
-                program_for(ending, sum)};
+                program};
   Launch launch{{argument_of(a), argument_of(b)}, {argument_of(output)}, {}, sizes};
   const std::vector<Tensor> operands = operands_for(*this);
   for (const Tensor& operand : operands) {
@@ -166,6 +180,14 @@ void ProductRig::check(const std::function<double(const Shape&)>& sum_at, double
     if (ending == Ending::BiasThenAbs) value = std::abs(value + element(operands[0], index));
     if (ending == Ending::BiasResidualClamp || ending == Ending::UnevenResidual) {
       value = std::clamp(value + element(operands[0], index) + element(operands[1], index), kLow, kHigh);
+    }
+    const auto rounded = [](double x, DType dtype) { return convert(Number::of(x), dtype).real(); };
+    if (ending == Ending::RoundedClamp)
+      value = std::max(rounded(value + element(operands[0], index), DType::BFloat16), kLow);
+    if (ending == Ending::RoundedResidual) {
+      value =
+          rounded(rounded(value + element(operands[0], index), DType::Float16) + element(operands[1], index),
+                  DType::Float16);
     }
     expected.push_back(value);
   });

@@ -24,6 +24,8 @@ enum class Ending : uint8_t {
   BiasThenAbs,        // begun in registers
   UnevenResidual,     // an addend that the registers cannot follow
   Float64,            // a result of another width
+  RoundedClamp,       // float32 sums: to bfloat16, then clamped
+  RoundedResidual,    // float32 sums: to float16, plus a float16 residual
 };
 
 struct ProductRig {

@@ -1,0 +1,104 @@
+#include "targets/cpu/isa/rounding.h"
+
+#include "targets/cpu/isa/product_tile.h"
+
+namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
+namespace {
+
+constexpr int kWidth = kLanes<float>;
+using Halves = Vector<uint16_t, kWidth>;
+
+template <class Math>
+struct Narrow;
+
+template <>
+struct Narrow<BFloat16Math> {
+  // The upper half of each lane is the result. A sum's NaN is quiet, so cutting it short leaves a NaN.
+  SARDONYX_VECTOR_INLINE static UInts carried(Floats x) {
+    const auto bits = bit_cast<UInts>(x);
+    const auto is_number = bit_cast<UInts>(x == x);  // NOLINT(misc-redundant-expression)
+    return bits + ((0x7fff + (bits >> 16 & 1)) & is_number);
+  }
+  SARDONYX_VECTOR_INLINE static Floats round(Floats x) { return bit_cast<Floats>(carried(x) & 0xffff0000u); }
+  SARDONYX_VECTOR_INLINE static Halves encode(Floats x) {
+#if defined(SARDONYX_BUILD_AVX2)
+    const auto wide = bit_cast<__m256i>(carried(x) >> 16);
+    return bit_cast<Halves>(
+        _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1)));
+#else
+    return convert_lanes<uint16_t>(carried(x) >> 16);
+#endif
+  }
+};
+
+#if defined(SARDONYX_BUILD_AVX512) || defined(SARDONYX_BUILD_AVX2) || defined(__aarch64__)
+template <>
+struct Narrow<Float16Math> {
+  SARDONYX_VECTOR_INLINE static Halves encode(Floats x) {
+#if defined(SARDONYX_BUILD_AVX512)
+    return bit_cast<Halves>(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(SARDONYX_BUILD_AVX2)
+    return bit_cast<Halves>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#else
+    return bit_cast<Halves>(vcvt_f16_f32(x));
+#endif
+  }
+  SARDONYX_VECTOR_INLINE static Floats round(Floats x) {
+    const Halves narrow = encode(x);
+    return Float16Math::load_weights(&narrow);
+  }
+};
+#endif
+
+template <class Math, bool kAdds>
+void store_rows(const RoundedBlock block) {
+  const Floats low = splat(block.low), high = splat(block.high);
+  const auto result = [&](Floats sum, const void* residual) {
+    if constexpr (kAdds) sum = min(max(Narrow<Math>::round(sum) + Math::load_weights(residual), low), high);
+    return Narrow<Math>::encode(sum);
+  };
+  const int64_t whole = block.columns / kWidth * kWidth, left = block.columns - whole;
+  for (int64_t row = 0; row < block.rows; ++row) {
+    const float* sums = block.sums + row * block.sum_pitch;
+    const uint16_t* residual = block.residual + row * block.residual_pitch;
+    uint16_t* output = block.output + row * block.output_pitch;
+    for (int64_t i = 0; i < whole; i += kWidth)
+      store(output + i, result(load(sums + i), kAdds ? residual + i : nullptr));
+    if (left == 0) continue;
+    Halves last{};
+    if constexpr (kAdds) __builtin_memcpy(&last, residual + whole, left * sizeof(uint16_t));
+    last = result(load_first(sums + whole, left), &last);
+    __builtin_memcpy(output + whole, &last, left * sizeof(uint16_t));
+  }
+}
+
+template <class Math>
+void store_block(const RoundedBlock& block) {
+  (block.residual ? store_rows<Math, true> : store_rows<Math, false>)(block);
+}
+
+template <class Math>
+void round_in_place(float* sums, int64_t pitch, int64_t rows, int64_t columns) {
+  if (pitch == columns) {
+    columns *= rows;
+    rows = 1;
+  }
+  for (; rows > 0; --rows, sums += pitch) {
+    int64_t i = 0;
+#pragma GCC unroll 2
+    for (; i + kWidth <= columns; i += kWidth) store(sums + i, Narrow<Math>::round(load(sums + i)));
+    if (i < columns)
+      store_first(sums + i, Narrow<Math>::round(load_first(sums + i, columns - i)), columns - i);
+  }
+}
+
+template <class Math>
+constexpr RoundingLoop loop_for() {
+  if constexpr (kWidensInRegisters) return {store_block<Math>, round_in_place<Math>};
+  return {};
+}
+
+}  // namespace
+}  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE
+
+SARDONYX_EXPORT_LOOPS(RoundingLoops, {loop_for<BFloat16Math>(), loop_for<Float16Math>()})
