@@ -72,3 +72,34 @@ def test_no_text_of_a_model_enters_the_source(target, tmp_path):
     dumped = [path.read_text() for path in tmp_path.glob("*.cu")]
     assert dumped
     assert not any("telltale" in source for source in dumped)
+
+
+EVERY_FUNCTION = """
+namespace sardonyx::cuda::kernels {
+template <int Op, DType D>
+void functions(Stored<D>* x) {
+  constexpr auto kOp = ScalarOp(Op);
+  if constexpr (has_scalar_function(kOp, Format<D>::kIsFloat)) {
+    if constexpr (kOp < ScalarOp::Add) x[Op] = compute<kOp, D, D>(x[Op]);
+    if constexpr (kOp >= ScalarOp::Add) x[Op] = compute<kOp, D, D>(x[Op], x[Op + 1]);
+  }
+  if constexpr (kOp < ScalarOp::Select) functions<Op + 1, D>(x);
+}
+template <int Code>
+void dtypes(double* x) {
+  constexpr auto kD = DType(Code);
+  if constexpr (kD != DType::String && kD != DType::Complex64 && kD != DType::Complex128) {
+    if constexpr (sizeof(Stored<kD>) >= 4) functions<0, kD>(reinterpret_cast<Stored<kD>*>(x));
+    x[Code] = convert_element<kD, DType::Float64>(convert_element<DType::Float64, kD>(x[Code]));
+  }
+  if constexpr (Code + 1 < kDTypeCount) dtypes<Code + 1>(x);
+}
+extern "C" __global__ void everything(double* x) { dtypes<1>(x); }
+}
+"""
+
+
+@pytest.mark.targets("cuda-sim")
+def test_every_scalar_function_and_format_compiles(target, nvrtc, sources):
+    _, log = nvrtc(next(iter(sources.values())) + EVERY_FUNCTION, 90)
+    assert "entry function 'everything'" in log
