@@ -46,28 +46,39 @@ constexpr float place_factor(int index) {
   return kCode == Code::Float8 ? 1 : 1 / static_cast<float>(1 << index * kBits<kCode> % 16);
 }
 
+// The same block of neighbouring panels, whose vectors are numbered across all of them.
 struct Block {
   const std::byte* scales;
   const std::byte* words;
+  int64_t panel_bytes;
   const QuantizedLayout& layout;
 
   SARDONYX_VECTOR_INLINE Block(const std::byte* panel, const QuantizedLayout& layout, int64_t index)
       : scales(panel + index * layout.block_bytes),
         words(scales + (layout.has_zero_points ? 2 : 1) * kRowBytes),
+        panel_bytes(layout.blocks * layout.block_bytes),
         layout(layout) {}
 
-  SARDONYX_VECTOR_INLINE Floats scale(int v) const { return load_as<Floats>(scales + v * kVectorBytes); }
+  template <class V>
+  SARDONYX_VECTOR_INLINE V read(const std::byte* row, int v) const {
+    return load_as<V>(row + v / kAcross * panel_bytes + v % kAcross * kVectorBytes);
+  }
+  SARDONYX_VECTOR_INLINE Floats scale(int v) const { return read<Floats>(scales, v); }
   SARDONYX_VECTOR_INLINE Floats zero_point(int v) const {
-    return layout.has_zero_points ? load_as<Floats>(scales + kRowBytes + v * kVectorBytes)
-                                  : splat(layout.zero_point);
+    return layout.has_zero_points ? read<Floats>(scales + kRowBytes, v) : splat(layout.zero_point);
+  }
+
+  // Several panels are too short a stream each, so they look ahead to the next group.
+  template <int kPanels = 1>
+  SARDONYX_VECTOR_INLINE void prefetch_after(const std::byte* row) const {
+    SARDONYX_UNROLLED for (int p = 0; p < kPanels; ++p) {
+      SARDONYX_UNROLLED for (int line = 0; line < kRowBytes; line += kCacheLine) {
+        __builtin_prefetch(row + p * panel_bytes + (kPanels == 1 ? kPrefetchBytes : kPanels * panel_bytes) +
+                           line);
+      }
+    }
   }
 };
-
-SARDONYX_VECTOR_INLINE void prefetch_after(const std::byte* row) {
-  SARDONYX_UNROLLED for (int line = 0; line < kRowBytes; line += kCacheLine) {
-    __builtin_prefetch(row + kPrefetchBytes + line);
-  }
-}
 
 SARDONYX_VECTOR_INLINE QuadBits magnitude_bits(Quad x) { return bit_cast<QuadBits>(x) & INT32_MAX; }
 SARDONYX_VECTOR_INLINE int32_t largest_lane(QuadBits bits) {
@@ -131,35 +142,38 @@ SARDONYX_VECTOR_INLINE void add_block(float* sums, Floats products, float row_su
 
 template <Code kCode>
 struct FloatTile {
-  template <int kRows>
+  template <int kRows, int kPanels>
   static void run(const std::byte* panel, const QuantizedLayout& shared, const StagedRows& staged,
                   int64_t row, float* sums, int64_t pitch) {
-    constexpr int kChains = kRows <= 2 ? 2 : 1;  // enough independent sums to hide their latency
+    constexpr int kChains = kRows * kPanels == 1 ? 2 : 1;  // enough independent sums to hide their latency
+    constexpr int kVectors = kPanels * kAcross;
     const QuantizedLayout layout = shared;
     const int64_t depth = layout.block * layout.blocks;
     const float* a = reinterpret_cast<const float*>(staged.elements) + row * depth;
     const float* row_sums = staged.sums + row * layout.blocks;
     for (int64_t b = 0; b < layout.blocks; ++b) {
       const Block block(panel, layout, b);
-      prefetch_after(block.scales);
-      Floats products[kRows][kAcross][kChains] = {};
+      block.prefetch_after<kPanels>(block.scales);
+      Floats products[kRows][kVectors][kChains] = {};
       const std::byte* words = block.words;
       for (int64_t k = 0; k < layout.block; k += kPerWord<kCode>, a += kPerWord<kCode>, words += kRowBytes) {
-        prefetch_after(words);
-        SARDONYX_UNROLLED for (int i = 0; i < kPerWord<kCode>; ++i) {
-          Floats codes[kAcross];
-          SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
-            codes[v] = decode<kCode>(load_as<UInts>(words + v * kVectorBytes), i, layout.float8);
-          }
-          SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
-            const Floats element = splat(a[r * depth + i]);
+        block.prefetch_after<kPanels>(words);
+        SARDONYX_UNROLLED for (int first = 0; first < kVectors; first += kAcross) {
+          SARDONYX_UNROLLED for (int i = 0; i < kPerWord<kCode>; ++i) {
+            Floats codes[kAcross];
             SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
-              multiply_add(products[r][v][i % kChains], element, codes[v]);
+              codes[v] = decode<kCode>(block.read<UInts>(words, first + v), i, layout.float8);
+            }
+            SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
+              const Floats element = splat(a[r * depth + i]);
+              SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
+                multiply_add(products[r][first + v][i % kChains], element, codes[v]);
+              }
             }
           }
         }
       }
-      SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
+      SARDONYX_UNROLLED for (int v = 0; v < kVectors; ++v) {
         const Floats zero_point = block.zero_point(v), scale = block.scale(v);
         SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
           if constexpr (kChains > 1) products[r][v][0] += products[r][v][1];
@@ -189,9 +203,10 @@ struct Int8Tile {
   // Sixteen products of a nibble and an int8 fit in an int16, and a column has two of those.
   static constexpr int64_t kLongestRun = 32;
 
-  template <int kRows>
+  template <int kRows, int kPanels>
   static void run(const std::byte* panel, const QuantizedLayout& shared, const StagedRows& staged,
                   int64_t row, float* sums, int64_t pitch) {
+    constexpr int kVectors = kPanels * kAcross;
     const QuantizedLayout layout = shared;
     const int64_t depth = layout.block * layout.blocks;
     const std::byte* a = staged.elements + row * depth;
@@ -199,26 +214,27 @@ struct Int8Tile {
     const float* row_scales = staged.scales + row * layout.blocks;
     for (int64_t b = 0; b < layout.blocks; ++b) {
       const Block block(panel, layout, b);
-      prefetch_after(block.scales);
+      block.prefetch_after<kPanels>(block.scales);
       const std::byte* words = block.words;
       for (int64_t left = layout.block; left > 0; left -= kLongestRun) {
-        Shorts products[kRows][kAcross] = {};
+        Shorts products[kRows][kVectors] = {};
         for (const std::byte* end = a + min(left, kLongestRun); a != end; a += 8, words += kRowBytes) {
-          prefetch_after(words);
-          SARDONYX_UNROLLED for (int half = 0; half < 2; ++half) {
+          block.prefetch_after<kPanels>(words);
+          SARDONYX_UNROLLED for (int part = 0; part < 2 * kPanels; ++part) {
+            const int first = part / 2 * kAcross, half = part % 2;
             UInts codes[kAcross];
             SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
-              codes[v] = load_as<UInts>(words + v * kVectorBytes) >> 4 * half & 0x0f0f0f0f;
+              codes[v] = block.read<UInts>(words, first + v) >> 4 * half & 0x0f0f0f0f;
             }
             SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
               const UInts elements = splat(load_as<uint32_t>(a + r * depth + 4 * half));
               SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
-                add_byte_products(products[r][v], codes[v], elements);
+                add_byte_products(products[r][first + v], codes[v], elements);
               }
             }
           }
         }
-        SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
+        SARDONYX_UNROLLED for (int v = 0; v < kVectors; ++v) {
           // The block's zero point is taken off with its last run.
           const Floats zero_point = left <= kLongestRun ? block.zero_point(v) : Floats{};
           const Floats scale = block.scale(v);
@@ -236,15 +252,23 @@ struct Int8Tile {
 };
 
 template <class Tile>
-void multiply_panel(const std::byte* panel, const QuantizedLayout& layout, const StagedRows& staged,
-                    int64_t row, int64_t rows, float* sums, int64_t pitch) {
-  for (int64_t r = 0; r < rows; ++r) {
-    for (int v = 0; v < kAcross; ++v) store(sums + r * pitch + v * kLanes<float>, Floats{});
+void multiply_panels(const std::byte* panels, int64_t count, const QuantizedLayout& layout,
+                     const StagedRows& staged, int64_t row, int64_t rows, float* sums) {
+  const int64_t pitch = count * kWidth, panel_bytes = layout.blocks * layout.block_bytes;
+  __builtin_memset(sums, 0, rows * pitch * sizeof(float));
+  int64_t p = 0;
+  for (; rows == 1 && p + kStreamedPanels <= count; p += kStreamedPanels) {
+    Tile::template run<1, kStreamedPanels>(panels + p * panel_bytes, layout, staged, row, sums + p * kWidth,
+                                           pitch);
   }
-  int64_t r = 0;
-  for (; r + kTileRows <= rows; r += kTileRows)
-    Tile::template run<kTileRows>(panel, layout, staged, row + r, sums + r * pitch, pitch);
-  for (; r < rows; ++r) Tile::template run<1>(panel, layout, staged, row + r, sums + r * pitch, pitch);
+  for (; p < count; ++p) {
+    const std::byte* panel = panels + p * panel_bytes;
+    float* to = sums + p * kWidth;
+    int64_t r = 0;
+    for (; r + kTileRows <= rows; r += kTileRows)
+      Tile::template run<kTileRows, 1>(panel, layout, staged, row + r, to + r * pitch, pitch);
+    for (; r < rows; ++r) Tile::template run<1, 1>(panel, layout, staged, row + r, to + r * pitch, pitch);
+  }
 }
 
 template <Code kCode>
@@ -255,7 +279,7 @@ void dequantize(const std::byte* panel, const QuantizedLayout& shared, int64_t f
     const Block block(panel, layout, b);
     for (; k < layout.block && count > 0; k += kPerWord<kCode>, count -= kPerWord<kCode>) {
       const std::byte* words = block.words + k / kPerWord<kCode> * kRowBytes;
-      prefetch_after(words);
+      block.prefetch_after(words);
       SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
         const Floats minus_zero_point = -block.zero_point(v), scale = block.scale(v);
         const auto word = load_as<UInts>(words + v * kVectorBytes);
@@ -271,7 +295,7 @@ void dequantize(const std::byte* panel, const QuantizedLayout& shared, int64_t f
 }
 
 template <Code kCode>
-constexpr QuantizedProduct kFloatProduct{stage_floats<kCode>, multiply_panel<FloatTile<kCode>>};
+constexpr QuantizedProduct kFloatProduct{stage_floats<kCode>, multiply_panels<FloatTile<kCode>>};
 
 }  // namespace
 }  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE
@@ -279,5 +303,5 @@ constexpr QuantizedProduct kFloatProduct{stage_floats<kCode>, multiply_panel<Flo
 SARDONYX_EXPORT_LOOPS(QuantizedLoops,
                       {kWidth,
                        {kFloatProduct<Code::Nibble>, kFloatProduct<Code::Byte>, kFloatProduct<Code::Float8>},
-                       {stage_int8, multiply_panel<Int8Tile>},
+                       {stage_int8, multiply_panels<Int8Tile>},
                        {dequantize<Code::Nibble>, dequantize<Code::Byte>, dequantize<Code::Float8>}})

@@ -11,6 +11,8 @@ enum class Code : uint8_t { Nibble, Byte, Float8 };
 constexpr int kCodeCount = 3;
 
 constexpr int kQuantizedPanelVectors = 2;
+// A single row takes so many panels at once, because several streams from memory are quicker than one.
+constexpr int kStreamedPanels = 4;
 // Blocks are multiples of this: the nibbles in a word.
 constexpr int64_t kBlockMultiple = 8;
 
@@ -47,13 +49,13 @@ struct StagedRows {
 // Takes row `row`, padded to whole blocks. False if it has a number so large, or not finite, that the
 // product must not subtract the zero points afterwards.
 using StageRow = bool (*)(const float* from, const QuantizedLayout&, const StagedRows& to, int64_t row);
-// Writes a panel's width of sums for each of `rows` rows from `row`; `pitch` counts elements.
-using MultiplyPanel = void (*)(const std::byte* panel, const QuantizedLayout&, const StagedRows&, int64_t row,
-                               int64_t rows, float* sums, int64_t pitch);
+// Writes the dense sums of `rows` rows from `row` by `count` whole panels.
+using MultiplyPanels = void (*)(const std::byte* panels, int64_t count, const QuantizedLayout&,
+                                const StagedRows&, int64_t row, int64_t rows, float* sums);
 
 struct QuantizedProduct {
   StageRow stage;
-  MultiplyPanel multiply;
+  MultiplyPanels multiply;
 };
 
 struct QuantizedLoops {

@@ -85,19 +85,21 @@ class QuantizedMatMulKernel final : public Kernel {
         const int64_t height = std::min(block_rows, rows - row);
         count = std::min({span, end - unit, weights.panels - first});
         const int64_t pitch = count * width;
-        for (int64_t i = 0; i < count; ++i) {
-          if (product) {
-            product->multiply(weights.panel(first + i), layout, staged, row, height, sums + i * width, pitch);
-          } else {
-            multiply_dequantized(weights, first + i, reinterpret_cast<const float*>(shared) + row * depth,
-                                 height, sums + i * width, pitch, sums + sums_elements);
-          }
+        if (product) product->multiply(weights.panel(first), count, layout, staged, row, height, sums);
+        for (int64_t i = 0; !product && i < count; ++i) {
+          multiply_dequantized(weights, first + i, reinterpret_cast<const float*>(shared) + row * depth,
+                               height, sums + i * width, pitch, sums + sums_elements);
         }
         epilogue.store(sums, pitch, row, height, first * width, std::min(pitch, columns - first * width));
       }
     };
-    stream.pool().split(divide_up(rows, block_rows) * weights.panels,
-                        divide_up(kGrain, (block_rows + kRowsPerRead) * width * depth), run);
+    const int64_t units = divide_up(rows, block_rows) * weights.panels,
+                  bundle = rows == 1 ? kStreamedPanels : 1;
+    stream.pool().split(divide_up(units, bundle),
+                        divide_up(kGrain, (block_rows + kRowsPerRead) * bundle * width * depth),
+                        [&](int64_t begin, int64_t end, int thread) {
+                          run(begin * bundle, std::min(end * bundle, units), thread);
+                        });
   }
 
   // Brings the rows to what `product` reads, or without one to float32, with zeros up to whole blocks.
