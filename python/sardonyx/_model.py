@@ -136,7 +136,7 @@ class Model:
             {} if feeds is None else feeds, [outputs] if type(outputs) is str else outputs, as_tensors
         )
 
-    def __call__(self, *positional: Any, **feeds: Any) -> Any:
+    def __call__(self, /, *positional: Any, **feeds: Any) -> Any:
         """Run on inputs given by position or keyword. Returns the one output, or a tuple."""
         if len(positional) > len(self._input_names):
             names = ", ".join(self._input_names)

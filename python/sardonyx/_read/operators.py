@@ -25,6 +25,7 @@ _ADOPTED_EARLY = {("", "LayerNormalization"): 17}
 # Under autocast PyTorch exports float32 weights beside a narrower input, which the schema does not allow.
 _TAKES_MIXED_FLOATS = {"LayerNormalization"}
 _ANY_COUNT = range(2**31)
+_SINGLE = defs.OpSchema.FormalParameterOption.Single
 _KINDS = {int: AttributeProto.INT, float: AttributeProto.FLOAT, str: AttributeProto.STRING}
 
 
@@ -86,7 +87,7 @@ def find_operator(domain: str, op_type: str, opset: int) -> Operator:
         frozenset(name for name, attribute in attributes.items() if attribute.required),
         range(schema.min_input, schema.max_input + 1),
         range(schema.min_output, schema.max_output + 1),
-        {i: formal.name for i, formal in enumerate(schema.inputs) if formal.option.name == "Single"},
+        {i: formal.name for i, formal in enumerate(schema.inputs) if formal.option == _SINGLE},
         None if is_lowered else schema,
     )
 
