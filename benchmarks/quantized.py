@@ -1,6 +1,6 @@
 """Quantized models beside ONNX Runtime on the same files: python benchmarks/quantized.py [CASE:VARIANT ...].
 
-One rounding that falls the other way changes all that follows it, so errors near 1e-2 are expected here.
+One rounding that falls the other way changes all that follows it, so errors of a few percent occur.
 """
 
 import argparse
