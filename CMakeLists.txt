@@ -80,14 +80,10 @@ if(SARDONYX_PYTHON)
   find_package(pybind11 CONFIG REQUIRED HINTS ${pybind11_hint})
   file(GLOB bindings CONFIGURE_DEPENDS cpp/bindings/*.cpp)
   pybind11_add_module(_core NO_EXTRAS ${bindings})
-  # pybind11 takes seconds to parse, so the files behind sx.Tensor are compiled as one.
-  set(tensor_bindings borrowing dlpack numpy tensor to_tensor transfer)
-  list(TRANSFORM tensor_bindings REPLACE ".+" "cpp/bindings/\\0.cpp")
-  set_source_files_properties(${tensor_bindings} PROPERTIES UNITY_GROUP tensors)
-  set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP
+  # pybind11 costs each file that includes it ten seconds, so they are compiled as one.
+  set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
                         UNITY_BUILD_CODE_BEFORE_INCLUDE "// NOLINTNEXTLINE(bugprone-suspicious-include)")
   target_compile_options(_core PRIVATE -O1)
-  sardonyx_precompile(_core)
   target_link_libraries(_core PRIVATE sardonyx_engine Python::NumPy)
   install(TARGETS _core DESTINATION sardonyx)
   if(NOT SKBUILD)

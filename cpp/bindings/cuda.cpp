@@ -15,7 +15,7 @@ py::tuple compile(const std::string& source, int architecture) {
   return py::make_tuple(py::bytes(image), log);
 }
 
-const Part part(50, [](py::module_& module) {
+const Part kCudaPart(50, [](py::module_& module) {
   cuda::library_finder = find_library;
   module.def("compile_with_nvrtc", compile);
 });

@@ -115,7 +115,7 @@ py::list unread_attributes(const OperatorGraph& graph) {
   return unread;
 }
 
-void bind(py::module_& module) {
+void bind_graph(py::module_& module) {
   module.def("model_skeleton",
              [](py::handle source) { return py::bytes(model_skeleton(byte_source(source))); });
   module.def("read_constant", read_constant);
@@ -148,7 +148,7 @@ void bind(py::module_& module) {
       });
 }
 
-const Part kPart(20, bind);
+const Part kGraphPart(20, bind_graph);
 
 }  // namespace
 }  // namespace sardonyx::bindings

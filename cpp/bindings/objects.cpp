@@ -5,9 +5,9 @@
 namespace sardonyx::bindings {
 namespace {
 
-class Conversion {
+class FeedReader {
  public:
-  Conversion(const std::string& name, const std::string& declared) : name_(name), declared_(declared) {}
+  FeedReader(const std::string& name, const std::string& declared) : name_(name), declared_(declared) {}
 
   Object convert(py::handle data, const InputType& type) const {
     if (data.is_none()) {
@@ -77,7 +77,7 @@ class Conversion {
 
 Object to_object(py::handle data, const InputType& type, const std::string& name,
                  const std::string& declared) {
-  return Conversion(name, declared).convert(data, type);
+  return FeedReader(name, declared).convert(data, type);
 }
 
 py::object to_python(const Object& object, bool as_tensors) {

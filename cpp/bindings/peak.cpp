@@ -25,7 +25,7 @@ double fma_peak(int threads) {
   return best;
 }
 
-const Part part(50, [](py::module_& module) {
+const Part kPeakPart(50, [](py::module_& module) {
   module.def("fma_peak", fma_peak, py::arg("threads"), py::call_guard<py::gil_scoped_release>());
 });
 

@@ -149,7 +149,7 @@ class PythonSession {
   py::list output_names_;
 };
 
-void bind(py::module_& module) {
+void bind_session(py::module_& module) {
   module.def("list_targets", [] {
     py::list targets;
     for (const auto& target : runtime::list_targets())
@@ -168,7 +168,7 @@ void bind(py::module_& module) {
       .def("device", [](PythonSession& self) { return to_text(self.session().target().device()); });
 }
 
-const Part kPart(21, bind);
+const Part kSessionPart(21, bind_session);
 
 }  // namespace
 }  // namespace sardonyx::bindings

@@ -36,4 +36,4 @@ endif()
 sardonyx_layer(sardonyx_cuda GLOB *.cpp primitives/*.cpp simulator/*.cpp ${nvidia} OPTIONS -O1)
 target_sources(sardonyx_cuda PRIVATE ${embedded})
 # Whole models spend their simulated time here.
-set_source_files_properties(simulator/libraries.cpp simulator/machine.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(simulator/libraries.cpp simulator/machine.cpp PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
