@@ -16,6 +16,8 @@ constexpr int64_t kLongestDirect = 64;
 // Longer ones are split by factors near this one: the arithmetic per element grows with the factor, and the
 // number of passes over memory shrinks with its logarithm.
 constexpr int64_t kRadix = 16;
+// The tables of roots are built with the plan, and are as long as the transform.
+constexpr int64_t kLongestTransform = int64_t{1} << 26;
 
 using Complex = std::array<double, 2>;
 
@@ -121,6 +123,11 @@ Value transform(Value x, int sign) {
 
 }  // namespace
 
-Value fourier_transform(Value x, bool inverse) { return transform(x, inverse ? 1 : -1); }
+Value fourier_transform(Value x, bool inverse) {
+  if (x.dim(2) > kLongestTransform) {
+    fail(ErrorKind::Unsupported, "a transform may have at most 2^26 points, got ", x.dim(2));
+  }
+  return transform(x, inverse ? 1 : -1);
+}
 
 }  // namespace sardonyx::ops

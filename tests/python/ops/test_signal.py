@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from support.one_node import run_node
 
+import sardonyx as sx
+
 pytestmark = pytest.mark.targets("cpu", "cuda*")
 
 # Direct, mixed radix, with a middling prime factor, prime, and with a large prime factor.
@@ -61,3 +63,8 @@ def test_short_time_transform(target, length, step):
 def test_symmetric_windows(target, op_type, window, size):
     got = run_node(target, op_type, [np.array(size)], periodic=0, output_datatype=11)
     np.testing.assert_allclose(got, window(size), atol=1e-15)
+
+
+def test_a_length_past_the_limit_is_refused(target):
+    with pytest.raises(sx.UnsupportedError, match=r"at most 2\^26 points, got 2147483647"):
+        run_node(target, "DFT", [np.ones((1, 4, 1), np.float32), np.array(2**31 - 1)], opset=17, axis=1)

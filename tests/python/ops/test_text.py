@@ -60,7 +60,7 @@ def test_a_bad_pattern_is_refused_on_loading(target):
 
 
 def test_a_python_operator_needs_its_input(target):
-    with pytest.raises(sx.ModelError, match=f"'{NODE}'.*inputs"):
+    with pytest.raises(sx.ModelError, match=f"'{NODE}'.*input 'X' is missing"):
         target.load(one_node("RegexFullMatch", [None], pattern="a")[0])
 
 
