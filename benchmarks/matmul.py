@@ -28,17 +28,17 @@ def main() -> None:
     np.testing.assert_allclose(model(x), x @ weights, rtol=1e-3, atol=1e-2)
 
     # The peak is measured again in each round, since the clock speed drifts.
-    peaks, rates = [], []
+    peaks, times = [], []
     for _ in range(ROUNDS):
         peaks.append(_core.fma_peak(THREADS))
-        times = []
         for _ in range(CALLS):
             start = time.perf_counter()
             model(x)
             times.append(time.perf_counter() - start)
-        rates.append(2 * rows * depth * columns / statistics.median(times))
-    rate, peak = statistics.median(rates), statistics.median(peaks)
-    print(f"{rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of the peak of {peak / 1e9:.0f}")
+    peak = statistics.median(peaks)
+    for name, seconds in (("median", statistics.median(times)), ("best", min(times))):
+        rate = 2 * rows * depth * columns / seconds
+        print(f"{name}: {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of the peak of {peak / 1e9:.0f}")
 
 
 if __name__ == "__main__":
