@@ -9,6 +9,7 @@
 #include "targets/cpu/isa/attention.h"
 #include "targets/cpu/isa/product.h"
 #include "targets/cpu/isa/rows.h"
+#include "targets/cpu/matmul/factors.h"
 #include "targets/cpu/program.h"
 #include "targets/cpu/reader.h"
 
@@ -23,8 +24,6 @@ constexpr int64_t kFewQueries = 8;
 constexpr int64_t kGrain = 1 << 16;
 // How many keys are widened at a time where they are not packed.
 constexpr int64_t kKeysPerPiece = 64;
-
-int64_t round_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit * unit; }
 
 struct Sizes {
   explicit Sizes(const Launch& launch)
