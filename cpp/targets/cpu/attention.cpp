@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "targets/cpu/attention_decoding.h"
 #include "targets/cpu/isa/attention.h"
 #include "targets/cpu/isa/product.h"
 #include "targets/cpu/isa/rows.h"
@@ -18,12 +19,8 @@ namespace {
 
 // The scores of a block should stay in L1 with a panel of keys; past that, more rows share each panel.
 constexpr int64_t kBlockRows = 2 * kRowMultiple;
-// Up to this many queries for each key head, as in decoding, keys and values are read where they lie.
-constexpr int64_t kFewQueries = 8;
 // The multiply-adds that are worth handing to another thread.
 constexpr int64_t kGrain = 1 << 16;
-// How many keys are widened at a time where they are not packed.
-constexpr int64_t kKeysPerPiece = 64;
 
 struct Sizes {
   explicit Sizes(const Launch& launch)
@@ -34,21 +31,18 @@ struct Sizes {
         keys(launch.inputs[1].shape[2]),
         width(launch.inputs[2].shape[3]),
         sharing(heads / groups),
-        is_decoding(sharing * queries <= kFewQueries),
         blocks_per_head((queries + kBlockRows - 1) / kBlockRows),
-        blocks_per_group(is_decoding ? 1 : sharing * blocks_per_head) {}
+        blocks_per_group(sharing * blocks_per_head) {}
 
   int64_t heads, queries, depth, groups, keys, width;
   int64_t sharing;  // query heads for each key head
-  bool is_decoding;
   int64_t blocks_per_head;
   int64_t blocks_per_group;
 };
 
-// Queries [first, first + count) of `heads` consecutive heads, which see no key from `keys` on.
+// Queries [first, first + count) of one head, which see no key from `keys` on.
 struct Block {
-  int64_t batch, group, head, heads, first, count, keys;
-  int64_t rows() const { return heads * count; }
+  int64_t batch, group, head, first, count, keys;
 };
 
 // One thread's scratch memory.
@@ -76,23 +70,26 @@ class AttentionKernel final : public Kernel {
         loops_(loops<AttentionLoops>(machine.isa)),
         softmax_(loops<RowLoops>(machine.isa).softmax[0]),
         // Two vectors divide the usual head sizes and lengths, and make the tallest tile.
-        panel_(2 * product_.lanes) {}
+        panel_(2 * product_.lanes),
+        decoding_(node, machine.isa) {}
 
   std::string describe(const Launch& launch) const override {
-    return cat(Sizes(launch).is_decoding ? "keys in place" : "tiled", launch.sizes.empty() ? "" : ", causal");
+    return cat(DecodingAttention::suits(launch) ? "keys in place" : "tiled",
+               launch.sizes.empty() ? "" : ", causal");
   }
 
  private:
   void execute(const Launch& launch, Stream& stream) const override {
+    const Epilogue epilogue(program_, launch);
+    if (DecodingAttention::suits(launch)) return decoding_.run(launch, epilogue, stream);
+
     const Sizes sizes(launch);
-    const int64_t rows = sizes.is_decoding ? kFewQueries : kBlockRows;
-    const int64_t held_keys = sizes.is_decoding ? kKeysPerPiece : sizes.keys;
     const int64_t parts[] = {2,
-                             round_up(held_keys, panel_) * sizes.depth,
-                             held_keys * round_up(sizes.width, panel_),
-                             rows * sizes.depth,
-                             rows * sizes.keys,
-                             rows * sizes.width,
+                             round_up(sizes.keys, panel_) * sizes.depth,
+                             sizes.keys * round_up(sizes.width, panel_),
+                             kBlockRows * sizes.depth,
+                             kBlockRows * sizes.keys,
+                             kBlockRows * sizes.width,
                              sizes.keys};
     int64_t starts[std::size(parts) + 1] = {};
     for (size_t i = 0; i < std::size(parts); ++i)
@@ -100,10 +97,8 @@ class AttentionKernel final : public Kernel {
     const Scratch scratch = stream.thread_scratch(starts[std::size(parts)] * sizeof(float));
     for (int thread = 0; thread < stream.pool().threads(); ++thread) *scratch.of<int64_t>(thread) = -1;
 
-    const Epilogue epilogue(program_, launch);
     const int64_t blocks = launch.inputs[0].shape[0] * sizes.groups * sizes.blocks_per_group;
-    const int64_t block_cost =
-        std::min(rows, sizes.sharing * sizes.queries) * sizes.keys * (sizes.depth + sizes.width);
+    const int64_t block_cost = std::min(kBlockRows, sizes.queries) * sizes.keys * (sizes.depth + sizes.width);
     stream.pool().split(blocks, kGrain / (block_cost + 1) + 1, [&](int64_t begin, int64_t end, int thread) {
       float* const base = scratch.of<float>(thread);
       const Workspace work{scratch.of<int64_t>(thread),
@@ -121,19 +116,13 @@ class AttentionKernel final : public Kernel {
   static Block block_at(const Launch& launch, const Sizes& sizes, int64_t index) {
     const int64_t group = index / sizes.blocks_per_group;
     const int64_t within = index % sizes.blocks_per_group;
+    const int64_t first = within % sizes.blocks_per_head * kBlockRows;
     Block block{group / sizes.groups,
                 group % sizes.groups,
-                group % sizes.groups * sizes.sharing,
-                sizes.sharing,
-                0,
-                sizes.queries,
+                group % sizes.groups * sizes.sharing + within / sizes.blocks_per_head,
+                first,
+                std::min(kBlockRows, sizes.queries - first),
                 sizes.keys};
-    if (!sizes.is_decoding) {
-      block.head += within / sizes.blocks_per_head;
-      block.heads = 1;
-      block.first = within % sizes.blocks_per_head * kBlockRows;
-      block.count = std::min(kBlockRows, sizes.queries - block.first);
-    }
     if (!launch.sizes.empty())
       block.keys = std::max<int64_t>(last_seen(launch, block.first + block.count - 1) + 1, 1);
     block.keys = std::min(block.keys, sizes.keys);
@@ -152,24 +141,23 @@ class AttentionKernel final : public Kernel {
 
   void attend(const Launch& launch, const Sizes& sizes, const Block& block, const Workspace& work,
               const Epilogue& epilogue) const {
-    // Without an epilogue, one head's results go straight to their rows of the output.
-    const bool is_direct = !has_epilogue_ && block.heads == 1;
+    // Without an epilogue, the results go straight to their rows of the output.
+    const bool is_direct = !has_epilogue_;
     const int64_t first_row = (block.batch * sizes.queries + block.first) * sizes.heads + block.head;
     float* const results =
         is_direct ? reinterpret_cast<float*>(launch.outputs[0].data) + first_row * sizes.width : work.results;
     const int64_t pitch = is_direct ? sizes.heads * sizes.width : sizes.width;
 
     if (block.keys == 0) {
-      for (int64_t row = 0; row < block.rows(); ++row) std::fill_n(results + row * pitch, sizes.width, 0.0f);
+      for (int64_t row = 0; row < block.count; ++row) std::fill_n(results + row * pitch, sizes.width, 0.0f);
     } else {
-      if (!sizes.is_decoding) pack_group(launch, sizes, block, work);
+      pack_group(launch, sizes, block, work);
       score(launch, sizes, block, work);
       weigh(launch, block, work);
-      mix_values(launch, sizes, block, work, results, pitch);
+      mix_values(sizes, block, work, results, pitch);
     }
-    for (int64_t row = 0; !is_direct && row < block.rows(); ++row) {
-      epilogue.store(results + row * pitch, pitch,
-                     first_row + row % block.count * sizes.heads + row / block.count, 1, 0, sizes.width);
+    for (int64_t row = 0; !is_direct && row < block.count; ++row) {
+      epilogue.store(results + row * pitch, pitch, first_row + row * sizes.heads, 1, 0, sizes.width);
     }
   }
 
@@ -216,33 +204,18 @@ class AttentionKernel final : public Kernel {
   }
 
   void score(const Launch& launch, const Sizes& sizes, const Block& block, const Workspace& work) const {
-    if (sizes.depth == 0) return void(std::fill_n(work.scores, block.rows() * block.keys, 0.0f));
+    if (sizes.depth == 0) return void(std::fill_n(work.scores, block.count * block.keys, 0.0f));
     const Argument& query = launch.inputs[0];
-    for (int64_t head = 0; head < block.heads; ++head) {
-      query_reader_.copy(query.data, offset_of(query, block.batch, block.head + head, block.first),
-                         {query.strides[2], query.strides[3]}, block.count, sizes.depth,
-                         bytes(work.queries + head * block.count * sizes.depth), sizes.depth);
-    }
+    query_reader_.copy(query.data, offset_of(query, block.batch, block.head, block.first),
+                       {query.strides[2], query.strides[3]}, block.count, sizes.depth, bytes(work.queries),
+                       sizes.depth);
     loops_.scale(work.queries, *reinterpret_cast<const float*>(launch.inputs[3].data),
-                 block.rows() * sizes.depth, work.queries);
+                 block.count * sizes.depth, work.queries);
 
-    if (!sizes.is_decoding) {
-      Product product = on_panels(work.key_panels, sizes.depth);
-      set_sides(product, work.queries, sizes.depth, work.scores, block.keys, block.rows(), block.keys,
-                sizes.depth);
-      return product_.multiply(product);
-    }
-    const Argument& key = launch.inputs[1];
-    for (int64_t start = 0; start < block.keys; start += kKeysPerPiece) {
-      const int64_t count = std::min(kKeysPerPiece, block.keys - start);
-      const Rows piece =
-          key_reader_.read(key.data, offset_of(key, block.batch, block.group, start),
-                           {key.strides[2], key.strides[3]}, count, sizes.depth, bytes(work.key_panels));
-      for (int64_t row = 0; row < block.rows(); ++row) {
-        loops_.dot_keys(work.queries + row * sizes.depth, static_cast<const float*>(piece.data), piece.pitch,
-                        sizes.depth, count, work.scores + row * block.keys + start);
-      }
-    }
+    Product product = on_panels(work.key_panels, sizes.depth);
+    set_sides(product, work.queries, sizes.depth, work.scores, block.keys, block.count, block.keys,
+              sizes.depth);
+    product_.multiply(product);
   }
 
   // Turns scores into weights.
@@ -250,52 +223,35 @@ class AttentionKernel final : public Kernel {
     const Argument& mask = launch.inputs[4];
     const void* mask_row = nullptr;
     int64_t mask_offset = 0;
-    for (int64_t head = 0; head < block.heads; ++head) {
-      for (int64_t i = 0; i < block.count; ++i) {
-        float* const scores = work.scores + (head * block.count + i) * block.keys;
-        if (mask.dtype != DType::Undefined) {
-          const int64_t offset = offset_of(mask, block.batch, block.head + head, block.first + i);
-          if (std::exchange(mask_offset, offset) != offset || !mask_row) {
-            mask_row = mask_reader_
-                           .read(mask.data, offset, {0, mask.strides[3]}, 1, block.keys, bytes(work.mask_row))
-                           .data;
-          }
-          mask.dtype == DType::Bool ? loops_.hide(static_cast<const int32_t*>(mask_row), block.keys, scores)
-                                    : loops_.add(static_cast<const float*>(mask_row), block.keys, scores);
+    for (int64_t i = 0; i < block.count; ++i) {
+      float* const scores = work.scores + i * block.keys;
+      if (mask.dtype != DType::Undefined) {
+        const int64_t offset = offset_of(mask, block.batch, block.head, block.first + i);
+        if (std::exchange(mask_offset, offset) != offset || !mask_row) {
+          mask_row =
+              mask_reader_.read(mask.data, offset, {0, mask.strides[3]}, 1, block.keys, bytes(work.mask_row))
+                  .data;
         }
-        if (launch.sizes.empty()) continue;
-        const int64_t seen = std::clamp<int64_t>(last_seen(launch, block.first + i) + 1, 0, block.keys);
-        std::fill(scores + seen, scores + block.keys, -INFINITY);
+        mask.dtype == DType::Bool ? loops_.hide(static_cast<const int32_t*>(mask_row), block.keys, scores)
+                                  : loops_.add(static_cast<const float*>(mask_row), block.keys, scores);
       }
+      if (launch.sizes.empty()) continue;
+      const int64_t seen = std::clamp<int64_t>(last_seen(launch, block.first + i) + 1, 0, block.keys);
+      std::fill(scores + seen, scores + block.keys, -INFINITY);
     }
-    softmax_({.data = work.scores, .pitch = block.keys, .count = block.rows(), .length = block.keys},
+    softmax_({.data = work.scores, .pitch = block.keys, .count = block.count, .length = block.keys},
              work.scores, false);
-    for (int64_t row = 0; zero_nan_rows_ && row < block.rows(); ++row) {
+    for (int64_t row = 0; zero_nan_rows_ && row < block.count; ++row) {
       float* const weights = work.scores + row * block.keys;
       if (std::isnan(weights[0])) std::fill_n(weights, block.keys, 0.0f);  // one NaN makes the whole row NaN
     }
   }
 
-  void mix_values(const Launch& launch, const Sizes& sizes, const Block& block, const Workspace& work,
-                  float* results, int64_t pitch) const {
-    const Argument& value = launch.inputs[2];
-    const int64_t piece = sizes.is_decoding ? kKeysPerPiece : sizes.keys;
-    const bool is_in_place = value_reader_.is_direct(value.strides[3]) && sizes.width % product_.lanes == 0;
-    for (int64_t start = 0; start < block.keys; start += piece) {
-      const int64_t count = std::min(piece, block.keys - start);
-      const int64_t offset = offset_of(value, block.batch, block.group, start);
-      Product product = on_panels(work.value_panels, sizes.is_decoding ? count : sizes.keys);
-      if (sizes.is_decoding && is_in_place) {
-        product = on_panels(reinterpret_cast<const float*>(value.data) + offset, 1);
-        product.b_pitch = value.strides[2] * static_cast<int64_t>(sizeof(float));
-      } else if (sizes.is_decoding) {
-        pack(value_reader_, value, offset, {value.strides[2], value.strides[3]}, count, sizes.width,
-             work.value_panels);
-      }
-      set_sides(product, work.scores + start, block.keys, results, pitch, block.rows(), sizes.width, count);
-      product.accumulates = start > 0;
-      product_.multiply(product);
-    }
+  void mix_values(const Sizes& sizes, const Block& block, const Workspace& work, float* results,
+                  int64_t pitch) const {
+    Product product = on_panels(work.value_panels, sizes.keys);
+    set_sides(product, work.scores, block.keys, results, pitch, block.count, sizes.width, block.keys);
+    product_.multiply(product);
   }
 
   bool zero_nan_rows_;
@@ -309,6 +265,7 @@ class AttentionKernel final : public Kernel {
   const AttentionLoops& loops_;
   void (*softmax_)(const Rows&, void*, bool);
   int64_t panel_;
+  DecodingAttention decoding_;
 };
 
 const KernelRegistration registration(typeid(ir::Attention), make_kernel<AttentionKernel>,

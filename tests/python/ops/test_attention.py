@@ -43,3 +43,23 @@ def test_the_first_kind_of_scores_is_from_before_the_cap(target):
         3
     ]
     assert_close(scores, QUERY @ KEY.repeat(2, axis=1).swapaxes(2, 3))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(("heads", "groups", "queries"), [(9, 3, 1), (16, 1, 1), (4, 2, 3)])
+@pytest.mark.parametrize(("keys", "size"), [(129, 64), (400, 20)])
+def test_few_queries_with_a_long_cache(target, keys, size, heads, groups, queries, dtype):
+    """The keys are shared out in spans: here one is all hidden, and one has scores that dwarf the others."""
+    query, key = normal(3, heads, queries, size).astype(dtype), normal(3, groups, keys, size).astype(dtype)
+    value = key[..., ::-1].copy()
+    mask = np.zeros((3, 1, queries, keys), dtype)
+    mask[0, ..., :-20] = mask[1] = -np.inf
+    mask[2, ..., 100:110] = 200
+    y = run_node(target, "Attention", [query, key, value, mask], opset=24)
+
+    key, value = (part.astype(np.float64).repeat(heads // groups, axis=1)[::2] for part in (key, value))
+    scores = query[::2] @ key.swapaxes(2, 3) / np.sqrt(size) + mask[::2]
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    want = weights / weights.sum(-1, keepdims=True) @ value
+    assert_close(y[::2], want.astype(dtype), rtol=0, atol=5e-5 if dtype == "float32" else 2e-3)
+    assert not y[1].any()

@@ -1,6 +1,6 @@
 #include "targets/cpu/isa/attention.h"
 
-#include "targets/cpu/isa/simd.h"
+#include "targets/cpu/isa/combine.h"
 
 namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
 namespace {
@@ -57,7 +57,24 @@ void hide(const int32_t* flags, int64_t count, float* scores) {
          [](Ints flag, Floats score) { return flag != 0 ? score : splat(-__builtin_inff()); });
 }
 
+void exponentiate(float* scores, int64_t count, float* largest_and_sum) {
+  const auto at = [=](int64_t i) {
+    return i + kWidth <= count ? load(scores + i) : load_rest(scores + i, count - i, -kInfinity);
+  };
+  Floats lanes = splat(-kInfinity), sums{};
+  for (int64_t i = 0; i < count; i += kWidth) lanes = max(lanes, at(i));
+  const float largest = fold_lanes(lanes, [](auto a, auto b) { return max(a, b); });
+  const float shift = largest == -kInfinity ? 0 : largest;
+  for (int64_t i = 0; i < count; i += kWidth) {
+    const Floats weights = exp_of_nonpositive(at(i) - shift);
+    sums += weights;
+    i + kWidth <= count ? store(scores + i, weights) : store_first(scores + i, weights, count - i);
+  }
+  largest_and_sum[0] = largest;
+  largest_and_sum[1] = sum_lanes(sums);
+}
+
 }  // namespace
 }  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE
 
-SARDONYX_EXPORT_LOOPS(AttentionLoops, {dot_keys, scale, add, hide})
+SARDONYX_EXPORT_LOOPS(AttentionLoops, {dot_keys, scale, add, hide, exponentiate})

@@ -15,6 +15,9 @@ struct AttentionLoops {
   void (*add)(const float* mask, int64_t count, float* scores);
   // Sets the scores whose flag is 0 to -inf.
   void (*hide)(const int32_t* flags, int64_t count, float* scores);
+  // Turns scores into e^(score - largest), and writes the largest and the sum of those. If all are -inf, each
+  // gives 0.
+  void (*exponentiate)(float* scores, int64_t count, float* largest_and_sum);
 };
 
 }  // namespace sardonyx::cpu
