@@ -46,13 +46,22 @@ template <class T>
 }
 
 // Below this depth a tile ends before a prefetch of its own rows could pay for itself.
-constexpr int64_t kDepthThatHidesAMiss = 128;
+constexpr int64_t kDepthThatHidesAMiss = 96;
 
 // The rows of a tile lie far apart, where the hardware does not look ahead.
-[[gnu::noinline]] void prefetch_rows(const char* first, int64_t pitch, int rows, int bytes) {
-  for (int r = 0; r < rows; ++r, first += pitch) {
-    for (int j = 0; j < bytes; j += kCacheLine) __builtin_prefetch(first + j, 0, 2);
-    __builtin_prefetch(first + bytes - 1, 0, 2);
+template <int kBytes>
+[[gnu::noinline]] void prefetch_rows(const Product& product, const Stack& stack, const char* c, int rows) {
+  const auto fetch = [&](const void* first, int64_t pitch) {
+    const char* row = static_cast<const char*>(first) + product.rows_ahead * pitch;
+    for (int r = 0; r < rows; ++r, row += pitch) {
+      SARDONYX_UNROLLED for (int j = 0; j < kBytes; j += kCacheLine) __builtin_prefetch(row + j, 0, 2);
+    }
+  };
+  fetch(c, product.c_pitch);
+  for (int i = 0; i < product.finish.addend_count; ++i) {
+    const Finish::Addend& addend = product.finish.addends[i];
+    if (addend.pitch != 0)
+      fetch(addend.data + stack.row * addend.pitch + stack.column, addend.pitch * sizeof(float));
   }
 }
 
@@ -68,13 +77,8 @@ template <class Math, int kRows, int kVectors, int kPanels = 1>
 
   for (int64_t tiles = stack.tiles; tiles > 0; --tiles, stack.row += kRows) {
     char* const c = static_cast<char*>(product.c) + stack.row * product.c_pitch + stack.column * sizeof(T);
-    if (product.depth >= kDepthThatHidesAMiss && product.finish.addend_count > 0) {
-      const Finish::Addend& last = product.finish.addends[product.finish.addend_count - 1];
-      if (last.pitch != 0) {
-        prefetch_rows(reinterpret_cast<const char*>(last.data + stack.row * last.pitch + stack.column),
-                      last.pitch * sizeof(float), kRows, kRowBytes);
-      }
-    }
+    if (product.rows_ahead > 0 || product.depth * product.segments >= kDepthThatHidesAMiss)
+      prefetch_rows<kRowBytes>(product, stack, c, kRows);
     Tile tile;
     if (product.accumulates) {
       if (ragged) read_ragged(product, stack, kRows, buffer, kColumns);

@@ -66,6 +66,8 @@ struct Product {
   // Memory that is brought into the cache during the first panel; panel_pitch further on for each next one.
   const void* upcoming = nullptr;
   int64_t upcoming_bytes = 0;
+  // As a tile begins, its part of C and of a residual is fetched, or the part so many rows further down.
+  int64_t rows_ahead = 0;
 };
 
 struct ProductLoop {

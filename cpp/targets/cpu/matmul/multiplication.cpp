@@ -195,6 +195,7 @@ class Blocking {
     for (int64_t strip = 0; strip < rows; strip += strip_rows_) {
       Product product = workspace.fetched->product;
       product.rows = std::min(strip_rows_, rows - strip);
+      if (strip_rows_ < block_rows_ && resident_ && output_.is_direct()) product.rows_ahead = strip_rows_;
       if (product.table) {
         product.table += strip;
       } else {
