@@ -55,6 +55,11 @@ Results dft(Node& node) {
   return cast(move_axis(y, -1, axis), signal.dtype());
 }
 
+// Vocoders take the phase of very short frames as atan(imaginary / real). The last bin's imaginary part is
+// exactly zero, and in float32 its real part cancels to zero about once in a million frames, which is minutes
+// of speech. One NaN then spoils the utterance. Such frames are cheap, so they are summed in float64.
+constexpr int64_t kLongestFrameInFloat64 = 64;
+
 Results stft(Node& node) {
   // PyTorch leaves the last axis out for real signals.
   const Value signal = node.input(0).rank() == 2 ? unsqueeze(node.input(0), 2) : node.input(0);
@@ -67,10 +72,11 @@ Results stft(Node& node) {
   require(length > 0 && length <= samples, "the frame's length must be in [1, ", samples, "], got ", length);
   const Dim count = (samples - length) / step + 1;
   Value frames = widen(swap_axes(windows(signal, 1, count, length, step > samples ? samples : step), 2, 3));
+  if (length <= kLongestFrameInFloat64) frames = cast(frames, DType::Float64);
   if (window) {
     require(window.rank() == 1 && window.dim(0) == length, "the window must have shape [", length, "], got ",
             window);
-    frames = frames * widen(window);
+    frames = frames * cast(window, frames.dtype());
   }
   Value spectra = transform_rows(frames, false);
   if (node.flag("onesided", true)) spectra = slice(spectra, -1, 0, length / 2 + 1);

@@ -49,13 +49,22 @@ def test_a_length_whose_matrix_would_not_fit_in_memory(target, n):
     assert_accurate(run_node(target, "DFT", [x]), pairs(np.fft.fft(x[..., 0].astype(np.float64))), np.float32)
 
 
-@pytest.mark.parametrize(("length", "step"), [(400, 160), (97, 1000), (1000, 7)])
+@pytest.mark.parametrize(("length", "step"), [(20, 5), (400, 160), (97, 1000), (1000, 7)])
 def test_short_time_transform(target, length, step):
     x = np.random.default_rng(0).normal(size=(2, 1000, 1)).astype(np.float32)
     window = np.hanning(length).astype(np.float32)
     frames = np.lib.stride_tricks.sliding_window_view(x[..., 0].astype(np.float64), length, 1)[:, ::step]
     got = run_node(target, "STFT", [x, np.array(step), window])
     assert_accurate(got, pairs(np.fft.rfft(frames * window)), np.float32)
+
+
+def test_small_bins_of_short_frames_do_not_cancel_to_zero(target):
+    """A vocoder divides by them for the phase."""
+    x = np.float32(0.1 * np.sin(np.arange(2000) / 300) - 0.03)
+    window = np.hanning(21)[:20].astype(np.float32)
+    got = run_node(target, "STFT", [x[None, :, None], np.array(5), window])[0, :, -1, 0]
+    frames = np.lib.stride_tricks.sliding_window_view(x.astype(np.float64), 20)[::5]
+    np.testing.assert_allclose(got, np.fft.rfft(frames * window)[:, -1].real, rtol=1e-5)
 
 
 @pytest.mark.parametrize("size", [0, 1, 2, 9])
