@@ -10,22 +10,13 @@ namespace {
 
 constexpr int kOutside = -1;  // a value that no node produces
 
-std::vector<int> reads_of(const OperatorNode& node) {
-  std::vector<int> reads;
-  for (const int input : node.inputs) {
-    if (input != kAbsent) reads.push_back(input);
-  }
-  for (const auto& capture : node.captures) reads.push_back(capture.second);
-  return reads;
-}
-
 // Keeps the file's order wherever that is valid, since exporters choose it to keep few values alive.
 std::vector<OperatorNode> sorted(std::vector<OperatorNode> nodes, const std::vector<int>& producer) {
   std::vector<int> waiting_for(nodes.size());
   std::vector<std::vector<int>> followers(nodes.size());
   std::priority_queue<int, std::vector<int>, std::greater<>> ready;
   for (int i = 0; i < std::ssize(nodes); ++i) {
-    for (const int value : reads_of(nodes[i])) {
+    for (const int value : nodes[i].reads()) {
       if (producer[value] == kOutside) continue;
       followers[producer[value]].push_back(i);
       ++waiting_for[i];
@@ -53,6 +44,13 @@ std::vector<OperatorNode> sorted(std::vector<OperatorNode> nodes, const std::vec
 std::string to_text(const OperatorNode& node) {
   return cat("node '", node.name, "' (", node.domain, node.domain.empty() ? "" : ".", node.op_type,
              ", opset ", node.opset, ")");
+}
+
+std::vector<int> OperatorNode::reads() const {
+  std::vector<int> values = inputs;
+  std::erase(values, kAbsent);
+  for (const auto& capture : captures) values.push_back(capture.second);
+  return values;
 }
 
 size_t OperatorNode::find_capture(const std::string& outer_name) const {
@@ -133,7 +131,7 @@ std::shared_ptr<const OperatorGraph> OperatorGraphBuilder::finish(bool is_subgra
     }
   } else {
     for (const OperatorNode& node : graph_.nodes) {
-      for (const int value : reads_of(node)) {
+      for (const int value : node.reads()) {
         require(defined[value], node, ": nothing defines its input '", graph_.names[value], "'");
       }
     }

@@ -63,6 +63,7 @@ struct OperatorNode {
   std::function<std::shared_ptr<const OperatorGraph>(const std::vector<DeclaredType>&)> expand;
   std::function<std::vector<Object>(std::span<const Object>)> custom;
 
+  std::vector<int> reads() const;                            // its inputs that are present, and its captures
   size_t find_capture(const std::string& outer_name) const;  // its position in `captures`
 };
 std::string to_text(const OperatorNode& node);  // node '/fc/Gemm' (Gemm, opset 13)

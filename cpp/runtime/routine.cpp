@@ -8,14 +8,6 @@ namespace {
 // Real models need a handful; one that pins a size which keeps changing must not grow for ever.
 constexpr size_t kMaxPlansPerNode = 32;
 
-template <class Visit>
-void for_each_read(const ir::OperatorNode& node, Visit visit) {
-  for (const int input : node.inputs) {
-    if (input != ir::kAbsent) visit(input);
-  }
-  for (const auto& capture : node.captures) visit(capture.second);
-}
-
 }  // namespace
 
 Routine::Routine(const ir::OperatorGraph& graph, const std::vector<int>& given,
@@ -33,13 +25,14 @@ Routine::Routine(const ir::OperatorGraph& graph, const std::vector<int>& given,
                      [&](int v) { return v != ir::kAbsent && needed[v]; }))
       continue;
     nodes_.push_back(&node);
-    for_each_read(node, [&](int value) { needed[value] = true; });
+    for (const int value : node.reads()) needed[value] = true;
   }
   std::reverse(nodes_.begin(), nodes_.end());
   plans_.resize(nodes_.size());
 
-  for (int i = 0; i < std::ssize(nodes_); ++i)
-    for_each_read(*nodes_[i], [&](int value) { last_use_[value] = i; });
+  for (int i = 0; i < std::ssize(nodes_); ++i) {
+    for (const int value : nodes_[i]->reads()) last_use_[value] = i;
+  }
   for (const int value : given) {
     is_given_[value] = true;
     slot_for(value);
