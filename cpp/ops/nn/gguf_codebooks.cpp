@@ -1,6 +1,6 @@
 // The tables are part of the formats, as ONNX's specification of DequantizePacked gives them; it has them
-// from GGML. An entry is a 16-bit number that holds the level of each of its weights, the first in the lowest
-// bits.
+// from GGML (Copyright (c) 2023-2026 The ggml authors; the MIT licence is in NOTICE). An entry is a 16-bit
+// number that holds the level of each of its weights, the first in the lowest bits.
 #include "ops/nn/gguf_codebooks.h"
 
 namespace sardonyx::ops {
