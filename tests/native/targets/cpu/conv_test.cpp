@@ -1,3 +1,4 @@
+#include <numeric>
 #include <random>
 
 #include "targets/cpu/product_rig.h"
@@ -33,27 +34,36 @@ ProductRig conv(Tensor x, Tensor weights, const std::vector<Window>& windows, En
   return {primitive, std::move(x), std::move(weights), result, pads, true, ending};
 }
 
+std::vector<double> row_major(const Tensor& tensor) {
+  std::vector<double> elements;
+  for_each_index(tensor.shape, [&](const Shape& index) { elements.push_back(element(tensor, index)); });
+  return elements;
+}
+
 void check(const ProductRig& rig, double tolerance = 0) {
   const auto& primitive = static_cast<const ir::Conv&>(*rig.primitive);
   const size_t last = rig.result.size() - 1;
   const int64_t channels = rig.b.shape[last], filters = rig.b.shape[0] / primitive.groups;
-  Shape one_filter = rig.b.shape;
-  one_filter[0] = 1;
-  Shape in_x, in_weights;
+  // The sums are most of these tests' time under an emulator or a sanitizer, so they are taken on plain
+  // arrays.
+  const std::vector<double> x = row_major(rig.a), weights = row_major(rig.b), padding(channels);
+  const Shape window(rig.b.shape.begin() + 1, rig.b.shape.end() - 1);
   const auto sum_at = [&](const Shape& index) {
     double sum = 0;
-    in_x = index;
-    for_each_index(one_filter, [&](const Shape& tap) {
+    const double* weight = weights.data() + index[last] * element_count(window) * channels;
+    for_each_index(window, [&](const Shape& tap) {
       bool inside = true;
-      for (size_t i = 1; i < last; ++i) {
-        in_x[i] =
-            index[i] * primitive.strides[i - 1] + tap[i] * primitive.dilations[i - 1] - rig.sizes[i - 1];
-        inside &= in_x[i] >= 0 && in_x[i] < rig.a.shape[i];
+      int64_t pixel = index[0];
+      for (size_t i = 0; i < tap.size(); ++i) {
+        const int64_t at =
+            index[i + 1] * primitive.strides[i] + tap[i] * primitive.dilations[i] - rig.sizes[i];
+        inside &= at >= 0 && at < rig.a.shape[i + 1];
+        pixel = pixel * rig.a.shape[i + 1] + at;
       }
-      in_x[last] = index[last] / filters * channels + tap[last];
-      in_weights = tap;
-      in_weights[0] = index[last];
-      sum += (inside ? element(rig.a, in_x) : 0) * element(rig.b, in_weights);
+      const double* from =
+          inside ? x.data() + pixel * rig.a.shape[last] + index[last] / filters * channels : padding.data();
+      sum = std::inner_product(from, from + channels, weight, sum);
+      weight += channels;
     });
     return sum;
   };

@@ -7,6 +7,7 @@
 #include "core/cast_definition.h"
 #include "core/error.h"
 #include "core/number.h"
+#include "targets/cpu/instruction_sets.h"
 #include "testing.h"
 
 namespace sardonyx::cpu {
@@ -16,14 +17,6 @@ using definition::Exact;
 using definition::real_dtypes;
 using definition::value_of;
 using Bytes = std::vector<std::byte>;
-
-std::vector<Isa> runnable_isas() {
-  std::vector<Isa> isas;
-  for (const Isa isa : {Isa::Baseline, Isa::Avx2, Isa::Avx512}) {
-    if (isa <= best_isa()) isas.push_back(isa);
-  }
-  return isas;
-}
 
 Bytes elements_of(DType dtype, const std::vector<uint64_t>& codes) {
   const size_t width = size_of(dtype);
@@ -61,7 +54,7 @@ std::string check_pair(DType from, DType to, CastMode mode, const std::vector<ui
                  " and the scalar ", number.real());
     }
   }
-  for (const Isa isa : runnable_isas()) {
+  for (const Isa isa : instruction_sets()) {
     Bytes other(result.size());
     Conversion(from, to, mode, isa)(source.data(), other.data(), std::ssize(codes));
     if (other != result) return cat(name_of(isa), " differs from the baseline");
@@ -85,7 +78,7 @@ TEST_CASE("A conversion of any length writes its own elements and no others") {
   constexpr std::byte kUntouched{0xa5};
   std::vector<uint64_t> codes(1100);
   for (size_t i = 0; i < codes.size(); ++i) codes[i] = (i + 1) * 0x9e3779b97f4a7c15;
-  for (const Isa isa : runnable_isas()) {
+  for (const Isa isa : instruction_sets()) {
     for (const DType from : real_dtypes()) {
       const Bytes source = elements_of(from, codes);
       for (const DType to : real_dtypes()) {
@@ -142,7 +135,7 @@ TEST_CASE("Every float32 value rounds to each narrow float as defined", "[.sweep
   std::vector<uint32_t> source(kLength);
   Bytes result(2 * kLength);
   Bytes other(2 * kLength);
-  const std::vector<Isa> isas = runnable_isas();
+  const std::vector<Isa> isas = instruction_sets();
   for (uint64_t first = 0; first < uint64_t{1} << 32; first += kLength) {
     std::iota(source.begin(), source.end(), first);
     for (const DType to : real_dtypes()) {

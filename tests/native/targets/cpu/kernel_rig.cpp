@@ -29,12 +29,6 @@ std::shared_ptr<runtime::Target> create_target(Isa isa, int threads) {
 
 }  // namespace
 
-std::vector<Isa> instruction_sets() {
-  std::vector<Isa> sets{Isa::Baseline, Isa::Avx2, Isa::Avx512};
-  sets.resize(static_cast<size_t>(best_isa()) + 1);
-  return sets;
-}
-
 std::vector<DType> real_dtypes() {
   std::vector<DType> dtypes;
   for (int code = 1; code < kDTypeCount; ++code) {

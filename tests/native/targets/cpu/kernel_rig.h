@@ -5,12 +5,11 @@
 #include <random>
 
 #include "ir/primitives.h"
+#include "targets/cpu/instruction_sets.h"
 #include "targets/cpu/kernel.h"
 
 namespace sardonyx::cpu::rig {
 
-// Those that this machine has.
-std::vector<Isa> instruction_sets();
 std::vector<DType> real_dtypes();
 
 // Elements by their row-major position.

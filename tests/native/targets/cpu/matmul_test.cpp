@@ -117,7 +117,7 @@ TEST_CASE("MatMul takes dot products where both factors run along the depth", "[
 }
 
 TEST_CASE("MatMul wraps integers", "[matmul]") {
-  for (const Isa isa : runnable_isas()) {
+  for (const Isa isa : instruction_sets()) {
     const std::vector<int16_t> lowest(6, INT16_MIN);
     const Tensor pairs =
         matmul(Tensor::of(Int16, {1, 6}, lowest), Tensor::of(Int16, {6, 1}, lowest), true).run(isa, 1);

@@ -79,14 +79,6 @@ ir::Program program_for(Ending ending, DType sum) {
 
 }  // namespace
 
-std::vector<Isa> runnable_isas() {
-  std::vector<Isa> isas;
-  for (const Isa isa : {Isa::Baseline, Isa::Avx2, Isa::Avx512}) {
-    if (isa <= best_isa()) isas.push_back(isa);
-  }
-  return isas;
-}
-
 Tensor small_integers(DType dtype, const Shape& shape, const std::vector<int>& order, int64_t gap) {
   Shape strides(shape.size());
   int64_t count = 1;
@@ -151,11 +143,8 @@ Tensor ProductRig::run(Isa isa, int threads, std::string* description) const {
     launch.operands.push_back(argument_of(operand));
   }
 
-  const char* const setting = std::getenv("SARDONYX_ISA");
-  const std::string before = setting ? setting : "";
-  setenv("SARDONYX_ISA", name_of(isa), 1);
+  const IsaSetting setting(name_of(isa));
   const auto target = runtime::create_target("cpu", threads);
-  setenv("SARDONYX_ISA", before.c_str(), 1);
   const ir::Node* nodes[] = {&node};
   const auto kernels = target->compile(nodes);
   if (kernels[0]->holds_input(1)) launch.inputs[1].data = nullptr;
@@ -191,7 +180,7 @@ void ProductRig::check(const std::function<double(const Shape&)>& sum_at, double
     }
     expected.push_back(value);
   });
-  for (const Isa isa : runnable_isas()) {
+  for (const Isa isa : instruction_sets()) {
     const Tensor output = run(isa, 2);
     const double* wanted = expected.data();
     std::string first_difference;
@@ -207,7 +196,7 @@ void ProductRig::check(const std::function<double(const Shape&)>& sum_at, double
 }
 
 void ProductRig::check_same_bits_on_any_threads() const {
-  for (const Isa isa : runnable_isas()) {
+  for (const Isa isa : instruction_sets()) {
     const Tensor alone = run(isa, 1);
     for (const int threads : {2, 5})
       REQUIRE(std::memcmp(run(isa, threads).data, alone.data, alone.bytes()) == 0);

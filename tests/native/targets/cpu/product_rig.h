@@ -4,11 +4,10 @@
 #include <functional>
 
 #include "ir/primitives.h"
+#include "targets/cpu/instruction_sets.h"
 #include "targets/cpu/kernel.h"
 
 namespace sardonyx::cpu::testing {
-
-std::vector<Isa> runnable_isas();
 
 // Seeded whole numbers, small enough that every dtype holds them and every sum of products is exact.
 // `order` lists the axes from the outermost in memory; `gap` elements follow each innermost run.

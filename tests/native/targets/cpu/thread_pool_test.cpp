@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "core/error.h"
+#include "targets/cpu/instruction_sets.h"
 #include "targets/cpu/kernel.h"
 #include "testing.h"
 
@@ -31,7 +32,7 @@ bool has_help(ThreadPool& pool) {
   return helped;
 }
 
-TEST_CASE("the pool covers every range once, also for callers that overlap or nest", "[cpu]") {
+TEST_CASE("the pool covers every range once, also for callers that overlap or nest", "[threads]") {
   ThreadPool pool(4);
   std::atomic<int> failures = 0;
   const auto exercise = [&] {
@@ -45,7 +46,7 @@ TEST_CASE("the pool covers every range once, also for callers that overlap or ne
   CHECK(failures == 0);
 }
 
-TEST_CASE("a small job stays on the caller, and sleeping workers wake for a large one", "[cpu]") {
+TEST_CASE("a small job stays on the caller, and sleeping workers wake for a large one", "[threads]") {
   ThreadPool pool(2);
   pool.split(100, 64, [](int64_t begin, int64_t end, int thread) {
     CHECK((begin == 0 && end == 100 && thread == 0));
@@ -55,7 +56,7 @@ TEST_CASE("a small job stays on the caller, and sleeping workers wake for a larg
   CHECK(has_help(pool));
 }
 
-TEST_CASE("the lowest task's exception reaches the caller", "[cpu]") {
+TEST_CASE("the lowest task's exception reaches the caller", "[threads]") {
   ThreadPool pool(3);
   const auto failing = [](int64_t task, int) { require(task < 7, "task ", task); };
   for (int attempt = 0; attempt < 20; ++attempt) CHECK_THROWS_WITH(pool.run(30, failing), "task 7");
@@ -76,7 +77,7 @@ TEST_CASE("a forked child gets workers of its own", "[cpu][fork]") {
   CHECK(status == 0);
 }
 
-TEST_CASE("pools of one size are shared, and a senseless size is refused", "[cpu]") {
+TEST_CASE("pools of one size are shared, and a senseless size is refused", "[threads]") {
   CHECK(ThreadPool::shared(2) == ThreadPool::shared(2));
   CHECK(ThreadPool::shared(0)->threads() == available_threads());
   CHECK_THROWS_AS(ThreadPool::shared(-1), Error);
@@ -84,12 +85,10 @@ TEST_CASE("pools of one size are shared, and a senseless size is refused", "[cpu
 }
 
 TEST_CASE("SARDONYX_ISA lowers the instruction set, and must name one", "[cpu]") {
-  const std::string before = name_of(chosen_isa());
-  setenv("SARDONYX_ISA", "baseline", 1);
+  const IsaSetting lowest("baseline");
   CHECK(chosen_isa() == Isa::Baseline);
-  setenv("SARDONYX_ISA", "mmx", 1);
+  const IsaSetting unknown("mmx");
   CHECK_THROWS_AS(runtime::create_target("cpu"), Error);
-  setenv("SARDONYX_ISA", before.c_str(), 1);
 }
 
 TEST_CASE("a run rounds to nearest, and leaves the caller's mode and flags as they were", "[cpu]") {
