@@ -4,6 +4,9 @@ project(sardonyx LANGUAGES CXX)
 option(SARDONYX_PYTHON "Build the Python extension" ON)
 option(SARDONYX_TESTS "Build the native tests" OFF)
 option(SARDONYX_WERROR "Treat warnings as errors" OFF)
+option(SARDONYX_CPU_ONLY "Leave out the cuda and cuda-sim targets" OFF)
+# Parsing the standard library is half of the compile time. A development build goes without, for ccache's sake.
+option(SARDONYX_PRECOMPILE "Use precompiled headers" ${SKBUILD})
 set(SARDONYX_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as address,undefined")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -27,8 +30,13 @@ find_package(Threads REQUIRED)
 # Contraction is off because a fused chain must round after every operator; kernels ask for FMA by name.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-psabi
                     -ffp-contract=off -fno-math-errno $<$<BOOL:${SARDONYX_WERROR}>:-Werror>)
+# Code that runs once per plan is built for a quick install.
+set(SARDONYX_COLD -O1)
 if(SARDONYX_SANITIZE)
-  add_compile_options(-fsanitize=${SARDONYX_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
+  # Optimising instrumented code takes longer than the tests save by it.
+  set(CMAKE_CXX_FLAGS_RELEASE -O1)
+  set(SARDONYX_COLD -O0)
+  add_compile_options(-fsanitize=${SARDONYX_SANITIZE} -fno-omit-frame-pointer -g1 -D_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=${SARDONYX_SANITIZE})
 endif()
 include_directories(cpp)
@@ -37,9 +45,8 @@ include_directories(cpp)
 add_library(sardonyx_engine INTERFACE)
 target_link_libraries(sardonyx_engine INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 
-# Parsing the standard library is half of the compile time. A development build goes without, for ccache's sake.
 function(sardonyx_precompile name)
-  if(SKBUILD)
+  if(SARDONYX_PRECOMPILE)
     target_precompile_headers(${name} PRIVATE <algorithm> <atomic> <chrono> <cmath> <deque> <functional> <map>
                               <memory> <mutex> <numeric> <optional> <span> <string> <unordered_map>
                               <unordered_set> <variant> <vector> ${ARGN})
@@ -56,6 +63,8 @@ function(sardonyx_layer name)
     target_compile_options(${name} PRIVATE ${LAYER_OPTIONS})
     if(NOT LAYER_FREESTANDING)
       sardonyx_precompile(${name})
+    elseif(SARDONYX_SANITIZE)
+      target_compile_options(${name} PRIVATE -O0)  # Unrolled, each file takes a minute.
     endif()
     target_sources(sardonyx_engine INTERFACE $<TARGET_OBJECTS:${name}>)
   endif()
@@ -63,15 +72,13 @@ endfunction()
 
 sardonyx_layer(sardonyx_core GLOB cpp/core/*.cpp)
 sardonyx_layer(sardonyx_runtime GLOB cpp/runtime/*.cpp)
-# These run once per plan, so they are built for a quick install.
-sardonyx_layer(sardonyx_ir GLOB cpp/ir/*.cpp cpp/ir/fused/*.cpp OPTIONS -O1)
-sardonyx_layer(sardonyx_ops GLOB cpp/ops/*.cpp cpp/ops/*/*.cpp OPTIONS -O1)
-sardonyx_layer(sardonyx_passes GLOB cpp/passes/*.cpp OPTIONS -O1)
-file(GLOB target_lists CONFIGURE_DEPENDS cpp/targets/*/CMakeLists.txt)
-foreach(list_file ${target_lists})
-  get_filename_component(folder ${list_file} DIRECTORY)
-  add_subdirectory(${folder})
-endforeach()
+sardonyx_layer(sardonyx_ir GLOB cpp/ir/*.cpp cpp/ir/fused/*.cpp OPTIONS ${SARDONYX_COLD})
+sardonyx_layer(sardonyx_ops GLOB cpp/ops/*.cpp cpp/ops/*/*.cpp OPTIONS ${SARDONYX_COLD})
+sardonyx_layer(sardonyx_passes GLOB cpp/passes/*.cpp OPTIONS ${SARDONYX_COLD})
+add_subdirectory(cpp/targets/cpu)
+if(NOT SARDONYX_CPU_ONLY)
+  add_subdirectory(cpp/targets/cuda)
+endif()
 
 if(SARDONYX_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
@@ -79,14 +86,17 @@ if(SARDONYX_PYTHON)
                   OUTPUT_VARIABLE pybind11_hint OUTPUT_STRIP_TRAILING_WHITESPACE)
   find_package(pybind11 CONFIG REQUIRED HINTS ${pybind11_hint})
   file(GLOB bindings CONFIGURE_DEPENDS cpp/bindings/*.cpp)
+  if(SARDONYX_CPU_ONLY)
+    list(FILTER bindings EXCLUDE REGEX "/cuda\\.cpp$")
+  endif()
   pybind11_add_module(_core NO_EXTRAS ${bindings})
   # pybind11 costs each file that includes it ten seconds, so they are compiled as one.
   set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
                         UNITY_BUILD_CODE_BEFORE_INCLUDE "// NOLINTNEXTLINE(bugprone-suspicious-include)")
-  target_compile_options(_core PRIVATE -O1)
+  target_compile_options(_core PRIVATE ${SARDONYX_COLD})
   target_link_libraries(_core PRIVATE sardonyx_engine Python::NumPy)
   install(TARGETS _core DESTINATION sardonyx)
-  if(NOT SKBUILD)
+  if(NOT SKBUILD AND NOT SARDONYX_SANITIZE)
     # A development build is used in place, with python/ on the module path.
     set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/sardonyx)
   endif()

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "core/error.h"
+#include "core/poison.h"
 
 namespace sardonyx {
 namespace {
@@ -43,6 +44,8 @@ std::shared_ptr<Buffer> allocate_host(size_t bytes) {
   buffer->data =
       static_cast<std::byte*>(buffer->block) + -reinterpret_cast<uintptr_t>(buffer->block) % kAlignment;
   buffer->bytes = bytes;
+  poison(buffer->block, bytes + kAlignment);
+  unpoison(buffer->data, bytes);
   prefer_huge_pages(buffer->data, bytes);
   return buffer;
 }

@@ -2,10 +2,14 @@
 
 #include <algorithm>
 
+#include "core/poison.h"
 #include "ir/formula.h"
 
 namespace sardonyx::runtime {
 namespace {
+
+// Between neighbours in the arena, so that the sanitizer sees one kernel run from one into the next.
+constexpr int64_t kRedZone = kPoisons ? kAlignment : 0;
 
 void evaluate_dims(const ir::Dims& dims, std::span<const Number> values, Shape& result) {
   result.resize(dims.size());
@@ -66,7 +70,7 @@ void lay_out(const Plan& plan, Binding& binding) {
   for (size_t i = 0; i < plan.places.size(); ++i) {
     const Place& place = plan.places[i];
     binding.bytes[i] = bytes_of(*place.storage, binding.values, scratch);
-    if (place.kind == Place::Kind::Arena) blocks[place.block].bytes = binding.bytes[i];
+    if (place.kind == Place::Kind::Arena) blocks[place.block].bytes = binding.bytes[i] + kRedZone;
     if (place.kind != Place::Kind::Formula) continue;
     constexpr int64_t kFormulaAlignment = 16;  // the widest load on a GPU
     binding.offsets[i] = formula_bytes;

@@ -1,11 +1,28 @@
 // The executor's work inside one plan: memory, launches and results.
 #include <utility>
 
+#include "core/poison.h"
 #include "ir/primitives.h"
 #include "runtime/appending.h"
 #include "runtime/executor.h"
 
 namespace sardonyx::runtime {
+namespace {
+
+// The arena is kept poisoned, but for the storages of the node that is running.
+void mark_storages(const Plan& plan, const Binding& binding, const ir::Node& node,
+                   void (*mark)(const void*, size_t)) {
+  for (const ir::Values* views : {&node.inputs, &node.outputs, &node.operands}) {
+    for (const ir::Value view : *views) {
+      if (!view) continue;
+      const int place = plan.place_of[view.storage().id];
+      if (place >= 0 && plan.places[place].kind == Place::Kind::Arena)
+        mark(binding.addresses[place], binding.bytes[place]);
+    }
+  }
+}
+
+}  // namespace
 
 Tensor Executor::to_host(const Tensor& tensor) {
   if (tensor.device().is_host() && tensor.is_dense()) return tensor;
@@ -71,6 +88,7 @@ void Executor::set_addresses(const Plan& plan, Binding& binding, const Frame& fr
   if (!arena || std::cmp_less(arena->bytes, binding.arena_bytes)) {
     arena.reset();
     arena = target_.allocate(binding.arena_bytes);
+    if (device_.is_host()) poison(arena->data, arena->bytes);
   }
   for (size_t i = 0; i < plan.places.size(); ++i) {
     const Place& place = plan.places[i];
@@ -118,12 +136,14 @@ void Executor::launch_kernels(const Plan& plan, const Binding& binding) {
     const ir::Node& node = *plan.graph.nodes[i];
     const Kernel* kernel = plan.kernels[i].get();
     const auto start = options_.profile ? Profile::Clock::now() : Profile::Clock::time_point();
+    if (kPoisons && device_.is_host()) mark_storages(plan, binding, node, unpoison);
     try {
       kernel ? kernel->run(binding.launches[i], stream_) : run_on_host(node, binding.launches[i]);
     } catch (Error& error) {
       if (!node.origins.empty()) error.locate(node.origins[0]);
       throw;
     }
+    if (kPoisons && device_.is_host()) mark_storages(plan, binding, node, poison);
     if (options_.profile) {
       stream_.synchronize();
       options_.profile->add_kernel(node, kernel, binding.launches[i], device_, start);
