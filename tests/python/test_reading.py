@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
+from support.fresh_process import run_python
 
 import sardonyx as sx
 
@@ -72,6 +73,25 @@ def test_text_as_windows_saves_it(tmp_path, suffix):
         sx.load(path)
 
 
+@pytest.mark.filterwarnings("ignore:.*experimental")
+@pytest.mark.parametrize("depth", [40, 20_000])
+@pytest.mark.parametrize(
+    ("suffix", "form", "opening", "closing"),
+    [
+        ("json", '{"graph": %s}', '{"node": [{"attribute": [{"name": "g", "g": ', "}]}]}"),
+        ("textproto", "graph %s", "{ node { attribute { g ", "}}}"),
+        ("onnxtxt", "g () => () %s", "{ y = If <then_branch = g () => () ", "> () }"),
+    ],
+    ids=["json", "textproto", "onnxtxt"],
+)
+def test_text_that_nests_too_deeply_is_refused_briefly(tmp_path, suffix, form, opening, closing, depth):
+    path = tmp_path / f"m.{suffix}"
+    path.write_text(form % (opening * depth + "{}" + closing * depth))
+    with pytest.raises((sx.ModelError, sx.UnsupportedError), match=r"(?i)dep|nest|recursion") as refusal:
+        sx.load(path)
+    assert len(str(refusal.value)) < 1200
+
+
 def test_float_data_and_large_protos():
     model = linear()
     model.graph.initializer[0].CopyFrom(
@@ -131,6 +151,62 @@ def test_a_loaded_model_needs_no_file(tmp_path):
     (tmp_path / "m.onnx").unlink()
     check(model)
     check(pickle.loads(pickle.dumps(model)))
+
+
+def test_exporting_over_a_loaded_file_changes_nothing(tmp_path):
+    onnx.save(linear(), tmp_path / "m.onnx")
+    model = sx.load(tmp_path / "m.onnx")
+    other = linear()
+    other.graph.initializer[0].CopyFrom(numpy_helper.from_array(-W, "w"))
+    onnx.save(other, tmp_path / "m.onnx")
+    check(model)
+    assert not np.allclose(sx.load(tmp_path / "m.onnx")(X), WANT)
+
+
+def test_a_pickle_runs_in_another_process_without_the_files(tmp_path):
+    stored = pickle.dumps((sx.load(save_external(tmp_path)), X, WANT))
+    for file in tmp_path.iterdir():
+        file.unlink()
+    code = f"import pickle; model, x, want = pickle.loads({stored!r}); print(abs(model(x) - want).max())"
+    assert float(run_python(code)) < 1e-5
+
+
+def test_spaces_and_accents_in_the_folder_and_the_external_data(tmp_path):
+    folder = tmp_path / "Mes modèles (été) 模型"
+    folder.mkdir()
+    path = save_external(folder, location="poids à part.bin")
+    (folder / "w.bin").rename(folder / "poids à part.bin")
+    check(sx.load(path))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("is_external", [True, False])
+def test_a_model_above_2_gb(tmp_path, is_external):
+    """One table of 2^31 bytes and a little more, in a file with a hole: its last row lies past 2^31."""
+    rows, width = 2**19 + 1, 1024
+    last = np.arange(width, dtype=np.float32)
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18]>
+        g (int64[n] ids) => (y) { y = Gather (table, ids) }""")
+    table = TensorProto(name="table", data_type=TensorProto.FLOAT, dims=[rows, width])
+    size = rows * last.nbytes
+    if is_external:
+        table.data_location = TensorProto.EXTERNAL
+        table.external_data.add(key="location", value="table.bin")
+        model.graph.initializer.append(table)
+        onnx.save(model, tmp_path / "m.onnx")
+        head = b""
+    else:
+        # protobuf cannot write this, so the graph goes on in a second field, with the data at its very end.
+        head = b""
+        for number, before in [(9, table.SerializeToString()), (5, b""), (7, model.SerializeToString())]:
+            length = len(head) + size
+            varint = [length >> shift & 0x7F | 0x80 for shift in (0, 7, 14, 21)] + [length >> 28]
+            head = before + bytes([number << 3 | 2, *varint]) + head
+    with (tmp_path / ("table.bin" if is_external else "m.onnx")).open("wb") as file:
+        file.write(head)
+        file.seek(len(head) + size - last.nbytes)
+        file.write(last.tobytes())
+    np.testing.assert_array_equal(sx.load(tmp_path / "m.onnx")([rows - 1, 0]), [last, 0 * last])
 
 
 def zipped(name):

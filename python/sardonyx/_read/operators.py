@@ -43,6 +43,7 @@ class Operator:
 
 
 def canonical_domain(domain: str) -> str:
+    """The default domain has two names, and we use the empty one."""
     return "" if domain == "ai.onnx" else domain
 
 

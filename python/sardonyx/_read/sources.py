@@ -106,7 +106,11 @@ def _from_text(path: Path, text_form: str) -> onnx.ModelProto:
         return onnx.load_model_from_string(path.read_text(encoding="utf-8-sig"), format=text_form)
     except _TEXT_ERRORS as error:
         reason = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
+        # The parsers quote the line, which may be the whole file, between the place and the cause.
+        reason = reason if len(reason) < 800 else f"{reason[:400]} [...] {reason[-300:]}"
         raise ModelError(f"'{path}' is not a model in ONNX's {text_form} format (UTF-8): {reason}") from None
+    except (RecursionError, DecodeError):
+        raise UnsupportedError(f"'{path}' nests its subgraphs or types too deeply") from None
 
 
 def _parse_binary(data: Bytes, head: bytes, subject: str) -> onnx.ModelProto:
