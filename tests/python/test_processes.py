@@ -1,7 +1,9 @@
 """What a long-running process does with a model: threads, fork, pickles, Ctrl-C, limits and failures."""
 
+import json
 import os
 import pickle
+import platform
 import signal
 import threading
 import warnings
@@ -10,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
+from support.fresh_process import run_python
+from support.soak import soak
 
 import sardonyx as sx
 
@@ -35,6 +39,40 @@ def test_many_threads_with_changing_shapes():
     model = tied(threads=2)
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(lambda i: is_right(model, i % 40), range(400)))
+
+
+def test_threads_run_and_load_unlike_models():
+    for _ in soak(runs=2000, loads=40):
+        pass
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it reads glibc's account of the heap")
+def test_memory_stays_flat_over_100000_runs_and_1000_loads():
+    code = """
+        import json
+        from support.soak import memory, soak
+        print(json.dumps([memory() for _ in soak(runs=100_000, loads=1000, phases=5)]))"""
+    first, *_, last = json.loads(run_python(code))
+    resident, heap, blocks = np.subtract(last, first)
+    # malloc's smallest block, lost in each run, would come to 2.5 MB.
+    assert resident < 16e6 and heap < 2e6 and blocks < 500, (first, last)
+
+
+def test_an_idle_model_uses_no_cpu():
+    code = """
+        import resource, time
+        from support.soak import attention, source
+        model = sx.load(source(attention), threads=2)
+        model(np.ones((8, 256, 64), np.float32))
+        time.sleep(0.3)
+        before = resource.getrusage(resource.RUSAGE_SELF)
+        time.sleep(0.5)
+        after = resource.getrusage(resource.RUSAGE_SELF)
+        print(sum(after[:2]) - sum(before[:2]), after.ru_nvcsw - before.ru_nvcsw)"""
+    seconds, wakeups = map(float, run_python(code, OPENBLAS_NUM_THREADS=1).split())
+    assert seconds < 0.02  # A worker that spins would take 0.5,
+    assert wakeups < 10  # and one that polls would wake hundreds of times.
 
 
 def test_fork_after_use():
