@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from sardonyx._errors import Error, TargetError
+from sardonyx._progress import progress_bar
 from sardonyx.testing._targets import get_target
 
 # Short enough that a noisy neighbour slows every engine alike.
@@ -50,8 +51,9 @@ def compare(
 ) -> list[Result]:
     context = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as cleanup:
+        bar = cleanup.enter_context(progress_bar())
         pipes, firsts = [], []
-        for engine in engines:
+        for engine in bar.track(engines, description="loading"):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, engine, path, feeds, threads), daemon=True)
             process.start()
@@ -63,7 +65,7 @@ def compare(
 
         times: list[list[float]] = [[] for _ in engines]
         peaks = [0.0] * len(engines)
-        for _ in range(max(3, round(seconds / _TURN_SECONDS))):
+        for _ in bar.track(range(max(3, round(seconds / _TURN_SECONDS))), description="timing"):
             for index, (engine, pipe) in enumerate(zip(engines, pipes, strict=True)):
                 pipe.send(min(seconds, _TURN_SECONDS))
                 turn, peaks[index] = _receive(pipe, engine)

@@ -99,3 +99,20 @@ def test_bench(sardonyx, tmp_path):
         [("sardonyx cpu", True), ("onnxruntime", True)],
     )
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+
+
+@pytest.mark.parametrize("command", [command.callback.__name__ for command in _cli.app.registered_commands])
+def test_help_has_examples(sardonyx, command):
+    status, out, _ = sardonyx(f"{command} --help")
+    assert status == 0
+    assert f"sardonyx {command}" in out.partition("Examples:")[2]
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_long_work_shows_progress_in_a_terminal_only(sardonyx, monkeypatch, is_terminal):
+    monkeypatch.setenv("TTY_COMPATIBLE", str(int(is_terminal)))
+    monkeypatch.setenv("TERM", "xterm")
+    status, out, err = sardonyx("verify add.onnx --json")
+    assert status == 0
+    assert json.loads(out)["ok"]
+    assert "running the model" in err if is_terminal else err == ""

@@ -126,18 +126,16 @@ def _execute(
 ) -> None:
     """Fill in the run's results under a progress bar, printing `listed` ones as they come."""
     from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
 
+    from sardonyx._progress import progress_bar
     from sardonyx.testing._conformance.reports import result_line
     from sardonyx.testing._conformance.workers import check_available, run_cases
 
     for target in run.targets[1:]:  # The first shows at once whether it is available.
         check_available(target)
-    out, err = Console(soft_wrap=True), Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    bar = Progress(*columns, console=err, transient=True, disable=not err.is_terminal, redirect_stdout=False)
-    if out.is_terminal and err.is_terminal:
-        out = err  # Lines then scroll above the bar.
+    out, bar = Console(soft_wrap=True), progress_bar()
+    if out.is_terminal and bar.console.is_terminal:
+        out = bar.console  # Lines then scroll above the bar.
     with bar:
         for target in run.targets:
             task = bar.add_task(target.name, total=len(cases))

@@ -34,6 +34,7 @@ class Target(str):
 
     @property
     def name(self) -> str:
+        """As `get_target` takes it."""
         return str(self)
 
     @property

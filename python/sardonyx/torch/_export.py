@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 
 from sardonyx._errors import Error, InputError, TargetError
+from sardonyx._progress import progress_bar
 from sardonyx.testing._axes import select_opsets
 from sardonyx.testing._compare import Comparison, is_float, to_numpy, widen
 from sardonyx.testing._targets import Target, current_selection, enabled_targets, parse_targets
@@ -81,11 +82,11 @@ def check_export(
         raise InputError(f"each of other_args must hold {len(calls[0].tensors)} tensors, as args does")
 
     models, failures = {}, []
-    with _evaluating(module):
+    with _evaluating(module), progress_bar() as bar:
         judges = [
             _Judge(module, call, against, Comparison(rtol, atol, check_dtype=check_dtype)) for call in calls
         ]
-        for version in versions:
+        for version in bar.track(versions, description="exporting"):
             model = _export(module, calls[0], version, exporter, dynamic_shapes, keep_initializers_as_inputs)
             models[opset := _opset_of(model)] = model
             for target in chosen:

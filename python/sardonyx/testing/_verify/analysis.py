@@ -8,9 +8,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import onnx
+from rich.progress import Progress
 
 from sardonyx._errors import Error, InputError
 from sardonyx._inputs import random_feeds
+from sardonyx._progress import progress_bar
 from sardonyx._read.types import value_info
 from sardonyx.testing._compare import Comparison
 from sardonyx.testing._graphs import fed_inputs, read_model
@@ -66,7 +68,8 @@ def verify(
     proto = read_model(model)
     if feeds is None:
         feeds = random_feeds([value_info(value) for value in fed_inputs(proto.graph)], dims, seed)
-    return _Analysis(proto, prepare_feeds(proto.graph, feeds), subject, oracle, rtol, atol).report()
+    with progress_bar() as bar:
+        return _Analysis(proto, prepare_feeds(proto.graph, feeds), subject, oracle, rtol, atol, bar).report()
 
 
 class _Analysis:
@@ -84,14 +87,19 @@ class _Analysis:
         oracle: Side,
         rtol: float | None,
         atol: float | None,
+        bar: Progress,
     ) -> None:
         self.subject, self.oracle, self.rtol, self.atol, self.feeds = subject, oracle, rtol, atol, feeds
         self.notes: list[str] = []
+        self.bar = bar
+        runs = bar.add_task("running the model", total=3)
         self.final = subject.run(model, feeds)
+        bar.advance(runs)
         graph = self.graph = Graph(model)
         graph.infer_types()
         everything = list(dict.fromkeys(graph.written(graph.live) + graph.outputs))
         self.truth = oracle.run(*graph.cut(graph.live, everything, feeds, feeds)) | feeds
+        bar.advance(runs)
 
         random = {index for index in graph.live if graph.is_random(index, self.truth)}
         self.nodes = [index for index in graph.live if index not in random and not graph.is_constant(index)]
@@ -104,6 +112,7 @@ class _Analysis:
         except Error as error:
             self.notes.append(f"Values inside the model could not be read, so it was only cut: {error}")
             self.seen = {}
+        bar.advance(runs)
         self.values = ChainMap(self.seen, self.truth)
 
         # The type that a node computes in, and the coarsest that its inputs have been through.
@@ -141,7 +150,7 @@ class _Analysis:
 
         rows, wrong = [], []
         origins = [index for index in self.nodes if self.seen and self._makes_nonfinite(index)]
-        for index in self.nodes if self.seen else ():
+        for index in self.bar.track(self.nodes if self.seen else [], description="checking its nodes"):
             name = max(graph.writes[index], key=lambda name: self.gaps[name].max_rel)
             row = self._row(name, self.gaps[name])
             status = "ok" if row.max_rel <= row.limit else "accumulated"
