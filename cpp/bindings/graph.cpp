@@ -3,10 +3,12 @@
 
 #include "bindings/exchange.h"
 #include "bindings/objects.h"
+#include "core/large_blocks.h"
 #include "core/skeleton.h"
 #include "ir/constant.h"
 #include "ir/operator_graph.h"
 #include "ops/node.h"
+#include "targets/cpu/thread_pool.h"
 
 namespace sardonyx::bindings {
 namespace {
@@ -24,11 +26,18 @@ ByteSource byte_source(py::handle source) {
 }
 
 std::shared_ptr<ir::Constant> read_constant(py::handle source, int64_t code, Shape shape, uint64_t offset,
-                                            uint64_t length) {
+                                            uint64_t length, int threads) {
+  // More threads than these gain nothing on a copy from the page cache.
+  constexpr int64_t kMostReaders = 8;
+  const auto for_each = [&](int64_t count, const std::function<void(int64_t)>& body) {
+    const int64_t allowed = count <= 1 ? 1 : threads > 0 ? threads : cpu::available_threads();
+    cpu::ThreadPool(static_cast<int>(std::min({count, allowed, kMostReaders})))
+        .run(count, [&](int64_t piece, int) { body(piece); });
+  };
   const ByteSource bytes = byte_source(source);
   const py::gil_scoped_release unlocked;
   return std::make_shared<ir::Constant>(
-      bytes.read_tensor(dtype_from_code(code), std::move(shape), offset, length));
+      bytes.read_tensor(dtype_from_code(code), std::move(shape), offset, length, for_each));
 }
 
 // From (kind, dtype code, shape or None).
@@ -119,6 +128,7 @@ void bind_graph(py::module_& module) {
   module.def("model_skeleton",
              [](py::handle source) { return py::bytes(model_skeleton(byte_source(source))); });
   module.def("read_constant", read_constant);
+  module.def("release_spare_memory", LargeBlock::release_spares);
   module.def("registered_operators", ops::registered_operators);
 
   py::class_<ir::Constant, std::shared_ptr<ir::Constant>>(module, "Constant")

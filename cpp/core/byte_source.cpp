@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "core/error.h"
+#include "core/large_blocks.h"
 #include "core/packing.h"
 
 namespace sardonyx {
@@ -31,7 +32,8 @@ void ByteSource::read(uint64_t offset, std::span<std::byte> into) const {
   }
 }
 
-Tensor ByteSource::read_tensor(DType dtype, Shape shape, uint64_t offset, uint64_t length) const {
+Tensor ByteSource::read_tensor(DType dtype, Shape shape, uint64_t offset, uint64_t length,
+                               const ForEach& for_each) const {
   const size_t expected = raw_data_size(dtype, shape);
   require(length == expected, dtype, shape, " takes ", expected, " bytes, got ", length);
   check_range(offset, length);
@@ -39,7 +41,11 @@ Tensor ByteSource::read_tensor(DType dtype, Shape shape, uint64_t offset, uint64
   const bool is_verbatim = info(dtype).bits >= 8 && dtype != DType::Bool;
   Tensor tensor =
       is_verbatim ? Tensor::empty(dtype, shape) : Tensor::empty(DType::UInt8, {static_cast<int64_t>(length)});
-  read(offset, {tensor.data, length});
+  constexpr uint64_t kPiece = LargeBlock::kSmallest;
+  for_each(static_cast<int64_t>((length + kPiece - 1) / kPiece), [&](int64_t piece) {
+    const uint64_t start = piece * kPiece;
+    read(offset + start, {tensor.data + start, std::min(kPiece, length - start)});
+  });
   return is_verbatim ? tensor : from_raw_data(dtype, std::move(shape), {tensor.data, length});
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 
 #include "core/tensor.h"
@@ -17,8 +18,11 @@ class ByteSource {
   uint64_t size() const { return size_; }
   // ModelError for a range that is not all there.
   void read(uint64_t offset, std::span<std::byte> into) const;
-  // A tensor whose raw_data lies at this range, in memory of its own.
-  Tensor read_tensor(DType dtype, Shape shape, uint64_t offset, uint64_t length) const;
+  // Calls the body with each number below the count, on whatever threads it has.
+  using ForEach = std::function<void(int64_t count, const std::function<void(int64_t)>& body)>;
+  // A tensor whose raw_data lies at this range, in memory of its own, which is read a huge page at a time.
+  Tensor read_tensor(DType dtype, Shape shape, uint64_t offset, uint64_t length,
+                     const ForEach& for_each) const;
 
  private:
   void check_range(uint64_t offset, uint64_t length) const;

@@ -1,4 +1,4 @@
-// GELU and normalization, as exporters spell them out. The spelling stands for the operator, so in a
+// GELU, SiLU and normalization, as exporters spell them out. The spelling stands for the operator, so in a
 // 16-bit type too it rounds once: step by step, 1 + erf(x) cancels and the squares overflow.
 #include <algorithm>
 #include <numbers>
@@ -83,6 +83,17 @@ Value match_gelu(const Node& node) {
   });
 }
 
+Value match_silu(const Node& node) {
+  const DType dtype = node.outputs[0].dtype();
+  if (compute_type(dtype) == dtype) return {};  // it rounds no differently, and fuses as it stands
+  return either_order(node.outputs[0], Multiply, [&](Value x, Value gate) -> Value {
+    const Values argument = arguments_of(gate, Sigmoid);
+    if (argument.empty() || !same(argument[0], x)) return {};
+    const Value wide = widen(x);
+    return cast(wide * sigmoid(wide), dtype, {.saturate = false});
+  });
+}
+
 Value match_normalization(const Node& node) {
   const Value result = node.outputs[0];
   if (!is_float(result.dtype())) return {};
@@ -113,6 +124,7 @@ void recognize_patterns(Graph& graph) {
       return cast(wide[0], node.outputs[0].dtype(), node.program.back().mode);
     }
     if (const Value gelu = match_gelu(node)) return gelu;
+    if (const Value silu = match_silu(node)) return silu;
     if (const Value softmax = match_softmax(node)) return softmax;
     return match_normalization(node);
   });

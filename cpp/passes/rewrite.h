@@ -46,6 +46,7 @@ bool is_constant(ir::Value x, double number);
 
 // The root of each pattern, as a rule for rewrite().
 ir::Value match_gelu(const ir::Node& node);
+ir::Value match_silu(const ir::Node& node);
 ir::Value match_normalization(const ir::Node& node);
 ir::Value match_softmax(const ir::Node& node);
 ir::Value match_attention(const ir::Node& node);

@@ -95,7 +95,9 @@ class Model:
         proto = opened.skeleton
         self._skeleton, self._weights, self._options = proto, weights, options
         with contextlib.ExitStack() as files:
-            self._graph = read_graph(proto, Weights(opened, files, weights), options["custom_ops"])
+            self._graph = read_graph(
+                proto, Weights(opened, files, weights, options["threads"] or 0), options["custom_ops"]
+            )
         declared = [types.value_info(value) for value in proto.graph.input]
         self._session = _core.Session(
             self._graph,
@@ -178,6 +180,7 @@ class Model:
     def trim(self) -> None:
         """Give working memory back. The next run takes it again."""
         self._session.trim()
+        _core.release_spare_memory()
 
     @property
     def lowerings(self) -> int:

@@ -43,7 +43,7 @@ def run_node(node: Node, inputs: Sequence[Input], target: str | None) -> list[An
     feeds = {f"input{index}": value for index, value in enumerate(inputs) if value is not None}
     outputs = list(model.run(feeds, as_tensors=True).values())
     if any(math.prod(tensor.shape) > _LARGEST_UNTRIMMED_RUN for tensor in _tensors([*inputs, *outputs])):
-        model.trim()
+        model._session.trim()  # Spare blocks stay, for the next result.
     return outputs
 
 

@@ -154,7 +154,7 @@ class AttentionKernel final : public Kernel {
       pack_group(launch, sizes, block, work);
       score(launch, sizes, block, work);
       weigh(launch, block, work);
-      mix_values(sizes, block, work, results, pitch);
+      mix_values(launch, sizes, block, work, results, pitch);
     }
     for (int64_t row = 0; !is_direct && row < block.count; ++row) {
       epilogue.store(results + row * pitch, pitch, first_row + row * sizes.heads, 1, 0, sizes.width);
@@ -215,17 +215,29 @@ class AttentionKernel final : public Kernel {
     Product product = on_panels(work.key_panels, sizes.depth);
     set_sides(product, work.queries, sizes.depth, work.scores, block.keys, block.count, block.keys,
               sizes.depth);
+    if (adds_mask_in_registers(launch)) {
+      const Argument& mask = launch.inputs[4];
+      product.finish.addends[product.finish.addend_count++] = {
+          reinterpret_cast<const float*>(mask.data) + offset_of(mask, block.batch, block.head, block.first),
+          mask.strides[2]};
+    }
     product_.multiply(product);
+  }
+
+  static bool adds_mask_in_registers(const Launch& launch) {
+    const Argument& mask = launch.inputs[4];
+    return mask.dtype == DType::Float32 && mask.strides[3] == 1 && launch.inputs[0].shape[3] > 0;
   }
 
   // Turns scores into weights.
   void weigh(const Launch& launch, const Block& block, const Workspace& work) const {
     const Argument& mask = launch.inputs[4];
+    const bool masks = mask.dtype != DType::Undefined && !adds_mask_in_registers(launch);
     const void* mask_row = nullptr;
     int64_t mask_offset = 0;
     for (int64_t i = 0; i < block.count; ++i) {
       float* const scores = work.scores + i * block.keys;
-      if (mask.dtype != DType::Undefined) {
+      if (masks) {
         const int64_t offset = offset_of(mask, block.batch, block.head, block.first + i);
         if (std::exchange(mask_offset, offset) != offset || !mask_row) {
           mask_row =
@@ -247,10 +259,32 @@ class AttentionKernel final : public Kernel {
     }
   }
 
-  void mix_values(const Sizes& sizes, const Block& block, const Workspace& work, float* results,
-                  int64_t pitch) const {
+  // The block's results, and its share of what the next head will read: short runs that lie far apart.
+  static Footprint footprint_of(const Launch& launch, const Sizes& sizes, const Block& block) {
+    Footprint footprint;
+    const auto add = [&](const Argument& array, int64_t offset, int64_t pitch) {
+      const int64_t width = size_of(array.dtype);
+      if (array.strides.back() == 1)
+        footprint.arrays[footprint.count++] = {array.data + offset * width, pitch * width, width};
+    };
+    const Argument& output = launch.outputs[0];
+    add(output, ((block.batch * sizes.queries + block.first) * sizes.heads + block.head) * sizes.width,
+        sizes.heads * sizes.width);
+    const bool wraps = block.head + 1 == sizes.heads;
+    const int64_t head = wraps ? 0 : block.head + 1;
+    for (int input = 0; input < (head % sizes.sharing == 0 ? 3 : 1); ++input) {
+      const Argument& array = launch.inputs[input];
+      add(array, offset_of(array, block.batch + wraps, input == 0 ? head : head / sizes.sharing, block.first),
+          array.strides[2]);
+    }
+    return footprint;
+  }
+
+  void mix_values(const Launch& launch, const Sizes& sizes, const Block& block, const Workspace& work,
+                  float* results, int64_t pitch) const {
     Product product = on_panels(work.value_panels, sizes.keys);
     set_sides(product, work.scores, block.keys, results, pitch, block.count, sizes.width, block.keys);
+    product.footprint = footprint_of(launch, sizes, block);
     product_.multiply(product);
   }
 

@@ -113,6 +113,13 @@ class Compiler {
                                        : -1;
   }
 
+  // x, if the instruction is `x * sigmoid(x)`; else -1.
+  int silu_argument(const ir::Instruction& product) const {
+    if (product.op != Multiply || product.dtype != DType::Float32) return -1;
+    const auto [x, gate] = std::minmax(product.arguments[0], product.arguments[1]);
+    return program_[gate].op == Sigmoid && program_[gate].arguments[0] == x ? x : -1;
+  }
+
   // The step that holds the same in the compute type.
   int computed(int index) {
     if (computed_[index] >= 0) return computed_[index];
@@ -140,6 +147,8 @@ class Compiler {
       const int x = computed(instruction.arguments[2]);
       return link(Link::ScaleNegative, x, computed(slope));
     }
+    if (const int x = silu_argument(instruction); x >= 0)
+      return run_loop(functions_.silu, Sigmoid, type, {computed(x)});
     arguments[0] = computed(instruction.arguments[0]);
     if (op == Cast && type == DType::Int32 && instruction.dtype == DType::Float32) {
       return link(Link::FromInteger, arguments[0], constant({}, DType::Float32));
@@ -181,7 +190,10 @@ class Compiler {
     if (const auto kind = link_for(op, takes_number); kind && type == DType::Float32) {
       return link(*kind, arguments[0], arity(op) == 2 ? arguments[1] : constant({}, type));
     }
-    const TileLoop loop = functions_.find(op, type);
+    return run_loop(functions_.find(op, type), op, type, arguments);
+  }
+
+  int run_loop(TileLoop loop, ScalarOp op, DType type, std::array<int, 3> arguments) {
     ensure(loop != nullptr, name_of(op), " is not defined on ", type);
     code_.cost += cost_of(op);
     return add({.kind = Step::Kind::Apply,

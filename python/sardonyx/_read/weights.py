@@ -24,12 +24,17 @@ _LARGEST_SPARSE_ELEMENTS = 1 << 31
 
 class Weights:
     def __init__(
-        self, model: OpenModel, files: contextlib.ExitStack, known: dict[Key, _core.Constant]
+        self,
+        model: OpenModel,
+        files: contextlib.ExitStack,
+        known: dict[Key, _core.Constant],
+        threads: int = 0,
     ) -> None:
         self._model = model
         self._files = files
         self._sources: dict[str, Bytes] = {"#": model.data}
         self._known = known
+        self._threads = threads
 
     def dense(self, proto: TensorProto) -> _core.Constant:
         if proto.data_location != TensorProto.EXTERNAL:
@@ -70,7 +75,9 @@ class Weights:
         if length < 0 and code in DTYPES_BY_ONNX_CODE:
             length = (_core.element_count(list(dims)) * DTYPES_BY_ONNX_CODE[code].bits + 7) // 8
         try:
-            return _core.read_constant(self._sources[location], code, list(dims), offset, max(length, 0))
+            return _core.read_constant(
+                self._sources[location], code, list(dims), offset, max(length, 0), self._threads
+            )
         except ModelError as error:
             if location == "#":
                 raise

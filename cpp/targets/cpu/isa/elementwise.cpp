@@ -113,7 +113,7 @@ class Row {
 };
 
 // A T of one byte is a bool as it is stored.
-template <ScalarOp op, class T, int N = kLanes<T>>
+template <ScalarOp op, class T, int N = kLanes<T>, bool kTimesArgument = false>
 void vector_loop(const TileView* arguments, std::byte* result, int64_t pitch, int64_t rows, int64_t columns) {
   if constexpr (N > kLanes<float>) {
     if (columns < N) return vector_loop<op, T, kLanes<float>>(arguments, result, pitch, rows, columns);
@@ -138,6 +138,8 @@ void vector_loop(const TileView* arguments, std::byte* result, int64_t pitch, in
           store(to, convert_lanes<std::make_signed_t<T>>(*x) == 0 ? *z : *y);
         } else if constexpr (sizeof(T) == 1) {
           store(to, (op == Not ? *x == 0 : apply < op == Not ? And : op > (*x != 0, *y != 0)) & 1);
+        } else if constexpr (kTimesArgument) {
+          store(to, *x * apply<op>(*x));
         } else if constexpr (op < Add) {
           store(to, apply<op>(*x));
         } else {
@@ -210,4 +212,5 @@ TileLoop find(ScalarOp op, DType compute) {
 }  // namespace
 }  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE
 
-SARDONYX_EXPORT_LOOPS(ElementwiseLoops, {kLanes<float>, find})
+SARDONYX_EXPORT_LOOPS(ElementwiseLoops,
+                      {kLanes<float>, find, vector_loop<ScalarOp::Sigmoid, float, kLanes<float>, true>})

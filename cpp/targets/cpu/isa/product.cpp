@@ -45,23 +45,14 @@ template <class T>
   }
 }
 
-// Below this depth a tile ends before a prefetch of its own rows could pay for itself.
-constexpr int64_t kDepthThatHidesAMiss = 96;
-
-// The rows of a tile lie far apart, where the hardware does not look ahead.
 template <int kBytes>
-[[gnu::noinline]] void prefetch_rows(const Product& product, const Stack& stack, const char* c, int rows) {
-  const auto fetch = [&](const void* first, int64_t pitch) {
-    const char* row = static_cast<const char*>(first) + product.rows_ahead * pitch;
+[[gnu::noinline]] void prefetch_rows(const Footprint& footprint, const Stack& stack, int rows) {
+  for (int i = 0; i < footprint.count; ++i) {
+    const auto [data, pitch, width] = footprint.arrays[i];
+    const std::byte* row = data + stack.row * pitch + stack.column * width;
     for (int r = 0; r < rows; ++r, row += pitch) {
       SARDONYX_UNROLLED for (int j = 0; j < kBytes; j += kCacheLine) __builtin_prefetch(row + j, 0, 2);
     }
-  };
-  fetch(c, product.c_pitch);
-  for (int i = 0; i < product.finish.addend_count; ++i) {
-    const Finish::Addend& addend = product.finish.addends[i];
-    if (addend.pitch != 0)
-      fetch(addend.data + stack.row * addend.pitch + stack.column, addend.pitch * sizeof(float));
   }
 }
 
@@ -77,8 +68,7 @@ template <class Math, int kRows, int kVectors, int kPanels = 1>
 
   for (int64_t tiles = stack.tiles; tiles > 0; --tiles, stack.row += kRows) {
     char* const c = static_cast<char*>(product.c) + stack.row * product.c_pitch + stack.column * sizeof(T);
-    if (product.rows_ahead > 0 || product.depth * product.segments >= kDepthThatHidesAMiss)
-      prefetch_rows<kRowBytes>(product, stack, c, kRows);
+    if (product.footprint.count > 0) prefetch_rows<kRowBytes>(product.footprint, stack, kRows);
     Tile tile;
     if (product.accumulates) {
       if (ragged) read_ragged(product, stack, kRows, buffer, kColumns);

@@ -36,6 +36,20 @@ struct Finish {
   float high = __builtin_inff();
 };
 
+// Arrays that the sums will meet, such as the output and a residual. Their rows lie far apart, where the
+// hardware does not look ahead, so each tile begins by fetching its part of them.
+struct Footprint {
+  struct Array {
+    const std::byte* data;  // at the first row and column
+    int64_t pitch;          // in bytes
+    int64_t width;          // of an element
+  };
+  static constexpr int kMaxArrays = 4;
+
+  Array arrays[kMaxArrays];
+  int count = 0;
+};
+
 // C[rows, columns] = A[rows, segments * depth] * B. Pitches are in bytes, and no extent but depth is zero.
 struct Product {
   // Row i of A is dense, and starts at a + i * a_pitch. With a table, a row comes in segments instead, and
@@ -66,8 +80,7 @@ struct Product {
   // Memory that is brought into the cache during the first panel; panel_pitch further on for each next one.
   const void* upcoming = nullptr;
   int64_t upcoming_bytes = 0;
-  // As a tile begins, its part of C and of a residual is fetched, or the part so many rows further down.
-  int64_t rows_ahead = 0;
+  Footprint footprint;
 };
 
 struct ProductLoop {

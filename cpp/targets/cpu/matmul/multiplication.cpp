@@ -195,7 +195,6 @@ class Blocking {
     for (int64_t strip = 0; strip < rows; strip += strip_rows_) {
       Product product = workspace.fetched->product;
       product.rows = std::min(strip_rows_, rows - strip);
-      if (strip_rows_ < block_rows_ && resident_ && output_.is_direct()) product.rows_ahead = strip_rows_;
       if (product.table) {
         product.table += strip;
       } else {
@@ -243,6 +242,7 @@ class Blocking {
           product.accumulates = segment > 0 || step > 0;
           const bool last = segment + product.segments == shape_.segments && step + product.depth == steps_;
           product.finish = last ? output_.finish_at(patch.row, output_column + done) : Finish{};
+          product.footprint = last ? footprint_of(patch.row, output_column + done) : Footprint{};
           const int64_t offset = (patch.group * steps_ + step) * types_.width;
           if (rows.table) {
             product.table = rows.table + segment * rows.table_pitch;
@@ -256,6 +256,12 @@ class Blocking {
       }
     }
     output_.store(sums, leading, patch.row, rows.rows, output_column, patch.columns);
+  }
+
+  // A strip may be too shallow to hide a miss, so it fetches for the next one.
+  Footprint footprint_of(int64_t row, int64_t column) const {
+    if (shape_.rows < kFewRows) return {};
+    return output_.footprint_at(row + (resident_ && strip_rows_ < block_rows_ ? strip_rows_ : 0), column);
   }
 
   void run_piece(Product& product, Access access, int64_t matrix, int64_t step, int64_t column,

@@ -146,7 +146,14 @@ Output::Output(const SplitEpilogue& epilogue, const Launch& launch)
     : data_(launch.outputs[0].data),
       width_(size_of(launch.outputs[0].dtype)),
       pitch_(launch.outputs[0].shape.back() * width_),
-      finish_(epilogue.split.finish) {
+      finish_(epilogue.split.finish),
+      footprint_{{{data_, pitch_, width_}}, 1} {
+  for (const Argument& operand : launch.operands) {
+    if (operand.is_index || operand.strides.back() != 1 || footprint_.count == Footprint::kMaxArrays)
+      continue;
+    const int64_t pitch = row_pitch(operand).value_or(0), width = size_of(operand.dtype);
+    if (pitch != 0) footprint_.arrays[footprint_.count++] = {operand.data, pitch * width, width};
+  }
   for (int i = 0; i < finish_.addend_count; ++i) {
     const Argument& addend = launch.operands[epilogue.split.addends[i]];
     const std::optional<int64_t> pitch = row_pitch(addend);

@@ -54,6 +54,15 @@ class Output {
     return finish;
   }
 
+  Footprint footprint_at(int64_t row, int64_t column) const {
+    Footprint footprint = footprint_;
+    for (int i = 0; i < footprint.count; ++i) {
+      Footprint::Array& array = footprint.arrays[i];
+      array.data += row * array.pitch + column * array.width;
+    }
+    return footprint;
+  }
+
   void store(const void* sums, int64_t leading, int64_t row, int64_t rows, int64_t column,
              int64_t columns) const;
 
@@ -62,6 +71,7 @@ class Output {
   int64_t width_;
   int64_t pitch_;
   Finish finish_;
+  Footprint footprint_;
   std::optional<Epilogue> rest_;
   void (*round_)(const RoundedBlock&) = nullptr;
   RoundedBlock rounded_{};
