@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import fused_llama
 import numpy as np
 import variants
 
@@ -77,9 +78,12 @@ def _export(name: str, dtype: str, path: Path) -> None:
 
 
 def model_path(name: str, variant: str = "float32") -> Path:
-    """`variant` is float32, bfloat16 or int4."""
-    if variant == "int4":
-        return variants.cached(f"{name}-int4", lambda path: variants.four_bits(model_path(name), path))
+    """`variant` is float32, bfloat16 or int4. Llama-style models also have fused and fused-int4."""
+    if variant.endswith("int4"):
+        source = model_path(name, "fused" if variant == "fused-int4" else "float32")
+        return variants.cached(f"{name}-{variant}", lambda path: variants.four_bits(source, path))
+    if variant == "fused":
+        return variants.cached(f"{name}-fused", lambda path: fused_llama.write(REPOSITORIES[name], path))
     return variants.cached(f"{name}-{variant}", lambda path: _export(name, variant, path))
 
 

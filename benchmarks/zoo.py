@@ -54,7 +54,7 @@ def _vision(name: str) -> Callable[[Path], None]:
     return export
 
 
-def _encoder(model: Any, names: list[str]) -> Any:
+def hidden_states_of(model: Any, names: list[str]) -> Any:
     import torch
 
     class Encoder(torch.nn.Module):
@@ -76,7 +76,7 @@ def _bert(path: Path) -> None:
     mask[1, 8:] = 0  # With no padding, tracing leaves the mask out.
     inputs = {"input_ids": torch.ones(2, 16, dtype=torch.int64), "attention_mask": mask}
     model = transformers.BertModel(transformers.BertConfig())
-    _export(_encoder(model, list(inputs)), inputs, path, {0: "batch", 1: "length"})
+    _export(hidden_states_of(model, list(inputs)), inputs, path, {0: "batch", 1: "length"})
 
 
 def _vit(path: Path) -> None:
@@ -85,7 +85,10 @@ def _vit(path: Path) -> None:
 
     inputs = {"pixel_values": torch.randn(1, 3, 224, 224)}
     _export(
-        _encoder(transformers.ViTModel(transformers.ViTConfig()), list(inputs)), inputs, path, {0: "batch"}
+        hidden_states_of(transformers.ViTModel(transformers.ViTConfig()), list(inputs)),
+        inputs,
+        path,
+        {0: "batch"},
     )
 
 

@@ -60,6 +60,17 @@ Results dft(Node& node) {
 // of speech. One NaN then spoils the utterance. Such frames are cheap, so they are summed in float64.
 constexpr int64_t kLongestFrameInFloat64 = 64;
 
+// spectra[..., 2, bins] of real frames. The first bin and the middle one are real, so their phase is on
+// atan2's branch cut. Models are trained with +pi there, but the atan2 that PyTorch exports gives -pi for an
+// imaginary part of zero, and a vocoder then distorts. So those parts are made positive, far below one
+// rounding.
+Value above_the_cut(Value spectra, Dim length, DType result) {
+  const Value bin = arange(spectra.dim(-1));
+  const Value is_zero = equal(unsqueeze(arange(2), 1), 1) & (equal(bin, 0) | equal(bin * 2, length));
+  const double trace = result == DType::Float64 ? 0x1p-80 : 0x1p-40;
+  return where(is_zero, abs(slice(spectra, -2, 0, 1)) * trace, spectra);
+}
+
 Results stft(Node& node) {
   // PyTorch leaves the last axis out for real signals.
   const Value signal = node.input(0).rank() == 2 ? unsqueeze(node.input(0), 2) : node.input(0);
@@ -80,6 +91,7 @@ Results stft(Node& node) {
   }
   Value spectra = transform_rows(frames, false);
   if (node.flag("onesided", true)) spectra = slice(spectra, -1, 0, length / 2 + 1);
+  if (signal.dim(2) == 1) spectra = above_the_cut(spectra, length, signal.dtype());
   return cast(swap_axes(spectra, 2, 3), signal.dtype());
 }
 

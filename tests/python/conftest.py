@@ -9,11 +9,11 @@ pytest_plugins = ["sardonyx.testing.plugin", "pytester"]
 
 def pytest_addoption(parser):
     parser.addoption("--heavy", action="store_true", help="also run the tests marked heavy")
+    parser.addoption("--large", action="store_true", help="also run the tests marked large")
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--heavy"):
-        return
-    for item in items:
-        if item.get_closest_marker("heavy"):
-            item.add_marker(pytest.mark.skip(reason="heavy: run with --heavy"))
+    for mark in ("heavy", "large"):
+        for item in items:
+            if item.get_closest_marker(mark) and not config.getoption(mark):
+                item.add_marker(pytest.mark.skip(reason=f"{mark}: run with --{mark}"))

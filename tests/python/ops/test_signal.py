@@ -67,6 +67,16 @@ def test_small_bins_of_short_frames_do_not_cancel_to_zero(target):
     np.testing.assert_allclose(got, np.fft.rfft(frames * window)[:, -1].real, rtol=1e-5)
 
 
+@pytest.mark.parametrize("length", [20, 21, 400, 134])
+def test_the_phase_of_a_real_bin_is_as_in_training(target, length):
+    x = np.random.default_rng(0).normal(size=(1, 2000)).astype(np.float32)
+    y = run_node(target, "STFT", [x[..., None], np.array(length), np.ones(length, np.float32)])
+    real, imaginary = np.moveaxis(y[0][:, [0] if length % 2 else [0, -1]], -1, 0)
+    # atan2, as PyTorch exports it.
+    phase = np.arctan(imaginary / real) + np.where(real < 0, np.where(imaginary > 0, np.pi, -np.pi), 0)
+    np.testing.assert_allclose(phase, np.angle(real), atol=1e-9)
+
+
 @pytest.mark.parametrize("size", [0, 1, 2, 9])
 @pytest.mark.parametrize(("op_type", "window"), [("HannWindow", np.hanning), ("BlackmanWindow", np.blackman)])
 def test_symmetric_windows(target, op_type, window, size):

@@ -1,84 +1,25 @@
-"""A stand-in for ONNX Runtime's Python interface: `import sardonyx.ort as onnxruntime`."""
+"""InferenceSession, and the providers that it can run on."""
 
-import enum
+import os
 import re
+import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onnx import TensorProto
-
 from sardonyx._dtypes import DType
-from sardonyx._errors import InputError, TargetError
+from sardonyx._errors import Error, InputError, TargetError
 from sardonyx._model import load
 from sardonyx._read.sources import Source
 from sardonyx._read.types import ValueInfo
 from sardonyx._targets import targets
-
-__version__ = "1.26.0"
-"""The ONNX Runtime release whose interface this follows, for packages that compare versions."""
+from sardonyx.ort._options import GraphOptimizationLevel, RunOptions, SessionOptions
+from sardonyx.ort._values import IOBinding, OrtValue, element_name
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 _Provider = str | tuple[str, Mapping[str, Any]]
-
-
-class GraphOptimizationLevel(enum.IntEnum):
-    """ORT_DISABLE_ALL is `optimize=False`; every other level is `optimize=True`."""
-
-    ORT_DISABLE_ALL = 0
-    ORT_ENABLE_BASIC = 1
-    ORT_ENABLE_EXTENDED = 2
-    ORT_ENABLE_LAYOUT = 3
-    ORT_ENABLE_ALL = 99
-
-
-class ExecutionMode(enum.IntEnum):
-    """Accepted, and without effect."""
-
-    ORT_SEQUENTIAL = 0
-    ORT_PARALLEL = 1
-
-
-class _Options:
-    """Takes any attribute, as ONNX Runtime has many that mean nothing here."""
-
-    def __init__(self) -> None:
-        self.log_severity_level = -1
-        self.log_verbosity_level = 0
-        self.logid = ""
-        self._entries: dict[str, str] = {}
-
-
-class SessionOptions(_Options):
-    """`intra_op_num_threads` and `graph_optimization_level` take effect. The rest are accepted."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.intra_op_num_threads = 0
-        self.inter_op_num_threads = 0
-        self.graph_optimization_level = GraphOptimizationLevel.ORT_ENABLE_ALL
-        self.execution_mode = ExecutionMode.ORT_SEQUENTIAL
-        self.enable_cpu_mem_arena = self.enable_mem_pattern = self.enable_mem_reuse = True
-        self.enable_profiling = self.use_deterministic_compute = False
-        self.optimized_model_filepath = ""
-
-    def add_session_config_entry(self, key: str, value: str) -> None:
-        self._entries[key] = value
-
-    def get_session_config_entry(self, key: str) -> str:
-        return self._entries[key]
-
-    def add_free_dimension_override_by_name(self, name: str, value: int) -> None:
-        """Accepted: every plan is made with the real sizes in hand."""
-
-
-class RunOptions(_Options):
-    """Accepted, and without effect."""
-
-    def add_run_config_entry(self, key: str, value: str) -> None:
-        self._entries[key] = value
 
 
 @dataclass(frozen=True)
@@ -92,6 +33,8 @@ class NodeArg:
 
 @dataclass(frozen=True)
 class ModelMetadata:
+    """What the file says about itself."""
+
     producer_name: str
     graph_name: str
     domain: str
@@ -102,20 +45,19 @@ class ModelMetadata:
 
 
 def get_available_providers() -> list[str]:
+    """The providers that can run on this machine, the fastest first."""
     has_cuda = any(target.name == "cuda" and target.available for target in targets())
     return [_CUDA, _CPU] if has_cuda else [_CPU]
 
 
 def get_all_providers() -> list[str]:
+    """The providers that Sardonyx has, whether or not they can run here."""
     return [_CUDA, _CPU]
 
 
 def get_device() -> str:
+    """GPU if CUDA can be used, and otherwise CPU."""
     return "GPU" if _CUDA in get_available_providers() else "CPU"
-
-
-def set_default_logger_severity(level: int) -> None:
-    """Accepted: Sardonyx logs nothing."""
 
 
 class InferenceSession:
@@ -136,6 +78,8 @@ class InferenceSession:
             threads=self._options.intra_op_num_threads or None,
             optimize=int(self._options.graph_optimization_level) != GraphOptimizationLevel.ORT_DISABLE_ALL,
         )
+        # Private in ONNX Runtime too, but optimum and kokoro-onnx read it.
+        self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         self._names = [value.name for value in self._model.outputs]
 
     def run(
@@ -145,19 +89,65 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[Any]:
         """The named outputs, or all of them, as a list."""
-        results = self._model.run(input_feed, output_names or None)
-        return [results[name] for name in output_names or self._names]
+        return self._run(output_names, input_feed, as_tensors=False)
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """As `run`, but the results stay on the target, where a key/value cache grows in place."""
+        return [*map(OrtValue, self._run(output_names, input_dict_ort_values, as_tensors=True))]
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Runs on another thread, and calls `callback(results, user_data, error)`. No error is ""."""
+
+        def work() -> None:
+            try:
+                results, message = self.run(output_names, input_feed), ""
+            except Error as error:
+                results, message = [], str(error)
+            callback(results, user_data, message)
+
+        threading.Thread(target=work).start()
+
+    def io_binding(self) -> IOBinding:
+        """An empty binding, for `run_with_iobinding`."""
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        """Runs on the bound inputs, and fills the bound outputs."""
+        if not iobinding._places:
+            raise InputError("the binding has no outputs. Call bind_output first.")
+        iobinding._fill(self.run_with_ort_values([*iobinding._places], iobinding._feeds))
+
+    def _run(self, names: Sequence[str] | None, feeds: Mapping[str, Any], as_tensors: bool) -> list[Any]:
+        feeds = {name: feed._value if type(feed) is OrtValue else feed for name, feed in feeds.items()}
+        results = self._model.run(feeds, names or None, as_tensors)
+        return [results[name] for name in names or self._names]
 
     def get_inputs(self) -> list[NodeArg]:
+        """The inputs that must be fed."""
         return [*map(_node_arg, self._model.inputs)]
 
     def get_outputs(self) -> list[NodeArg]:
+        """The outputs, in the order in which `run` gives them."""
         return [*map(_node_arg, self._model.outputs)]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have a default."""
         return [*map(_node_arg, self._model.overridable_inputs)]
 
     def get_modelmeta(self) -> ModelMetadata:
+        """The producer, the version and the `metadata_props`."""
         proto = self._model._skeleton
         return ModelMetadata(
             proto.producer_name,
@@ -170,13 +160,16 @@ class InferenceSession:
         )
 
     def get_providers(self) -> list[str]:
+        """The provider in use comes first."""
         return [_CPU] if self._model.target == "cpu" else [_CUDA, _CPU]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """By provider. CUDA's has the `device_id`."""
         device = self._model.target.partition(":")[2]
         return {name: {"device_id": device} if name == _CUDA else {} for name in self.get_providers()}
 
     def get_session_options(self) -> SessionOptions:
+        """The options that the session was made with."""
         return self._options
 
     def set_providers(
@@ -184,11 +177,15 @@ class InferenceSession:
         providers: Sequence[_Provider] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
+        """Moves the model to another target."""
         target = _target_for(providers, provider_options)
         if target != self._model.target:
             self._model = self._model._on(target)
 
     def disable_fallback(self) -> None:
+        """Accepted: Sardonyx never falls back."""
+
+    def enable_fallback(self) -> None:
         """Accepted: Sardonyx never falls back."""
 
 
@@ -215,7 +212,7 @@ def _target_for(providers: Sequence[_Provider] | None, options: Sequence[Mapping
 
 def _node_arg(value: ValueInfo) -> NodeArg:
     def element(name: str) -> str:
-        return str(TensorProto.DataType.Name(DType(name).onnx)).lower() if name != "tensor" else "undefined"
+        return element_name(DType(name)) if name != "tensor" else "undefined"
 
     text = re.sub(r"(\w+)\[.*\]", lambda match: f"tensor({element(match[1])})", value.type)
     text = text.replace("sequence<", "seq<").replace(", ", ",").translate(str.maketrans("<>", "()"))

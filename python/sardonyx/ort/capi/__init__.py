@@ -1,0 +1,1 @@
+"""The modules that packages reach into for ONNX Runtime's errors and classes."""

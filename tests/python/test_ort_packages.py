@@ -1,0 +1,67 @@
+"""Unmodified packages that call onnxruntime give the same results with sardonyx.ort in its place."""
+
+import textwrap
+
+import numpy as np
+import pytest
+import voices
+import zoo
+from support.fresh_process import run_python
+
+pytestmark = pytest.mark.heavy
+
+
+def results_of_both(code, tmp_path):
+    """The `result` that the code leaves with the stand-in, and then with ONNX Runtime."""
+    stand_in = "import sardonyx.ort\nsys.modules['onnxruntime'] = sardonyx.ort\n"
+    loaded = "any('onnxruntime_pybind11_state' in line for line in open('/proc/self/maps'))"
+    file = tmp_path / "result.npy"
+    for start in (stand_in, ""):
+        end = f"np.save({str(file)!r}, result)\nassert sys.platform != 'linux' or {loaded} == {not start}"
+        run_python(f"import sys\n{start}{textwrap.dedent(code)}\n{end}")
+        yield np.load(file)
+
+
+def test_piper_tts(tmp_path):
+    code = f"""
+        from piper import PiperVoice, SynthesisConfig
+        voice = PiperVoice.load({str(voices.piper_path())!r})
+        chunks = voice.synthesize("Hello there. This is a longer sentence.", SynthesisConfig(noise_scale=0, noise_w_scale=0))
+        result = np.concatenate([chunk.audio_float_array for chunk in chunks])
+    """
+    got, want = results_of_both(code, tmp_path)
+    assert len(want) > 22050
+    assert np.linalg.norm(got - want) < 1e-4 * np.linalg.norm(want)
+
+
+def test_fastembed(tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    repository = zoo.MINILM[0]
+    for file in ("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+        hf_hub_download(repository, file)
+    code = f"""
+        from fastembed import TextEmbedding
+        from fastembed.common.model_description import ModelSource, PoolingType
+        TextEmbedding.add_custom_model("minilm", PoolingType.MEAN, True, ModelSource(hf={repository!r}), 384)
+        model = TextEmbedding("minilm", {str(tmp_path)!r}, specific_model_path={str(zoo.model_path("minilm").parents[1])!r})
+        result = list(model.embed(["Bread", "How do I bake a simple loaf?", "Rates rose again"], batch_size=2))
+    """
+    got, want = results_of_both(code, tmp_path)
+    assert want.shape == (3, 384)
+    np.testing.assert_allclose(got, want, atol=1e-5)
+
+
+@pytest.mark.large
+def test_kokoro_onnx(tmp_path):
+    """The waveforms cannot agree sample by sample (see test_speech_models.py), but their loudness over time does."""
+    np.savez(tmp_path / "voices.npz", made_up=np.tile(voices.kokoro_style(), (510, 1, 1)))
+    code = f"""
+        from kokoro_onnx import Kokoro
+        kokoro = Kokoro({str(voices.kokoro_path())!r}, {str(tmp_path / "voices.npz")!r})
+        result, _ = kokoro.create("This is a test.", "made_up", trim=False)
+    """
+    got, want = results_of_both(code, tmp_path)
+    assert got.shape == want.shape
+    loudness = np.log(np.stack([got, want]).reshape(2, -1, 600).std(axis=2) + 1e-3)
+    assert np.corrcoef(loudness)[0, 1] > 0.95
