@@ -30,8 +30,7 @@ find_package(Threads REQUIRED)
 # Contraction is off because a fused chain must round after every operator; kernels ask for FMA by name.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-psabi
                     -ffp-contract=off -fno-math-errno $<$<BOOL:${SARDONYX_WERROR}>:-Werror>)
-# Code that runs once per plan is built for a quick install.
-set(SARDONYX_COLD -O1)
+set(SARDONYX_COLD -O1 CACHE STRING "For code that runs once per plan, and is built for a quick install")
 if(SARDONYX_SANITIZE)
   # Optimising instrumented code takes longer than the tests save by it.
   set(CMAKE_CXX_FLAGS_RELEASE -O1)
@@ -45,11 +44,18 @@ include_directories(cpp)
 add_library(sardonyx_engine INTERFACE)
 target_link_libraries(sardonyx_engine INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 
-function(sardonyx_precompile name)
-  if(SARDONYX_PRECOMPILE)
-    target_precompile_headers(${name} PRIVATE <algorithm> <atomic> <chrono> <cmath> <deque> <functional> <map>
-                              <memory> <mutex> <numeric> <optional> <span> <string> <unordered_map>
-                              <unordered_set> <variant> <vector> ${ARGN})
+set(SARDONYX_COMMON_HEADERS <algorithm> <atomic> <chrono> <cmath> <deque> <functional> <map> <memory> <mutex>
+    <numeric> <optional> <span> <string> <unordered_map> <unordered_set> <variant> <vector>
+    ${PROJECT_SOURCE_DIR}/cpp/core/error.h ${PROJECT_SOURCE_DIR}/cpp/ir/graph.h)
+
+# Layers with the same flags share the precompiled header of the first.
+function(sardonyx_precompile name flags)
+  get_property(owner GLOBAL PROPERTY "sardonyx_header_for_${flags}")
+  if(owner)
+    target_precompile_headers(${name} REUSE_FROM ${owner})
+  else()
+    target_precompile_headers(${name} PRIVATE ${SARDONYX_COMMON_HEADERS})
+    set_property(GLOBAL PROPERTY "sardonyx_header_for_${flags}" ${name})
   endif()
 endfunction()
 
@@ -61,9 +67,9 @@ function(sardonyx_layer name)
   if(sources)
     add_library(${name} OBJECT ${sources})
     target_compile_options(${name} PRIVATE ${LAYER_OPTIONS})
-    if(NOT LAYER_FREESTANDING)
-      sardonyx_precompile(${name})
-    elseif(SARDONYX_SANITIZE)
+    if(SARDONYX_PRECOMPILE AND NOT LAYER_FREESTANDING)
+      sardonyx_precompile(${name} "${LAYER_OPTIONS}")
+    elseif(SARDONYX_SANITIZE AND LAYER_FREESTANDING)
       target_compile_options(${name} PRIVATE -O0)  # Unrolled, each file takes a minute.
     endif()
     target_sources(sardonyx_engine INTERFACE $<TARGET_OBJECTS:${name}>)

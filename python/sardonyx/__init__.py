@@ -58,9 +58,16 @@ complex128 = DType.complex128
 string = DType.string
 
 
+_LAZY_MODULES = ("backend", "ort", "testing", "torch")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY_MODULES, "verify"})
+
+
 def __getattr__(name: str) -> _typing.Any:
     """The parts that take time to import are imported when they are first used."""
-    if name in ("backend", "ort", "testing", "torch"):
+    if name in _LAZY_MODULES:
         return _importlib.import_module(f"sardonyx.{name}")
     if name == "verify":
         return _importlib.import_module("sardonyx.testing").verify

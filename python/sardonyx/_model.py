@@ -54,7 +54,7 @@ def load(
         raise InputError(f"threads must be None or from 1 to {_MAX_THREADS}, got {threads!r}.")
     if memory_limit is not None and not (isinstance(memory_limit, int | float) and 0 <= memory_limit < 2**63):
         raise InputError(f"memory_limit must be None or a number of bytes, got {memory_limit!r}.")
-    if precision is not None and DType(precision) not in _PRECISIONS:
+    if precision is not None and not any(allowed == precision for allowed in _PRECISIONS):
         raise InputError(f"precision must be one of {', '.join(_PRECISIONS)}, got {precision!r}.")
     custom_ops = [custom_ops] if isinstance(custom_ops, CustomOp) else list(custom_ops)
     if not all(isinstance(op, CustomOp) for op in custom_ops):
@@ -134,6 +134,10 @@ class Model:
         outputs: names of any values in the graph, to return instead of its outputs.
         as_tensors: return `Tensor`s, left on the target, instead of NumPy arrays.
         """
+        if type(outputs) is dict:
+            raise InputError(
+                "run takes the feeds first: run(feeds, outputs). ONNX Runtime has them the other way."
+            )
         return self._run(
             {} if feeds is None else feeds, [outputs] if type(outputs) is str else outputs, as_tensors
         )

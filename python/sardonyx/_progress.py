@@ -1,4 +1,4 @@
-"""Progress bars for long work. They show in a terminal, or in a notebook that has widgets, and then vanish."""
+"""Progress bars for long work. They show in a terminal or a notebook with widgets, and then vanish."""
 
 import importlib.util
 

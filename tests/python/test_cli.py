@@ -103,9 +103,14 @@ def test_bench(sardonyx, tmp_path):
 
 @pytest.mark.parametrize("command", [command.callback.__name__ for command in _cli.app.registered_commands])
 def test_help_has_examples(sardonyx, command):
-    status, out, _ = sardonyx(f"{command} --help")
+    status, out, _ = sardonyx(f"{command} -h")
     assert status == 0
     assert f"sardonyx {command}" in out.partition("Examples:")[2]
+
+
+def test_version(sardonyx, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", {"sardonyx": "1.2"}.get)  # A build in place has none.
+    assert sardonyx("--version") == (0, "sardonyx 1.2\n", "")
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])

@@ -58,6 +58,8 @@ def test_calling():
         model(X, x=X)
     with pytest.raises(sx.InputError, match="takes 1 inputs"):
         model(X, X)
+    with pytest.raises(sx.InputError, match="feeds first"):
+        model.run(None, {"x": X})
 
 
 @pytest.mark.parametrize(
@@ -96,6 +98,11 @@ def test_bad_feeds(feeds, message):
 def test_bad_options(options, error):
     with pytest.raises(error):
         load(AFFINE, **options)
+
+
+def test_an_unknown_precision_is_told_the_four_that_there_are():
+    with pytest.raises(sx.InputError, match="one of float64, float32, float16, bfloat16, got 'fp16'"):
+        load(AFFINE, precision="fp16")
 
 
 def test_any_value_can_be_an_output(target):

@@ -255,6 +255,8 @@ def test_folders_and_missing_files(tmp_path):
         sx.load(tmp_path / "gone.onnx")
     with pytest.raises(sx.InputError, match="hf://organization"):
         sx.load("hf://only/two")
+    with pytest.raises(sx.InputError, match="web address"):
+        sx.load("https://example.invalid/m.onnx")
     with pytest.raises(sx.InputError, match="binary mode"):
         sx.load(io.StringIO("text"))
 

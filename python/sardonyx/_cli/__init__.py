@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Callable
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -33,9 +35,17 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _command, _lines in _EXAMPLES.items():
     app.command(epilog="\n\n".join(["Examples:", *(f"sardonyx {line}" for line in _lines)]))(_command)
+
+
+@app.callback(invoke_without_command=True)
+def _start(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    if version:
+        typer.echo(f"sardonyx {metadata.version('sardonyx')}")
+        raise typer.Exit
 
 
 def main() -> None:

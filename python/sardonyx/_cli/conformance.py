@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def conformance(
     target: Annotated[
         list[str] | None,
-        typer.Option("--target", "--targets", help="Test targets, with commas. Default: cpu."),
+        typer.Option("--target", "--targets", metavar="A,B", help="Test targets, with commas. Default: cpu."),
     ] = None,
     matrix: Annotated[
         bool, typer.Option("--matrix", help="Run every operator at every opset in every dtype.")

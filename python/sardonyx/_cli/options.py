@@ -14,12 +14,17 @@ from sardonyx._read.types import ValueInfo
 
 ModelArgument = Annotated[str, typer.Argument(help="A file, or hf://organization/repository/file.onnx.")]
 Inputs = Annotated[
-    list[str] | None, typer.Option("--input", "-i", help="NAME=FILE.npy or FILE.npz. Default: random inputs.")
+    list[str] | None,
+    typer.Option("--input", "-i", metavar="FILE", help="NAME=FILE.npy or FILE.npz. Default: random inputs."),
 ]
-Dims = Annotated[list[str] | None, typer.Option("--dim", help="NAME=SIZE, for random inputs. Default: 1.")]
+Dims = Annotated[
+    list[str] | None, typer.Option("--dim", metavar="NAME=SIZE", help="For random inputs. Default: 1.")
+]
 Target = Annotated[str, typer.Option(help="Where to run: see `sardonyx targets`.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="Default: all the cores that may be used.")]
-Precision = Annotated[str | None, typer.Option(help="Compute the floats in this type.")]
+Precision = Annotated[
+    str | None, typer.Option(help="Compute the floats in float64, float32, float16 or bfloat16.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -39,6 +39,10 @@ def open_model(
     remote = hub.parse(source, revision) if isinstance(source, str) and source.startswith("hf://") else None
     if revision is not None and remote is None:
         raise InputError("revision applies to an hf:// source only.")
+    if isinstance(source, str) and source.lower().startswith(("http://", "https://")):
+        raise InputError(
+            f"'{source}' is a web address. Download it first, or use hf://organization/repository/file.onnx."
+        )
     folder = None if base_dir is None else Path(base_dir)
 
     if not isinstance(source, str | os.PathLike):
