@@ -70,6 +70,7 @@ template <class Math, int kRows, int kVectors, int kPanels = 1>
     char* const c = static_cast<char*>(product.c) + stack.row * product.c_pitch + stack.column * sizeof(T);
     if (product.footprint.count > 0) prefetch_rows<kRowBytes>(product.footprint, stack, kRows);
     Tile tile;
+    tile.kept = static_cast<char*>(product.widened);
     if (product.accumulates) {
       if (ragged) read_ragged(product, stack, kRows, buffer, kColumns);
       tile.read(ragged ? reinterpret_cast<char*>(buffer) : c, ragged ? kRowBytes : product.c_pitch);
@@ -125,7 +126,7 @@ SARDONYX_VECTOR_INLINE void run_panel(const Product& product, Stack& stack) {
     }
   }
   constexpr int kHeight = tile_rows<Math>(kVectors);
-  const int64_t tiles = (product.rows + kHeight - 1) / kHeight;
+  const int64_t rows = product.rows - stack.row, tiles = (rows + kHeight - 1) / kHeight;
   if (product.upcoming_bytes > 0) {
     // In floating point, where division is several times quicker.
     const auto steps = static_cast<float>(tiles * product.segments * product.depth + 1);
@@ -133,7 +134,7 @@ SARDONYX_VECTOR_INLINE void run_panel(const Product& product, Stack& stack) {
     stack.prefetcher.step = min<int64_t>(static_cast<int64_t>(step) + 1, kCacheLine);
   }
   // A low tile has too few sums to hide their latency, so the last two tiles share their rows evenly.
-  const int64_t whole = product.rows % kHeight == 0 ? tiles : max<int64_t>(tiles - 2, 0);
+  const int64_t whole = rows % kHeight == 0 ? tiles : max<int64_t>(tiles - 2, 0);
   run_stack_of_height<Math, kVectors>(product, stack, kHeight, whole);
   for (int64_t left = tiles - whole; left > 0; --left) {
     run_stack_of_height<Math, kVectors>(product, stack, (product.rows - stack.row) >> (left - 1), 1);
@@ -158,8 +159,26 @@ int64_t run_flat(const Product& product) {
   }
 }
 
+// The first tile's arithmetic hides the stores, which as a pass of their own cost a twentieth of the time.
+template <class Math, int kVectors = Math::kMaxVectors>
+void widen_and_multiply(Product product) {
+  if constexpr (kVectors > 1) {
+    if (product.panel_vectors < kVectors) return widen_and_multiply<Math, kVectors - 1>(product);
+  }
+  const auto* b = static_cast<const char*>(product.b);
+  Stack stack{0, 0, product.columns, 1, b, {b, 0}};
+  run_stack<KeepingWeights<Math>, tile_rows<Math>(kVectors), kVectors>(product, stack);
+  product.b_pitch = kVectors * kVectorBytes;
+  stack.b = static_cast<const char*>(product.widened);
+  stack.prefetcher.next = static_cast<const char*>(product.upcoming);
+  run_panel<PlainMath<float>>(product, stack);
+}
+
 template <class Math>
 void multiply(const Product& product) {
+  if constexpr (!std::is_same_v<typename Math::Weight, typename Math::Element>) {
+    if (product.widened) return widen_and_multiply<Math>(product);
+  }
   int64_t panel = product.rows == 1 ? run_flat<Math, 1>(product) : 0;
   if (product.rows == 2) panel = run_flat<Math, 2>(product);
   const int64_t width = product.panel_vectors * kLanes<typename Math::Element>;

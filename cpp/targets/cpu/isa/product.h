@@ -66,6 +66,9 @@ struct Product {
   int64_t b_pitch = 0;
   int64_t panel_pitch = 0;
   int panel_vectors = 0;
+  // For one panel of a narrow B and at least kRowMultiple rows: room for its float32 form, which the first
+  // tile writes as it goes and the others read.
+  void* widened = nullptr;
 
   void* c = nullptr;
   int64_t c_pitch = 0;

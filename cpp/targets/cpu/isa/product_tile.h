@@ -36,6 +36,7 @@ struct PlainMath {
   static constexpr bool kFused = kHasFma && std::is_floating_point_v<T>;
   static constexpr int kMaxVectors = !std::is_same_v<T, float> || !kFused ? 2 : kVectorRegisters > 16 ? 4 : 3;
   static constexpr int kUnroll = kFused ? 4 : 1;
+  static constexpr bool kKeepsWeights = false;
 
   SARDONYX_VECTOR_INLINE static Vector<T> load_weights(const void* from) { return load_as<Vector<T>>(from); }
   SARDONYX_VECTOR_INLINE static void add_product(Vector<T>& sum, Vector<T> a, Vector<T> b) {
@@ -97,6 +98,11 @@ struct Float16Math : BFloat16Math {
 #endif
 };
 
+template <class Math>
+struct KeepingWeights : Math {
+  static constexpr bool kKeepsWeights = true;
+};
+
 // The sums, one row of B, one element of A, and a product where that is a step of its own.
 template <class Math>
 constexpr int tile_rows(int vectors) {
@@ -125,6 +131,7 @@ struct ProductTile {
   static constexpr int kStepsPerTouch = 2;
 
   Sum sums[kRows][kAcross];
+  char* kept;  // where the next row of B goes, if Math::kKeepsWeights
 
   SARDONYX_VECTOR_INLINE void clear() {
     SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
@@ -160,6 +167,9 @@ struct ProductTile {
       } else {
         Sum weights[kVectors];
         SARDONYX_UNROLLED for (int v = 0; v < kVectors; ++v) weights[v] = Math::load_weights(b + v * kPitch);
+        if constexpr (Math::kKeepsWeights) {
+          SARDONYX_UNROLLED for (int v = 0; v < kVectors; ++v, kept += kVectorBytes) store(kept, weights[v]);
+        }
         SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
           elements[r] = splat(a[r][k]);
           SARDONYX_UNROLLED for (int v = 0; v < kVectors; ++v) {

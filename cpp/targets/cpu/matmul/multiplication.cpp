@@ -274,7 +274,8 @@ class Blocking {
       const std::byte* piece = b_.panels->at(matrix, column / width_) + step * b_.panels->step_bytes;
       product.upcoming_bytes = steps * b_.panels->step_bytes;
       product.upcoming = piece + product.upcoming_bytes;
-      if (access == Access::Packed) {
+      if (types_.packed_loop->multiply) {
+        product.widened = access == Access::Widened && product.rows >= kRowMultiple ? copy : nullptr;
         product.b = piece;
         product.b_pitch = b_.panels->step_bytes;
         product.panel_pitch = b_.panels->panel_bytes;
