@@ -65,12 +65,12 @@ class Arena {
   int64_t size_ = 0;
 };
 
+}  // namespace
+
 int64_t padded(int64_t bytes) {
   constexpr auto kUnit = static_cast<int64_t>(kAlignment);
   return std::max<int64_t>((bytes + kUnit - 1) / kUnit, 1) * kUnit;
 }
-
-}  // namespace
 
 int64_t plan_memory(std::span<Block> blocks) {
   Arena arena;

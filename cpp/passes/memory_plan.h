@@ -14,6 +14,9 @@ struct Block {
   int64_t offset = 0;  // the result; a multiple of kAlignment
 };
 
+// The room that a block of this size takes. The layout depends on sizes through this alone.
+int64_t padded(int64_t bytes);
+
 // The blocks come in the order of their first steps. Returns the arena's size. O(n log n), since it runs
 // again for each new set of sizes.
 int64_t plan_memory(std::span<Block> blocks);

@@ -1,6 +1,7 @@
 #include "runtime/binding.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/poison.h"
 #include "ir/formula.h"
@@ -61,22 +62,63 @@ void fill_launch(const ir::Node& node, std::span<const Number> values, Launch& l
   evaluate_dims(node.sizes, values, launch.sizes);
 }
 
-void lay_out(const Plan& plan, Binding& binding) {
+void note_formulas(std::span<const ir::Dim> dims, std::vector<int>& ids) {
+  for (const ir::Dim dim : dims) {
+    if (!dim.is_static() && std::find(ids.begin(), ids.end(), dim.formula()->id) == ids.end())
+      ids.push_back(dim.formula()->id);
+  }
+}
+
+void find_dependences(const Plan& plan, Binding& binding) {
+  binding.place_formulas.assign(plan.places.size(), {});
+  for (size_t i = 0; i < plan.places.size(); ++i)
+    note_formulas(plan.places[i].storage->shape, binding.place_formulas[i]);
+  binding.launch_formulas.assign(plan.graph.nodes.size(), {});
+  for (size_t i = 0; i < plan.graph.nodes.size(); ++i) {
+    const ir::Node& node = *plan.graph.nodes[i];
+    std::vector<int>& ids = binding.launch_formulas[i];
+    note_formulas(node.sizes, ids);
+    for (const ir::Values* views : {&node.inputs, &node.outputs, &node.operands}) {
+      for (const ir::Value view : *views) {
+        if (!view) continue;
+        const ir::Dim offset = view.offset();
+        note_formulas({&offset, 1}, ids);
+        note_formulas(view.shape(), ids);
+        note_formulas(view.strides(), ids);
+        note_formulas(view.storage().shape, ids);
+      }
+    }
+  }
+}
+
+// During a resize, `next_values` holds the old values.
+bool has_changed(const Binding& binding, const std::vector<int>& formulas) {
+  return std::any_of(formulas.begin(), formulas.end(),
+                     [&](int id) { return binding.values[id].bits != binding.next_values[id].bits; });
+}
+
+void lay_out(const Plan& plan, Binding& binding, bool afresh) {
   binding.bytes.resize(plan.places.size());
   binding.offsets.resize(plan.places.size());
-  std::vector<passes::Block> blocks = plan.blocks;
+  std::vector<passes::Block>& blocks = binding.blocks;
+  if (afresh) blocks = plan.blocks;
+  bool moves = afresh;
   int64_t formula_bytes = 0;
   Shape scratch;
   for (size_t i = 0; i < plan.places.size(); ++i) {
     const Place& place = plan.places[i];
-    binding.bytes[i] = bytes_of(*place.storage, binding.values, scratch);
-    if (place.kind == Place::Kind::Arena) blocks[place.block].bytes = binding.bytes[i] + kRedZone;
+    if (afresh || has_changed(binding, binding.place_formulas[i]))
+      binding.bytes[i] = bytes_of(*place.storage, binding.values, scratch);
+    if (place.kind == Place::Kind::Arena) {
+      moves |= passes::padded(blocks[place.block].bytes) != passes::padded(binding.bytes[i]);
+      blocks[place.block].bytes = binding.bytes[i];
+    }
     if (place.kind != Place::Kind::Formula) continue;
     constexpr int64_t kFormulaAlignment = 16;  // the widest load on a GPU
     binding.offsets[i] = formula_bytes;
     formula_bytes += (binding.bytes[i] + kFormulaAlignment - 1) / kFormulaAlignment * kFormulaAlignment;
   }
-  binding.arena_bytes = passes::plan_memory(blocks);
+  if (moves) binding.arena_bytes = passes::plan_memory(blocks);
   if (!binding.formulas.buffer) binding.formulas = Tensor::empty(DType::UInt8, {formula_bytes});
   binding.formulas_on_target = {};
 
@@ -97,21 +139,27 @@ void lay_out(const Plan& plan, Binding& binding) {
 bool Binding::resize(const Plan& plan) {
   if (is_complete && next_symbols == symbols) return true;
   if (!plan.graph.formulas().evaluate(next_symbols, next_values)) return false;
-  is_complete = false;
+  const bool afresh = !std::exchange(is_complete, false);
+  if (!afresh && place_formulas.empty()) find_dependences(plan, *this);
   symbols = next_symbols;
   values.swap(next_values);
-  lay_out(plan, *this);
+  lay_out(plan, *this, afresh);
 
-  patches.clear();
+  if (afresh) patches.clear();
+  first_patch.resize(plan.graph.nodes.size());
   launches.resize(plan.graph.nodes.size());
   is_empty.resize(launches.size());
   for (size_t i = 0; i < launches.size(); ++i) {
+    if (!afresh && !has_changed(*this, launch_formulas[i])) continue;
+    if (afresh) first_patch[i] = patches.size();
+    size_t patch = first_patch[i];
     fill_launch(*plan.graph.nodes[i], values, launches[i],
                 [&](Argument& argument, const ir::Storage& storage) {
                   const int place = plan.place_of[storage.id];
                   check_bounds(argument, bytes[place]);
-                  if (!argument.is_index)
-                    patches.push_back({&argument, place, argument.first * size_of(argument.dtype)});
+                  if (argument.is_index) return;
+                  if (afresh) patches.emplace_back();
+                  patches[patch++] = {&argument, place, argument.first * size_of(argument.dtype)};
                 });
     is_empty[i] = std::all_of(launches[i].outputs.begin(), launches[i].outputs.end(),
                               [](const Argument& output) { return element_count(output.shape) == 0; });

@@ -1,5 +1,6 @@
 // A plan at one set of sizes: its formulas evaluated, its launches filled in and its arena laid out. A run
-// with the same sizes as the last one reuses all of it, and only sets addresses.
+// with the same sizes as the last one reuses all of it, and only sets addresses. With other sizes it redoes
+// only what they change, which in a decoding step is little.
 #pragma once
 
 #include "runtime/plan.h"
@@ -20,13 +21,19 @@ struct Binding {
   std::vector<Launch> launches;
   std::vector<bool> is_empty;  // by launch: it has nothing to write
   std::vector<Patch> patches;
+  std::vector<size_t> first_patch;  // by launch
   std::vector<Shape> export_shapes;
 
   std::vector<int64_t> bytes;    // by place
   std::vector<int64_t> offsets;  // by place: in the arena, or in `formulas`
+  std::vector<passes::Block> blocks;
   int64_t arena_bytes = 0;
   Tensor formulas;  // the elements of every Formula place, on the host
   Tensor formulas_on_target;
+
+  // The formulas that each launch and each place depends on, found when the sizes first change.
+  std::vector<std::vector<int>> launch_formulas;
+  std::vector<std::vector<int>> place_formulas;
 
   // Scratch for the run in progress.
   std::vector<Number> next_symbols;

@@ -81,8 +81,8 @@ def test_greedy_tokens_and_lowerings(name, variant):
 
 @pytest.mark.large
 def test_a_bfloat16_export_agrees_with_pytorch():
-    """Each of 30 layers rounds to 8 bits, so PyTorch itself ends a few percent from its float32 result. Two runs
-    that round independently differ by the square root of 2 times that."""
+    """Each of 30 layers rounds to 8 bits, so PyTorch itself ends a few percent from its float32 result.
+    Two runs that round independently differ by the square root of 2 times that."""
     import torch
     import transformers
 

@@ -26,7 +26,8 @@ def test_piper_tts(tmp_path):
     code = f"""
         from piper import PiperVoice, SynthesisConfig
         voice = PiperVoice.load({str(voices.piper_path())!r})
-        chunks = voice.synthesize("Hello there. This is a longer sentence.", SynthesisConfig(noise_scale=0, noise_w_scale=0))
+        no_noise = SynthesisConfig(noise_scale=0, noise_w_scale=0)
+        chunks = voice.synthesize("Hello there. This is a longer sentence.", no_noise)
         result = np.concatenate([chunk.audio_float_array for chunk in chunks])
     """
     got, want = results_of_both(code, tmp_path)
@@ -37,15 +38,15 @@ def test_piper_tts(tmp_path):
 def test_fastembed(tmp_path):
     from huggingface_hub import hf_hub_download
 
-    repository = zoo.MINILM[0]
+    repository, folder = zoo.MINILM[0], str(zoo.model_path("minilm").parents[1])
     for file in ("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
         hf_hub_download(repository, file)
     code = f"""
         from fastembed import TextEmbedding
         from fastembed.common.model_description import ModelSource, PoolingType
         TextEmbedding.add_custom_model("minilm", PoolingType.MEAN, True, ModelSource(hf={repository!r}), 384)
-        model = TextEmbedding("minilm", {str(tmp_path)!r}, specific_model_path={str(zoo.model_path("minilm").parents[1])!r})
-        result = list(model.embed(["Bread", "How do I bake a simple loaf?", "Rates rose again"], batch_size=2))
+        model = TextEmbedding("minilm", {str(tmp_path)!r}, specific_model_path={folder!r})
+        result = list(model.embed(["Bread", "How do I bake a loaf?", "Rates rose again"], batch_size=2))
     """
     got, want = results_of_both(code, tmp_path)
     assert want.shape == (3, 384)
@@ -54,7 +55,7 @@ def test_fastembed(tmp_path):
 
 @pytest.mark.large
 def test_kokoro_onnx(tmp_path):
-    """The waveforms cannot agree sample by sample (see test_speech_models.py), but their loudness over time does."""
+    """The waveforms cannot agree (see test_speech_models.py), but their loudness over time does."""
     np.savez(tmp_path / "voices.npz", made_up=np.tile(voices.kokoro_style(), (510, 1, 1)))
     code = f"""
         from kokoro_onnx import Kokoro

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "targets/cpu/isa/attention.h"
-#include "targets/cpu/isa/product.h"
 #include "targets/cpu/program.h"
 #include "targets/cpu/reader.h"
 
@@ -24,7 +23,6 @@ class DecodingAttention {
   Reader key_reader_;
   Reader value_reader_;
   Reader mask_reader_;
-  ProductLoop product_;
   const AttentionLoops& loops_;
 };
 

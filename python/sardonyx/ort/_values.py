@@ -124,11 +124,12 @@ def _at_address(device_type: str, element_type: Any, shape: Sequence[int], addre
         return OrtValue.ortvalue_from_shape_and_type(shape, dtype)
     if not address:
         raise InputError(f"expected the address of {size} bytes, got {address!r}.")
-    return OrtValue(np.frombuffer((ctypes.c_byte * size).from_address(address), dtype.numpy).reshape(shape))
+    memory = np.ctypeslib.as_array((ctypes.c_byte * size).from_address(address))
+    return OrtValue(memory.view(dtype.numpy).reshape(shape))
 
 
 class IOBinding:
-    """The inputs and outputs of `run_with_iobinding`. A result is copied into memory that was bound for it."""
+    """The inputs and outputs of `run_with_iobinding`. Results are copied into bound memory."""
 
     def __init__(self, session: object) -> None:
         self._feeds: dict[str, OrtValue] = {}

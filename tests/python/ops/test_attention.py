@@ -1,10 +1,12 @@
 """What masks mean to Attention."""
 
 import numpy as np
+import onnx
 import pytest
 from support.one_node import run_node
 from support.peers import assert_agrees, normal
 
+import sardonyx as sx
 from sardonyx.testing import assert_close
 
 pytestmark = pytest.mark.targets("cpu", "cuda*")
@@ -63,3 +65,20 @@ def test_few_queries_with_a_long_cache(target, keys, size, heads, groups, querie
     want = weights / weights.sum(-1, keepdims=True) @ value
     assert_close(y[::2], want.astype(dtype), rtol=0, atol=5e-5 if dtype == "float32" else 2e-3)
     assert not y[1].any()
+
+
+@pytest.mark.targets("cpu")
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_a_cache_that_grows_in_place_gives_the_same_bits(target, dtype):
+    """Its heads are interleaved in memory, and are then read together."""
+    text = """<ir_version: 10, opset_import: ["": 24]>
+        g (T[2, 6, 1, 16] q, T[2, 3, 1, 16] k, T[2, 3, n, 16] keys, T[2, 3, n, 16] values)
+            => (T[2, 6, 1, 16] y, T[2, 3, m, 16] more_keys, T[2, 3, m, 16] more_values)
+        { y, more_keys, more_values = Attention (q, k, k, "", keys, values) }"""
+    model = sx.load(onnx.parser.parse_model(text.replace("T[", dtype.removesuffix("32") + "[")))
+    shapes = {"q": (2, 6, 1, 16), "k": (2, 3, 1, 16), "keys": (2, 3, 125, 16), "values": (2, 3, 125, 16)}
+    feeds = {name: normal(*shape, dtype=dtype, seed=len(name)) for name, shape in shapes.items()}
+    for _ in range(5):
+        want, got = model.run(feeds), model.run(feeds, as_tensors=True)
+        assert got["y"].tobytes() == want["y"].tobytes()
+        feeds |= {"keys": got["more_keys"], "values": got["more_values"]}

@@ -1,38 +1,95 @@
 #include "targets/cpu/isa/attention.h"
 
 #include "targets/cpu/isa/combine.h"
+#include "targets/cpu/isa/product_tile.h"
 
 namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
 namespace {
 
 constexpr int kWidth = kLanes<float>;
 
-template <int kKeys>
-SARDONYX_VECTOR_INLINE void dot_some(const float* query, const float* keys, int64_t pitch, int64_t depth,
-                                     float* scores) {
-  Floats sums[kKeys] = {};
-  int64_t d = 0;
-  for (; d + kWidth <= depth; d += kWidth) {
-    const Floats part = load(query + d);
-#pragma GCC unroll 8
-    for (int k = 0; k < kKeys; ++k) sums[k] = fma(part, load(keys + k * pitch + d), sums[k]);
+// Enough independent sums to hide their latency, and few enough prefetches at once that none is dropped.
+constexpr int kKeysTogether = 4;
+
+template <class Math>
+struct ScoreKeys {
+  template <int kKeys>
+  SARDONYX_VECTOR_INLINE static void step(FewRows queries, int64_t rows, CacheRows keys, int64_t first,
+                                          FewRows scores) {
+    constexpr int64_t kStep = kWidth * sizeof(typename Math::Weight);
+    const std::byte* const key = keys.data + first * keys.pitch;
+    for (int64_t r = 0; r < rows; ++r) {
+      Floats sums[kKeys] = {};
+      const float* query = queries.data + r * queries.pitch;
+      for (int64_t i = 0; i < keys.bytes; i += kStep, query += kWidth) {
+        const Floats part = load(query);
+        SARDONYX_UNROLLED for (int k = 0; k < kKeys; ++k) {
+          sums[k] = fma(part, Math::load_weights(key + k * keys.pitch + i), sums[k]);
+        }
+      }
+      SARDONYX_UNROLLED for (int k = 0; k < kKeys; ++k) {
+        scores.data[r * scores.pitch + first + k] =
+            fold_butterfly(sums[k], [](Floats a, Floats b) { return a + b; });
+      }
+    }
   }
-  if (d < depth) {
-    const Floats part = load_first(query + d, depth - d);
-#pragma GCC unroll 8
-    for (int k = 0; k < kKeys; ++k) sums[k] = fma(part, load_first(keys + k * pitch + d, depth - d), sums[k]);
+};
+
+template <class Math>
+struct MixValues {
+  template <int kKeys>
+  SARDONYX_VECTOR_INLINE static void step(FewRows weights, int64_t rows, CacheRows values, int64_t first,
+                                          FewRows sums) {
+    constexpr int64_t kStep = kWidth * sizeof(typename Math::Weight);
+    const std::byte* const value = values.data + first * values.pitch;
+    for (int64_t r = 0; r < rows; ++r) {
+      Floats factors[kKeys];
+      SARDONYX_UNROLLED for (int k = 0; k < kKeys; ++k) {
+        factors[k] = splat(weights.data[r * weights.pitch + first + k]);
+      }
+      float* sum = sums.data + r * sums.pitch;
+      for (int64_t i = 0; i < values.bytes; i += kStep, sum += kWidth) {
+        Floats total = load(sum);
+        SARDONYX_UNROLLED for (int k = 0; k < kKeys; ++k) {
+          total = fma(factors[k], Math::load_weights(value + k * values.pitch + i), total);
+        }
+        store(sum, total);
+      }
+    }
   }
-#pragma GCC unroll 8
-  for (int k = 0; k < kKeys; ++k) scores[k] = sum_lanes(sums[k]);
+};
+
+// Heads vary fastest, which is the order in memory of a cache that grows in place.
+template <class Pass, int kKeys>
+SARDONYX_VECTOR_INLINE void step_heads(FewRows from, int64_t rows, CacheRows cache, int64_t first,
+                                       FewRows to) {
+  for (int64_t head = 0; head < cache.heads; ++head) {
+    Pass::template step<kKeys>(from, rows, cache, first, to);
+    cache.data += cache.head_pitch;
+    from.data += rows * from.pitch;
+    to.data += rows * to.pitch;
+  }
 }
 
-void dot_keys(const float* query, const float* keys, int64_t pitch, int64_t depth, int64_t count,
-              float* scores) {
-  constexpr int kTogether = 8;  // enough independent sums to hide the latency of a multiply-add
+template <class Pass>
+void pass_over(FewRows from, int64_t rows, CacheRows cache, CacheRows upcoming, FewRows to) {
   int64_t t = 0;
-  for (; t + kTogether <= count; t += kTogether)
-    dot_some<kTogether>(query, keys + t * pitch, pitch, depth, scores + t);
-  for (; t < count; ++t) dot_some<1>(query, keys + t * pitch, pitch, depth, scores + t);
+  for (; t + kKeysTogether <= cache.count; t += kKeysTogether) {
+    for (int64_t next = t; next < min(t + kKeysTogether, upcoming.count); ++next) {
+      for (int64_t head = 0; head < upcoming.heads; ++head) {
+        const std::byte* row = upcoming.data + next * upcoming.pitch + head * upcoming.head_pitch;
+        for (int64_t i = 0; i < upcoming.bytes; i += kCacheLine) __builtin_prefetch(row + i, 0, 2);
+      }
+    }
+    step_heads<Pass, kKeysTogether>(from, rows, cache, t, to);
+  }
+  for (; t < cache.count; ++t) step_heads<Pass, 1>(from, rows, cache, t, to);
+}
+
+template <class Math, bool kAvailable = true>
+constexpr DecodingLoops decoding_loops() {
+  if constexpr (kAvailable) return {pass_over<ScoreKeys<Math>>, pass_over<MixValues<Math>>};
+  return {};
 }
 
 // to[i] = function(from[i], to[i]).
@@ -77,4 +134,7 @@ void exponentiate(float* scores, int64_t count, float* largest_and_sum) {
 }  // namespace
 }  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE
 
-SARDONYX_EXPORT_LOOPS(AttentionLoops, {dot_keys, scale, add, hide, exponentiate})
+SARDONYX_EXPORT_LOOPS(AttentionLoops,
+                      {kWidth, decoding_loops<PlainMath<float>>(),
+                       decoding_loops<BFloat16Math, kWidensInRegisters>(),
+                       decoding_loops<Float16Math, kWidensInRegisters>(), scale, add, hide, exponentiate})
