@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ir/layout.h"
 #include "ops/nn/window.h"
 
 namespace sardonyx::ops {
@@ -192,6 +193,36 @@ Value fold(Value columns, Value places, Dim image_size, bool overlapping) {
   return cast(scatter(blank, per_block, {places}, columns, op), dtype);
 }
 
+// columns[N, C, block..., positions...] without a scatter. Tap j * stride + r of the block at p falls on
+// (p + j) * stride + r, so each pixel is a sum over j, along a diagonal of the columns padded with zeros.
+Value overlap_and_add(Value columns, const Shape& strides) {
+  const int rank = static_cast<int>(strides.size());
+  Dims before(columns.rank(), 0);
+  Dims after = before;
+  for (int axis = 0; axis < rank; ++axis) {
+    const Dim overlap = ceil_divide(columns.dim(2 + axis), strides[axis]);
+    after[2 + axis] = overlap * strides[axis] - columns.dim(2 + axis);
+    before[2 + rank + axis] = after[2 + rank + axis] = overlap - 1;
+  }
+  const Value padded = pad(columns, before, after, 0);
+  Dims shape = {padded.dim(0), padded.dim(1)};
+  Dims steps = {padded.strides()[0], padded.strides()[1]};
+  Dims image = shape;
+  Dim offset = padded.offset();
+  Axes summed;
+  for (int axis = 0; axis < rank; ++axis) {
+    const Dim tap_step = padded.strides()[2 + axis], step = padded.strides()[2 + rank + axis];
+    const Dim reach = before[2 + rank + axis], periods = columns.dim(2 + rank + axis) + reach;
+    summed.push_back(std::ssize(shape));
+    shape = joined(shape, {reach + 1, periods, strides[axis]});
+    steps = joined(steps, {tap_step * strides[axis] - step, step, tap_step});
+    offset = offset + reach * step;
+    image.push_back(periods * strides[axis]);
+  }
+  return reshape(cast(reduce(Reduction::Sum, strided(padded, shape, steps, offset), summed), columns.dtype()),
+                 image);
+}
+
 Results columns_to_image(Node& node) {
   const Value input = with_rank(node.input(0), "the input", 3);
   const Dims image = node.read_dims(with_rank(node.input(1), "image_shape", 1));
@@ -208,6 +239,25 @@ Results columns_to_image(Node& node) {
   const Dim blocks = product(sliding.positions);
   require(input.dim(1) % taps == 0 && input.dim(2) == blocks, "the input must have shape [N, C * ", taps,
           ", ", blocks, "], got ", input);
+
+  // The zeros must stay fewer than the columns' own elements, or so.
+  bool is_regular = rank <= 3 && is_float(input.dtype());
+  for (int axis = 0; axis < rank; ++axis) {
+    is_regular = is_regular && sliding.dilations[axis] == 1 && sliding.strides[axis] <= block[axis] &&
+                 sliding.positions[axis] * sliding.strides[axis] >= 2 * block[axis];
+  }
+  if (is_regular) {
+    const Dims split = joined(joined({input.dim(0), input.dim(1) / taps}, Dims(block.begin(), block.end())),
+                              sliding.positions);
+    const Value sums = overlap_and_add(reshape(input, split), sliding.strides);
+    Dims before = {0, 0};
+    Dims after = before;
+    for (int axis = 0; axis < rank; ++axis) {
+      before.push_back(-sliding.pads_before[axis]);
+      after.push_back(image[axis] + sliding.pads_before[axis] - sums.dim(2 + axis));
+    }
+    return pad(sums, before, after, 0);
+  }
 
   Dims padded;
   Value places = scalar(0, DType::Int64);

@@ -128,3 +128,19 @@ def test_doubling_long_rows(target, dtype):
 def test_col2im_adds_overlapping_blocks(target):
     attributes = {"strides": [2, 1], "dilations": [2, 3], "pads": [1, 0, 2, 1]}
     assert_agrees(target, "onnxruntime", "Col2Im", [normal(2, 18, 12), [6, 6], [3, 2]], **attributes)
+
+
+@pytest.mark.parametrize(
+    ("image", "block", "strides", "pads"),
+    [
+        ([9, 11], [3, 3], [1, 1], [1, 1, 1, 1]),
+        ([12, 20], [2, 5], [2, 3], [0, 2, 1, 0]),
+        ([67], [8], [2], [0, 0]),
+        ([6, 7, 8], [2, 3, 1], [1, 2, 1], [0, 3, 0, 1, 3, 2]),
+    ],
+)
+def test_col2im_sums_many_regular_blocks(target, image, block, strides, pads):
+    rank = len(image)
+    positions = [(image[i] + pads[i] + pads[rank + i] - block[i]) // strides[i] + 1 for i in range(rank)]
+    columns = normal(2, 3 * int(np.prod(block)), int(np.prod(positions)))
+    assert_agrees(target, "onnxruntime", "Col2Im", [columns, image, block], strides=strides, pads=pads)

@@ -3,6 +3,7 @@
 
 #include "core/error.h"
 #include "targets/cpu/conv/algorithms.h"
+#include "targets/cpu/conv/line_winograd.h"
 #include "targets/cpu/conv/weights.h"
 #include "targets/cpu/conv/winograd.h"
 #include "targets/cpu/isa/depthwise.h"
@@ -15,7 +16,7 @@ constexpr int64_t kFewChannels = 16;
 // With so many filters for each channel, the lanes are better spent on one channel's filters.
 constexpr int64_t kManyFilters = 8;
 
-enum class Algorithm : uint8_t { Empty, Pointwise, Direct, Winograd, Depthwise };
+enum class Algorithm : uint8_t { Empty, Pointwise, Direct, Winograd, LineWinograd, Depthwise };
 
 // The channels that each filter reads, if the depthwise loops suit the node, and otherwise 0.
 int depthwise_group(const ir::Node& node, Isa isa) {
@@ -51,6 +52,8 @@ class ConvKernel final : public Kernel {
       case Algorithm::Pointwise: return "pointwise";
       case Algorithm::Direct: return "direct";
       case Algorithm::Winograd: return cat("Winograd F(", winograd_tile(geometry, types_), ")");
+      case Algorithm::LineWinograd:
+        return cat("Winograd F(", line_winograd_outputs(geometry, types_), ") along lines");
       case Algorithm::Depthwise: return "depthwise";
     }
     return "";
@@ -61,6 +64,7 @@ class ConvKernel final : public Kernel {
     if (geometry.channels * geometry.outer_taps() * geometry.last().taps == 0) return Algorithm::Empty;
     if (depthwise_) return Algorithm::Depthwise;
     if (winograd_tile(geometry, types_) != 0) return Algorithm::Winograd;
+    if (line_winograd_outputs(geometry, types_) != 0) return Algorithm::LineWinograd;
     bool pointwise = geometry.groups == 1;
     for (int i = 0; i < geometry.rank; ++i) {
       const SlidingAxis& axis = geometry.axes[i];
@@ -95,10 +99,11 @@ class ConvKernel final : public Kernel {
     const size_t staged_bytes = staging ? staging->bytes(geometry, element_bytes) : 0;
     const size_t packed_bytes = panels_ ? 0 : round_up(static_cast<int64_t>(packed_now.bytes()), kAlignment);
     const int tile = algorithm == Algorithm::Winograd ? winograd_tile(geometry, types_) : 0;
-    const size_t winograd_bytes =
-        tile ? winograd_shared_bytes(geometry, tile, packed_now, stream.pool().threads()) : 0;
+    const int line_tile = algorithm == Algorithm::LineWinograd ? line_winograd_outputs(geometry, types_) : 0;
+    size_t winograd_bytes = line_tile ? line_winograd_shared_bytes(geometry, line_tile, packed_now) : 0;
+    if (tile) winograd_bytes = winograd_shared_bytes(geometry, tile, packed_now, stream.pool().threads());
     const int64_t zero_runs = whole_windows ? geometry.last().taps : geometry.groups;
-    const size_t zero_bytes = algorithm == Algorithm::Direct || tile
+    const size_t zero_bytes = algorithm == Algorithm::Direct || tile || line_tile
                                   ? zero_runs * types_.steps(geometry.channels) * types_.width
                                   : 0;
     std::byte* const scratch =
@@ -117,6 +122,11 @@ class ConvKernel final : public Kernel {
     switch (algorithm) {
       case Algorithm::Empty: return store_zeros(geometry, output, stream);
       case Algorithm::Pointwise: return convolve_pointwise(geometry, weights, output, stream);
+      case Algorithm::LineWinograd:
+        if (convolve_line_winograd(geometry, line_tile, zeros, types_, panels, output, zeros - winograd_bytes,
+                                   stream))
+          return;
+        [[fallthrough]];
       case Algorithm::Direct:
         return convolve_direct(geometry, whole_windows, zeros, types_, weights, output, stream);
       case Algorithm::Winograd:

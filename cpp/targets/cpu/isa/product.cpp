@@ -47,6 +47,7 @@ template <class T>
 
 template <int kBytes>
 [[gnu::noinline]] void prefetch_rows(const Footprint& footprint, const Stack& stack, int rows) {
+  asm volatile("");  // or GCC finds that the function has no effect, and drops the call
   for (int i = 0; i < footprint.count; ++i) {
     const auto [data, pitch, width] = footprint.arrays[i];
     const std::byte* row = data + stack.row * pitch + stack.column * width;

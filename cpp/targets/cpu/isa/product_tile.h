@@ -28,6 +28,8 @@ SARDONYX_VECTOR_INLINE void multiply_add(V& sum, V a, V b) {
   sum = fma(a, b, sum);
 }
 
+SARDONYX_VECTOR_INLINE Floats plus(Floats sum, float factor, Floats x) { return fma(splat(factor), x, sum); }
+
 // One struct for each Arithmetic.
 template <class T>
 struct PlainMath {

@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 #include "targets/cpu/isa.h"
 
@@ -205,17 +206,21 @@ SARDONYX_VECTOR_INLINE V fma(V a, V b, V c) {
   return a * b + c;
 }
 
+// As a shuffle: a cast to two halves would keep the vector, and the loop that made it, in memory.
+template <int kFirst, class V, int... kLane>
+SARDONYX_VECTOR_INLINE Vector<LaneOf<V>, sizeof...(kLane)> lanes_from(V v,
+                                                                      std::integer_sequence<int, kLane...>) {
+  return __builtin_shufflevector(v, v, (kFirst + kLane)...);
+}
+
 // Combines the lanes in a fixed tree. `combine` takes two vectors of any one length.
 template <class V, class Combine>
 SARDONYX_VECTOR_INLINE LaneOf<V> fold_lanes(V v, Combine combine) {
   if constexpr (kLanesOf<V> == 1) {
     return v[0];
   } else {
-    struct Halves {
-      Vector<LaneOf<V>, kLanesOf<V> / 2> low, high;
-    };
-    const auto halves = bit_cast<Halves>(v);
-    return fold_lanes(combine(halves.low, halves.high), combine);
+    constexpr auto kHalf = std::make_integer_sequence<int, kLanesOf<V> / 2>();
+    return fold_lanes(combine(lanes_from<0>(v, kHalf), lanes_from<kLanesOf<V> / 2>(v, kHalf)), combine);
   }
 }
 template <class V>

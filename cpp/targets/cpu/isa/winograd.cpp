@@ -7,8 +7,6 @@ namespace {
 
 constexpr int kWidth = kLanes<float>;
 
-SARDONYX_VECTOR_INLINE Floats plus(Floats sum, float factor, Floats x) { return fma(splat(factor), x, sum); }
-
 // Each form has the three transforms along one axis. The weights' is the polynomial's value at each point,
 // which is the cheapest; the divisors that belong to it are in the output's.
 

@@ -184,6 +184,34 @@ TEST_CASE("Winograd keeps NaN and infinity where the definition has them", "[con
   }
 }
 
+TEST_CASE("Winograd along lines agrees with the definition", "[conv]") {
+  struct Case {
+    Shape x;
+    Shape weights;
+    std::vector<Window> windows;
+    int outputs;
+  };
+  const Case cases[] = {{{2, 301, 35}, {50, 3, 35}, {{1, 1, 1, 1}}, 6},
+                        {{1, 403, 32}, {41, 7, 32}, {{1, 3, 9, 9}}, 5},
+                        {{1, 290, 19}, {32, 11, 19}, {{1, 5, 50, -2}}, 5},
+                        {{1, 9, 23, 24}, {27, 5, 5, 24}, {{1, 1, 2, 2}}, 4},
+                        {{3, 9, 22, 17}, {64, 3, 3, 17}, {{2, 2, 2, 2}, {1, 2, 2, 2}}, 6},
+                        {{70, 9, 16}, {48, 6, 16}, {{1, 1, -1, 0}}, 3}};
+  int turn = 0;
+  for (const DType dtype : {Float32, BFloat16, Float16}) {
+    for (const Case& c : cases) {
+      const Tensor x = small_integers(dtype, c.x, {}, turn % 2);
+      if (turn % 4 == 1) set_element(x, Shape(c.x.size(), 0), INFINITY);
+      ProductRig rig = conv(x, small_integers(dtype, c.weights), c.windows, static_cast<Ending>(turn % 5));
+      rig.constant = ++turn % 4 != 0;
+      std::string algorithm;
+      rig.run(Isa::Baseline, 1, &algorithm);
+      if (dtype == Float32) CHECK(algorithm == "Winograd F(" + std::to_string(c.outputs) + ") along lines");
+      check(rig, 2e-3);
+    }
+  }
+}
+
 TEST_CASE("Conv multiplies its padding like any other zero", "[conv]") {
   for (const int64_t channels : {1, 16}) {
     const Tensor weights = small_integers(Float32, {16, 3, 3, channels});
@@ -193,7 +221,8 @@ TEST_CASE("Conv multiplies its padding like any other zero", "[conv]") {
 }
 
 TEST_CASE("Conv gives the same bits on any number of threads", "[conv]") {
-  for (const Shape& weights : {Shape{40, 3, 3, 48}, {48, 5, 5, 1}, {96, 1, 1, 48}, {24, 2, 2, 12}}) {
+  for (const Shape& weights :
+       {Shape{40, 3, 3, 48}, {48, 5, 5, 1}, {96, 1, 1, 48}, {24, 2, 2, 12}, {64, 1, 5, 48}}) {
     conv(fractions({2, 23, 30, 48}), fractions(weights), {{1, 1, 1, 1}}).check_same_bits_on_any_threads();
   }
 }
