@@ -36,7 +36,8 @@ std::string to_text(Device device) {
 
 std::shared_ptr<Buffer> allocate_host(size_t bytes) {
   std::shared_ptr<Buffer> buffer;
-  if (bytes < LargeBlock::kSmallest) {
+  // The sanitizer guards only what comes from malloc.
+  if (bytes < (kPoisons ? SIZE_MAX / 2 : LargeBlock::kSmallest)) {
     buffer = std::make_shared<SmallBuffer>(bytes);
   } else {
     buffer = std::make_shared<LargeBuffer>(bytes);

@@ -5,8 +5,6 @@
 #include <atomic>
 #include <cstdint>
 
-#include "core/poison.h"
-
 namespace sardonyx {
 namespace {
 
@@ -71,7 +69,6 @@ LargeBlock::LargeBlock(size_t bytes) {
 
 LargeBlock::~LargeBlock() {
   if (!data_) return;
-  unpoison(data_, bytes_);
   if (bytes_ > kMostSpareBytes) {
     munmap(data_, bytes_);
     return;

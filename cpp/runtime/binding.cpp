@@ -110,8 +110,9 @@ void lay_out(const Plan& plan, Binding& binding, bool afresh) {
     if (afresh || has_changed(binding, binding.place_formulas[i]))
       binding.bytes[i] = bytes_of(*place.storage, binding.values, scratch);
     if (place.kind == Place::Kind::Arena) {
-      moves |= passes::padded(blocks[place.block].bytes) != passes::padded(binding.bytes[i]);
-      blocks[place.block].bytes = binding.bytes[i];
+      const int64_t bytes = binding.bytes[i] + kRedZone;
+      moves |= passes::padded(blocks[place.block].bytes) != passes::padded(bytes);
+      blocks[place.block].bytes = bytes;
     }
     if (place.kind != Place::Kind::Formula) continue;
     constexpr int64_t kFormulaAlignment = 16;  // the widest load on a GPU
