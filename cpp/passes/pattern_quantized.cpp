@@ -6,6 +6,7 @@
 #include "ir/builder.h"
 #include "ir/fused/quantized_matmul.h"
 #include "ir/zero_points.h"
+#include "ops/nn/quantization.h"
 #include "passes/rewrite.h"
 
 namespace sardonyx::passes {
@@ -101,14 +102,31 @@ Value centred(const Dequantized& x) {
   return cast(x.codes, DType::Int16) - cast(x.zero_point, DType::Int16);
 }
 
+Value integer_sums(const Node& node, const Dequantized& x, const Dequantized& weights) {
+  const auto zero_of = [](const Dequantized& y) { return cast(unbroadcast(y.zero_point), y.codes.dtype()); };
+  const Value x_zero = reshape(zero_of(x), {}), result = node.outputs[0];
+  if (const Conv* how = node.as<Conv>()) {
+    const auto channels_first = [](Value y) { return move_axis(y, -1, 1); };
+    const Sliding sliding{how->strides, how->dilations, node.sizes,
+                          Dims(result.shape().begin() + 1, result.shape().end() - 1)};
+    return move_axis(ops::centred_conv(channels_first(x.codes), x_zero, channels_first(weights.codes),
+                                       channels_first(zero_of(weights)), sliding, how->groups),
+                     1, -1);
+  }
+  // Taking the zero points off afterwards needs the sums of the columns, which only a constant has at hand.
+  Value matrix = weights.codes;
+  while (matrix.rank() > 2 && is_broadcast(matrix, 0)) matrix = select(matrix, 0, 0);
+  return matrix.storage().constant ? ops::centred_matmul(x.codes, x_zero, matrix, zero_of(weights))
+                                   : matmul(centred(x), centred(weights));
+}
+
 // The node on integers, if its first input has one scale and its second has one for each result's last axis.
 Value match_integers(const Node& node, int column_axis, Dim depth) {
   if (!depth.is_static() || depth.hint() > kDeepestIntegerSum) return {};
   const Dequantized x = as_integers(node.inputs[0], -1);
   const Dequantized weights = x ? as_integers(node.inputs[1], column_axis) : Dequantized();
   if (!weights || x.codes.size() == 0 || weights.codes.size() == 0) return {};
-  const Value sums = Builder::current().emit(node.primitive, {centred(x), centred(weights)}, DType::Int32,
-                                             node.outputs[0].shape(), node.sizes);
+  const Value sums = integer_sums(node, x, weights);
   const Value scales = unbroadcast(weights.scale);
   return cast(sums, DType::Float32) * (cast(unbroadcast(x.scale), DType::Float32) *
                                        cast(reshape(scales, {scales.size()}), DType::Float32));

@@ -1,5 +1,7 @@
 """Weights that stay quantized, and DequantizeLinear read as integer arithmetic."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -20,6 +22,7 @@ def isa(request, monkeypatch):
     monkeypatch.setenv("SARDONYX_ISA", request.param)
     if not sx.targets()[0].available:
         pytest.skip(f"this machine has no {request.param}")
+    return request.param
 
 
 def build(nodes, constants, example, outputs=("y",), opset=25):
@@ -224,7 +227,11 @@ def test_pairs_become_integer_products(operator, columns, per_channel, activatio
     source = build(nodes, constants, x)
     model = sx.load(source)
     assert_near(model(x), sx.load(source, optimize=False)(x))
-    (line,) = (line for line in model.explain({"x": x}).splitlines() if operator in line and "int16" in line)
+    (line,) = (
+        line
+        for line in model.explain({"x": x}).splitlines()
+        if operator in line and re.search(r"int(8|16)\[", line)
+    )
     assert "float32[2, 9, 11, 6]" not in line
 
 
@@ -245,3 +252,61 @@ def test_integer_winograd_is_exact(isa, channels, filters, pads, extreme):
         x = tensor(images, channels, height, 9)
         np.testing.assert_array_equal(model(x), direct(x))
         assert height == 1 or "Winograd" in model.explain({"x": x})
+
+
+def weights_with_outliers(*shape, dtype):
+    """Small, but for a few at either end of the range, whose products would saturate in 16 bits."""
+    weights = codes(*shape, dtype=np.int8, low=-64, high=64)
+    for index, extreme in enumerate((127, -128)):
+        block = tuple(slice(index, index + 4) if axis < 2 else -index for axis in range(len(shape)))
+        weights[block] = extreme
+    weights.flat[-1] = 127
+    return weights if dtype is np.int8 else (weights.astype(np.int16) + 128).astype(np.uint8)
+
+
+def loud_activations(*shape, dtype):
+    return np.where(codes(*shape, seed=1) < 200, np.iinfo(dtype).max, codes(*shape, dtype=dtype)).astype(
+        dtype
+    )
+
+
+@pytest.mark.parametrize("weights", [np.int8, np.uint8])
+@pytest.mark.parametrize("activations", [np.int8, np.uint8])
+@pytest.mark.parametrize(("depth", "columns"), [(103, 101), (13001, 5)])
+def test_byte_products_never_saturate(isa, depth, columns, activations, weights):
+    constants = {
+        "w": weights_with_outliers(depth, columns, dtype=weights),
+        "x_zero": activations(9),
+        "w_zero": weights(0 if weights is np.int8 else 131),
+    }
+    node = helper.make_node("MatMulInteger", ["x", "w", "x_zero", "w_zero"], ["y"])
+    model = sx.load(build([node], constants, np.zeros((1, depth), activations)))
+    for rows in (1, 2, 7, 161):
+        x = loud_activations(rows, depth, dtype=activations)
+        want = (x.astype(np.int64) - 9) @ (constants["w"].astype(np.int64) - constants["w_zero"])
+        np.testing.assert_array_equal(model(x), want)
+    assert ("int8 weights" in model.explain({"x": x})) == (isa != "baseline")
+
+
+@pytest.mark.parametrize("zero", [np.uint8(0), np.uint8(77), np.int8(-128), np.int8(5)])
+@pytest.mark.parametrize(
+    ("shape", "attributes"),
+    [
+        ((70, 3, 7, 7), {"strides": [2, 2], "pads": [3, 3, 3, 3]}),
+        ((40, 35, 3, 3), {"pads": [1, 0, 1, 2]}),
+        ((40, 35, 3, 3), {"pads": [2, 1, 0, 2], "dilations": [2, 1], "strides": [1, 3]}),
+        ((66, 18, 3, 3), {"group": 2}),
+        ((101, 103, 1, 1), {}),
+    ],
+)
+def test_byte_convolutions_never_saturate(isa, shape, attributes, zero):
+    weights = weights_with_outliers(*shape, dtype=np.int8)
+    x = loud_activations(2, shape[1] * attributes.get("group", 1), 11, 9, dtype=zero.dtype)
+    node = helper.make_node("ConvInteger", ["x", "w", "zero"], ["y"], **attributes)
+    model = sx.load(build([node], {"w": weights, "zero": zero}, x))
+    centred = np.float64(x) - zero
+    exact = build(
+        [helper.make_node("Conv", ["x", "w"], ["y"], **attributes)], {"w": np.float64(weights)}, centred
+    )
+    want = get_target("reference").run(exact, {"x": centred})["y"]
+    np.testing.assert_array_equal(model(x), want)

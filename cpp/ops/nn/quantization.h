@@ -28,6 +28,9 @@ Value row_parameter(Value parameter, std::string_view name, Value a, Value b);
 Value column_parameter(Value parameter, std::string_view name, Value a, Value b);
 // (a - a_zero) @ (b - b_zero) in compute_type. Integer operands reach the MatMul as they are.
 Value centred_matmul(Value a, Value a_zero, Value b, Value b_zero);
+// The same for a convolution. x_zero is one number, and weights_zero broadcasts to the weights.
+Value centred_conv(Value x, Value x_zero, Value weights, Value weights_zero, ir::Sliding sliding,
+                   int64_t groups);
 
 // The last axis of x, read as a stream of bits, lowest first, in `count` fields of `to` bits rather than
 // `from`. The dtype is unsigned, and wide enough for both.

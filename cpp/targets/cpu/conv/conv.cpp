@@ -37,7 +37,7 @@ class ConvKernel final : public Kernel {
       : conv_(*node.as<ir::Conv>()),
         group_(depthwise_group(node, machine.isa)),
         depthwise_(group_ > 0),
-        types_(node.inputs[0].dtype(), node.inputs[1].dtype(), machine.isa, /*plain=*/depthwise_),
+        types_(node.inputs[0], node.inputs[1], /*batch_axes=*/0, machine.isa, /*plain=*/depthwise_),
         input_converter_(node.inputs[0].dtype(), types_.operand, machine.isa),
         weight_converter_(types_.packed, types_.operand, machine.isa),
         epilogue_(node, types_.sum, machine.isa),

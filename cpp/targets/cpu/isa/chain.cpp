@@ -117,6 +117,7 @@ void run(const Link* links, int count, const TileView* arguments, std::byte* res
     }
     int64_t i = 0;
     for (; i + 8 * kStep <= bytes; i += 8 * kStep) run_block<8>(links, count, arguments, row, i, result);
+    for (; (bytes - i) / kStep == 4; i += 4 * kStep) run_block<4>(links, count, arguments, row, i, result);
     for (; i + 3 * kStep <= bytes; i += 3 * kStep) run_block<3>(links, count, arguments, row, i, result);
     for (; i < bytes; i += kStep) run_block<1>(links, count, arguments, row, min(i, bytes - kStep), result);
   }

@@ -275,8 +275,9 @@ int64_t saturate(int64_t rounds) {
 }  // namespace
 }  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE
 
-SARDONYX_EXPORT_LOOPS(ProductLoops, {{loop_for<PlainMath<float>>(), loop_for<PlainMath<double>>(),
-                                      loop_for<PlainMath<uint32_t>>(), loop_for<PlainMath<uint64_t>>(),
-                                      loop_for<PairMath>(), loop_for<BFloat16Math, kWidensInRegisters>(),
-                                      loop_for<Float16Math, kWidensInRegisters>()},
-                                     saturate})
+SARDONYX_EXPORT_LOOPS(ProductLoops,
+                      {{loop_for<PlainMath<float>>(), loop_for<PlainMath<double>>(),
+                        loop_for<PlainMath<uint32_t>>(), loop_for<PlainMath<uint64_t>>(),
+                        loop_for<PairMath>(), loop_for<BFloat16Math, kWidensInRegisters>(),
+                        loop_for<Float16Math, kWidensInRegisters>(), loop_for<QuadMath, kMultipliesBytes>()},
+                       saturate})

@@ -15,8 +15,9 @@ enum class Arithmetic : uint8_t {
   Int16Pairs,  // an element of A or B is two int16 that are neighbours in depth; C is int32
   BFloat16,    // B alone is narrow; A and C are float32
   Float16,
+  ByteQuads,  // four uint8 of A and four int8 of B; see quantized/byte_quads.h
 };
-constexpr int kArithmeticCount = 7;
+constexpr int kArithmeticCount = 8;
 
 // Every tile's height divides this, so blocks of rows should be multiples of it.
 constexpr int64_t kRowMultiple = 12;
@@ -87,7 +88,7 @@ struct Product {
 };
 
 struct ProductLoop {
-  void (*multiply)(const Product&);  // null for a narrow B that this instruction set cannot widen cheaply
+  void (*multiply)(const Product&);  // null for narrow factors that this instruction set has no quick way for
   // The same, when B's columns are dense and panel_pitch apart. No table and no accumulation. Floats only.
   void (*dots)(const Product&);
   int lanes;

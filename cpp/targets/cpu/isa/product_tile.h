@@ -63,6 +63,21 @@ struct PairMath : PlainMath<uint32_t> {
   }
 };
 
+constexpr bool kMultipliesBytes = kIsa != Isa::Baseline;
+
+struct QuadMath : PlainMath<uint32_t> {
+  SARDONYX_VECTOR_INLINE static void add_product(UInts& sum, UInts a, UInts b) {
+#if defined(SARDONYX_BUILD_AVX512)
+    a = bit_cast<UInts>(_mm512_maddubs_epi16(bit_cast<__m512i>(a), bit_cast<__m512i>(b)));
+#elif defined(SARDONYX_BUILD_AVX2)
+    a = bit_cast<UInts>(_mm256_maddubs_epi16(bit_cast<__m256i>(a), bit_cast<__m256i>(b)));
+#else
+    a = b;  // never used
+#endif
+    PairMath::add_product(sum, a, splat(0x10001u));
+  }
+};
+
 // Elsewhere the narrow floats are widened a panel at a time, ahead of the product.
 constexpr bool kWidensInRegisters = kHasFma;
 
@@ -108,6 +123,7 @@ struct KeepingWeights : Math {
 // The sums, one row of B, one element of A, and a product where that is a step of its own.
 template <class Math>
 constexpr int tile_rows(int vectors) {
+  if (std::is_same_v<Math, QuadMath>) return 4;  // its vector of ones needs a register too
   const int rows = (kVectorRegisters - vectors - (Math::kFused ? 1 : 2)) / vectors;
   return rows < kMaxTileRows ? rows : kMaxTileRows;
 }

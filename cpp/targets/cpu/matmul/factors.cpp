@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "targets/cpu/quantized/byte_quads.h"
+
 namespace sardonyx::cpu {
 namespace {
 
@@ -31,6 +33,16 @@ FactorTypes::FactorTypes(DType a, DType b, Isa isa, bool plain)
     packed = b;
     packed_loop = &table[static_cast<int>(b == DType::BFloat16 ? Arithmetic::BFloat16 : Arithmetic::Float16)];
   }
+}
+
+FactorTypes::FactorTypes(ir::Value a, ir::Value b, int batch_axes, Isa isa, bool plain)
+    : FactorTypes(a.dtype(), b.dtype(), isa, plain) {
+  if (plain || !suits_byte_quads(a, b, batch_axes, isa)) return;
+  arithmetic = Arithmetic::ByteQuads;
+  operand = DType::UInt8;
+  packed = DType::Int8;
+  per_step = 4;
+  loop = packed_loop = &loops<ProductLoops>(isa).by_arithmetic[static_cast<int>(arithmetic)];
 }
 
 int FactorTypes::panel_vectors(int64_t columns) const {

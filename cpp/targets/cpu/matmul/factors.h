@@ -1,6 +1,7 @@
 // The types in which a product is computed, and the copy that brings a block of a factor to them.
 #pragma once
 
+#include "ir/value.h"
 #include "targets/cpu/conversion.h"
 #include "targets/cpu/isa/move.h"
 #include "targets/cpu/isa/product.h"
@@ -14,18 +15,20 @@ constexpr int64_t round_down(int64_t count, int64_t multiple) { return count / m
 struct FactorTypes {
   // With `plain`, both factors are widened to their compute type, and to nothing more compact.
   FactorTypes(DType a, DType b, Isa isa, bool plain = false);
+  // For a node that packs `b` once if it has a static_view(b, batch_axes), which may allow byte quads.
+  FactorTypes(ir::Value a, ir::Value b, int batch_axes, Isa isa, bool plain = false);
 
   Isa isa;
   DType sum;         // of the accumulators
   DType operand;     // what the loops read A as, and a B that is not narrow
   DType packed;      // what constant weights are kept as
-  int per_step = 1;  // elements in one step of depth: 2 for pairs
+  int per_step = 1;  // elements in one step of depth: 2 for pairs, 4 for quads
   int width;         // bytes of a sum, which are also those of a step of `operand`
   Arithmetic arithmetic;
   const ProductLoop* loop;         // for B as `operand`
   const ProductLoop* packed_loop;  // for B as `packed`
 
-  int64_t steps(int64_t depth) const { return per_step == 1 ? depth : divide_up(depth, 2); }
+  int64_t steps(int64_t depth) const { return per_step == 1 ? depth : divide_up(depth, per_step); }
   // In vectors: the panel width that wastes least on so many columns.
   int panel_vectors(int64_t columns) const;
 };

@@ -9,7 +9,7 @@ namespace {
 class MatMulKernel final : public Kernel {
  public:
   MatMulKernel(const ir::Node& node, const Machine& machine)
-      : types_(node.inputs[0].dtype(), node.inputs[1].dtype(), machine.isa),
+      : types_(node.inputs[0], node.inputs[1], node.inputs[1].rank() - 2, machine.isa),
         a_converter_(node.inputs[0].dtype(), types_.operand, machine.isa),
         b_converter_(node.inputs[1].dtype(), types_.operand, machine.isa),
         epilogue_(node, types_.sum, machine.isa) {

@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "targets/cpu/quantized/byte_quads.h"
+
 namespace sardonyx::cpu {
 namespace {
 
@@ -102,7 +104,7 @@ class Blocking {
   void choose_access() {
     if (b_.panels) {
       const bool in_registers = types_.packed_loop->multiply && shape_.rows <= kMostRowsWidenedInRegisters;
-      access_ = types_.packed == types_.operand || in_registers ? Access::Packed : Access::Widened;
+      access_ = types_.packed_loop == types_.loop || in_registers ? Access::Packed : Access::Widened;
       return;
     }
     if (types_.loop->dots && !b_.converter->converts() && b_.strides.row == 1 &&
@@ -173,9 +175,11 @@ class Blocking {
     span_ = std::min(block_panels_, panels_);
     if (!output_.is_direct() || access_ == Access::InPlace) {
       strip_rows_ = std::min(strip_rows_, 2 * kFewestBlockRows);
+      // Quantized products have narrow panels and long epilogues, which are quicker on long rows.
+      const int64_t fewest = types_.per_step > 1 ? kFlatPanels : 2;
       const int64_t fitting = kSumsBytes / (strip_rows_ * step_bytes);
-      span_ = std::min(
-          span_, fitting > kFlatPanels ? round_down(fitting, kFlatPanels) : std::max<int64_t>(fitting, 2));
+      span_ = std::min(span_,
+                       fitting > kFlatPanels ? round_down(fitting, kFlatPanels) : std::max(fitting, fewest));
     }
     if (access_ == Access::Packed && !one_piece) span_ = 1;
   }
@@ -254,6 +258,15 @@ class Blocking {
                     workspace.piece);
         } while ((step += piece_steps_) < steps_);
       }
+    }
+    if (types_.arithmetic == Arithmetic::ByteQuads) {
+      Product whole = rows;
+      whole.table_offset = patch.group * steps_ * types_.width;
+      whole.c = sums;
+      whole.c_pitch = product.c_pitch;
+      whole.columns = patch.columns;
+      whole.depth = steps_;
+      add_excesses(*b_.panels, (patch.matrix + patch.group) * panels_ + patch.column / width_, whole);
     }
     output_.store(sums, leading, patch.row, rows.rows, output_column, patch.columns);
   }

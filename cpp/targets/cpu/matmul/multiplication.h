@@ -37,7 +37,7 @@ class StridedRows final : public RowSource {
   int64_t depth_;
   int64_t depth_stride_;
   const BlockConverter& converter_;
-  int64_t padding_;  // bytes that complete the last pair
+  int64_t padding_;  // bytes that complete the last step
   int64_t copy_pitch_ = 0;
 };
 

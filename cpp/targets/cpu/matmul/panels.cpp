@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "core/error.h"
+#include "targets/cpu/quantized/byte_quads.h"
 
 namespace sardonyx::cpu {
 namespace {
@@ -128,6 +129,7 @@ std::shared_ptr<const Panels> pack_constant(ir::Value value, const MatrixLayout&
     panels->data = panels->buffer->data;
     const Tensor source = constant.tensor();
     pack(source.data + offset, dtype, layout, types, *panels, pool);
+    if (types.arithmetic == Arithmetic::ByteQuads) cut_pairs(*panels, pool);
 
     const bool unchanged = dtype == source.dtype && dtype == types.packed && types.per_step == 1;
     if (unchanged && source.bytes() >= kSmallestReleased && covers(axes, source.size())) {

@@ -30,6 +30,14 @@ struct Panels {
   std::byte* data = nullptr;
   std::shared_ptr<Buffer> buffer;  // empty for panels in scratch memory
 
+  // Part of a weight that byte quads cannot hold.
+  struct Excess {
+    int64_t position;  // in depth, counting each segment's padding
+    int32_t column;    // in its panel
+    int32_t weight;
+  };
+  std::vector<std::vector<Excess>> excesses;  // by panel, for byte quads alone
+
   size_t bytes() const { return static_cast<size_t>(count * panel_bytes); }
   const std::byte* at(int64_t matrix, int64_t panel) const {
     return data + (matrix * per_matrix + panel) * panel_bytes;

@@ -21,7 +21,7 @@ constexpr int64_t kMostChannels = INT32_MAX / (4 * 9 * 255 * 255);
 constexpr int64_t kFewestChannels = 32;
 constexpr int64_t kFewestPixels = 25;
 // A task is a block of tiles by a group of filters. The block is short while all weights stay in L2.
-constexpr int64_t kGroupPanels = 2;
+constexpr int64_t kGroupPanels = 4;
 constexpr int64_t kResidentBytes = 256 << 10;
 constexpr int64_t kShortBlock = 2 * kRowMultiple;
 constexpr int64_t kLongBlock = 5 * kRowMultiple;
@@ -47,7 +47,7 @@ class IntegerWinogradKernel final : public Kernel {
         channels_(node.inputs[1].dim(3).hint()),
         pairs_(divide_up(channels_, 2)),
         width_(int64_t{product_.lanes} * product_.max_panel_vectors),
-        columns_(kGroupPanels * width_),
+        columns_(divide_up(divide_up(filters_, width_), divide_up(filters_, kGroupPanels * width_)) * width_),
         groups_(divide_up(filters_, columns_)) {
     const ir::Value weights = node.inputs[1];
     weights_ = weights.storage().constant->derived<Buffer>(
