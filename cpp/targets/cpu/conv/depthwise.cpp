@@ -9,7 +9,35 @@ namespace {
 // A piece's sums stay in L1 or close to it. Its length is a multiple of the loops' tile.
 constexpr int64_t kPieceBytes = 16 << 10;
 constexpr int64_t kPixelMultiple = 14;
+// Shorter lines are no quicker without their dilation.
+constexpr int64_t kFewestPixels = 4;
 constexpr int64_t kGrainProducts = 32 << 10;
+
+// At stride 1, the outputs that lie `dilation` apart read only inputs that do too, as an undilated line.
+// `shifted` has room for the line's list.
+void convolve_by_phase(void (*convolve)(const DepthwiseLine&), const DepthwiseLine& line, int64_t width,
+                       const std::byte** shifted) {
+  const int64_t step = line.dilation;
+  for (int64_t phase = 0; phase < std::min(step, line.count); ++phase) {
+    const int64_t start = ((line.first + phase) % step + step) % step;
+    for (int64_t i = 0; i < line.line_count; ++i)
+      shifted[i] = line.lines[i] ? line.lines[i] + start * line.pixel_pitch * width : nullptr;
+    DepthwiseLine part = line;
+    part.lines = shifted;
+    part.width = divide_up(line.width - start, step);
+    part.pixel_pitch *= step;
+    part.first = (line.first + phase - start) / step;
+    part.dilation = 1;
+    part.output = static_cast<std::byte*>(line.output) + phase * line.output_pitch * width;
+    part.output_pitch *= step;
+    part.count = divide_up(line.count - phase, step);
+    for (int i = 0; i < part.finish.addend_count; ++i) {
+      part.finish.addends[i].data += phase * part.finish.addends[i].pitch;
+      part.finish.addends[i].pitch *= step;
+    }
+    convolve(part);
+  }
+}
 
 }  // namespace
 
@@ -18,11 +46,14 @@ void convolve_depthwise(const Geometry& geometry, const FactorTypes& types, cons
   const auto convolve = loops<DepthwiseLoops>(types.isa).convolve[static_cast<int>(types.arithmetic)];
   const SlidingAxis& axis = geometry.last();
   const int64_t channels = geometry.groups * geometry.filters, line_count = geometry.outer_taps();
+  const bool by_phase = axis.stride == 1 && axis.dilation > 1 &&
+                        std::min(axis.positions, axis.extent) >= kFewestPixels * axis.dilation;
+  const int64_t multiple = kPixelMultiple * (by_phase ? axis.dilation : 1);
   const int64_t most = divide_up(kPieceBytes, channels * types.width);
   const int64_t piece = std::min(
-      axis.positions, round_up(divide_up(axis.positions, divide_up(axis.positions, most)), kPixelMultiple));
+      axis.positions, round_up(divide_up(axis.positions, divide_up(axis.positions, most)), multiple));
   const int64_t pieces = divide_up(axis.positions, piece);
-  const int64_t list_bytes = round_up(line_count * static_cast<int64_t>(sizeof(std::byte*)), kAlignment);
+  const int64_t list_bytes = round_up(2 * line_count * static_cast<int64_t>(sizeof(std::byte*)), kAlignment);
   const Scratch scratch =
       stream.thread_scratch(list_bytes + (output.is_direct() ? 0 : piece * channels * types.width));
 
@@ -34,22 +65,27 @@ void convolve_depthwise(const Geometry& geometry, const FactorTypes& types, cons
       const int64_t count = std::min(piece, axis.positions - first), row = line * axis.positions + first;
       std::byte* const sums = output.is_direct() ? output.place(row, 0) : scratch.of(thread) + list_bytes;
       geometry.find_lines(line, types.width, lines);
-      convolve({.lines = lines,
-                .line_count = line_count,
-                .width = axis.extent,
-                .pixel_pitch = axis.pitch,
-                .first = first * axis.stride - axis.pad,
-                .stride = axis.stride,
-                .dilation = axis.dilation,
-                .taps = axis.taps,
-                .weights = weights.data,
-                .weight_pitch = weights.width,
-                .output = sums,
-                .output_pitch = channels,
-                .count = count,
-                .channels = channels,
-                .group = group,
-                .finish = output.finish_at(row, 0)});
+      const DepthwiseLine work{.lines = lines,
+                               .line_count = line_count,
+                               .width = axis.extent,
+                               .pixel_pitch = axis.pitch,
+                               .first = first * axis.stride - axis.pad,
+                               .stride = axis.stride,
+                               .dilation = axis.dilation,
+                               .taps = axis.taps,
+                               .weights = weights.data,
+                               .weight_pitch = weights.width,
+                               .output = sums,
+                               .output_pitch = channels,
+                               .count = count,
+                               .channels = channels,
+                               .group = group,
+                               .finish = output.finish_at(row, 0)};
+      if (by_phase) {
+        convolve_by_phase(convolve, work, types.width, lines + line_count);
+      } else {
+        convolve(work);
+      }
       output.store(sums, channels, row, count, 0, channels);
     }
   });

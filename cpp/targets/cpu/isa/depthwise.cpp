@@ -22,29 +22,30 @@ SARDONYX_VECTOR_INLINE V spread(V inputs, std::index_sequence<kLane...>) {
   return __builtin_shufflevector(inputs, inputs, (kLane / kGroup * kGroup + kMember)...);
 }
 
+template <int kGroup, int kMember, class T>
+SARDONYX_VECTOR_INLINE Vector<T> load_member(const T* inputs) {
+  if constexpr (kGroup == kLanes<T>) return splat(inputs[kMember]);
+  return spread<kGroup, kMember>(load(inputs), std::make_index_sequence<kLanes<T>>());
+}
+
 template <class T, int kGroup, int kMember = 0>
 SARDONYX_VECTOR_INLINE void add_tap(Vector<T> (&sums)[kPixels], const T* const (&inputs)[kPixels],
                                     const T* weights, int64_t weight_pitch) {
   const Vector<T> weight = load(weights);
   if constexpr (kMember > 0) asm volatile("" ::: "memory");  // loading again is cheaper than spilling
   SARDONYX_UNROLLED for (int p = 0; p < kPixels; ++p) {
-    if constexpr (kGroup == kLanes<T>) {
-      multiply_add(sums[p], splat(inputs[p][kMember]), weight);
-    } else {
-      multiply_add(sums[p], spread<kGroup, kMember>(load(inputs[p]), std::make_index_sequence<kLanes<T>>()),
-                   weight);
-    }
+    multiply_add(sums[p], load_member<kGroup, kMember>(inputs[p]), weight);
   }
   if constexpr (kMember + 1 < kGroup)
     add_tap<T, kGroup, kMember + 1>(sums, inputs, weights + weight_pitch, weight_pitch);
 }
 
-// Any kernel, for the channels from `channel` on.
+// Any kernel.
 template <class T, int kGroup = 1>
-void convolve_any(const DepthwiseLine& line, int64_t channel) {
+void convolve_any(const DepthwiseLine& line) {
   static constexpr T kZeros[kLanes<T>] = {};
   const int64_t step = line.stride * line.pixel_pitch;
-  for (; channel < line.channels; channel += kLanes<T>) {
+  for (int64_t channel = 0; channel < line.channels; channel += kLanes<T>) {
     const int64_t lanes = min<int64_t>(kLanes<T>, line.channels - channel);
     for (int64_t pixel = 0; pixel < line.count; pixel += kPixels) {
       Vector<T> sums[kPixels] = {};
@@ -101,20 +102,26 @@ struct Pixels : ProductTile<PlainMath<float>, kCount, 1> {
 
   // From a line with any pitch, in which columns `begin` to `end` of the span exist. Each is loaded once.
   // The cursor is not a pointer, since it may start in the padding.
-  SARDONYX_VECTOR_INLINE void add_line(uintptr_t cursor, uintptr_t pitch, int64_t begin, int64_t end,
+  template <int kGroup, int kMember = 0>
+  SARDONYX_VECTOR_INLINE void add_line(uintptr_t start, uintptr_t pitch, int64_t begin, int64_t end,
                                        const float* weight, int64_t weight_pitch) {
+    uintptr_t cursor = start;
+    if constexpr (kGroup > 1) asm volatile("" : "+r"(cursor));  // loading again is cheaper than spilling
     Floats weights[kTaps];
-    SARDONYX_UNROLLED for (int t = 0; t < kTaps; ++t) weights[t] = load(weight + t * weight_pitch);
+    SARDONYX_UNROLLED for (int t = 0; t < kTaps; ++t) weights[t] = load(weight + t * kGroup * weight_pitch);
     SARDONYX_UNROLLED for (int x = 0; x < kSpan; ++x, cursor += pitch) {
       const bool outside = (x < kLeading && x < begin) || (x >= kTrailing && x >= end);
-      const Floats value =
-          __builtin_expect(outside, 0) ? Floats{} : load(reinterpret_cast<const float*>(cursor));
+      const Floats value = __builtin_expect(outside, 0)
+                               ? Floats{}
+                               : load_member<kGroup, kMember>(reinterpret_cast<const float*>(cursor));
       SARDONYX_UNROLLED for (int t = 0; t < kTaps; ++t) {
         if (x >= t && (x - t) % kStride == 0 && (x - t) / kStride < kCount) {
           multiply_add(this->sums[(x - t) / kStride][0], value, weights[t]);
         }
       }
     }
+    if constexpr (kMember + 1 < kGroup)
+      add_line<kGroup, kMember + 1>(start, pitch, begin, end, weight + weight_pitch, weight_pitch);
   }
 
   // From a ring, where every address is a constant offset and the padding can be read and masked away. It
@@ -134,8 +141,8 @@ struct Pixels : ProductTile<PlainMath<float>, kCount, 1> {
   }
 };
 
-// Outputs from `begin` to `end`, for every whole vector of channels. The last tile steps back to stay whole.
-template <int kTaps, int kStride, int kCount, bool kRing>
+// Outputs from `begin` to `end`. The last tile and the last vector of channels step back to stay whole.
+template <int kTaps, int kStride, int kCount, bool kRing, int kGroup = 1>
 [[gnu::noinline]] void convolve_pixels(const DepthwiseLine& line, int64_t begin, int64_t end) {
   using Tile = Pixels<kTaps, kStride, kCount>;
   const Finish& finish = line.finish;
@@ -148,7 +155,8 @@ template <int kTaps, int kStride, int kCount, bool kRing>
     SARDONYX_UNROLLED for (int x = 0; x < Tile::kSpan; ++x) masks[x] =
         splat<int32_t>(x >= -first && x < room ? -1 : 0);
 
-    for (int64_t channel = 0; channel + kLanes<float> <= channels; channel += kLanes<float>) {
+    for (int64_t next = 0; next < channels; next += kLanes<float>) {
+      const int64_t channel = min(next, channels - kLanes<float>);
       Tile tile;
       tile.clear();
       const float* weight = static_cast<const float*>(line.weights) + channel;
@@ -160,11 +168,12 @@ template <int kTaps, int kStride, int kCount, bool kRing>
                              weight_pitch);
         }
       } else {
-        for (int64_t y = 0; y < line.line_count; ++y, weight += kTaps * weight_pitch) {
+        for (int64_t y = 0; y < line.line_count; ++y, weight += kTaps * kGroup * weight_pitch) {
           const auto input = reinterpret_cast<uintptr_t>(line.lines[y]);
-          tile.add_line(input ? input + (first * line.pixel_pitch + channel) * sizeof(float)
-                              : reinterpret_cast<uintptr_t>(Tile::kZeros),
-                        input ? line.pixel_pitch * sizeof(float) : 0, -first, room, weight, weight_pitch);
+          tile.template add_line<kGroup>(input ? input + (first * line.pixel_pitch + channel) * sizeof(float)
+                                               : reinterpret_cast<uintptr_t>(Tile::kZeros),
+                                         input ? line.pixel_pitch * sizeof(float) : 0, -first, room, weight,
+                                         weight_pitch);
         }
       }
 
@@ -183,34 +192,37 @@ template <int kTaps, int kStride, int kCount, bool kRing>
   }
 }
 
-template <int kTaps, int kStride>
+template <int kTaps, int kStride, int kGroup = 1>
 bool convolve_fixed(const DepthwiseLine& line) {
   constexpr int kMost = 7, kFewest = 4;
   if (line.taps != kTaps || line.stride != kStride || line.dilation != 1 || line.count < kFewest)
     return false;
+  if (line.group != kGroup || line.channels < kLanes<float>) return false;
   const int64_t reach = line.first + (line.count - 1) * kStride + kTaps;
   if (line.first < -leading_columns(kTaps) || reach > line.width + trailing_columns(kTaps)) return false;
   const int64_t left_over = line.count % kMost;
   const int64_t wide = left_over > kFewest && line.count > kMost ? line.count : line.count - left_over;
-  const bool ring = line.in_ring && line.line_count == kTaps && line.first >= -(kTaps / 2);
-  (ring ? convolve_pixels<kTaps, kStride, kMost, true>
-        : convolve_pixels<kTaps, kStride, kMost, false>)(line, 0, wide);
-  if (wide < line.count) convolve_pixels<kTaps, kStride, kFewest, false>(line, wide, line.count);
+  if (kGroup == 1 && line.in_ring && line.line_count == kTaps && line.first >= -(kTaps / 2)) {
+    convolve_pixels<kTaps, kStride, kMost, true>(line, 0, wide);
+  } else {
+    convolve_pixels<kTaps, kStride, kMost, false, kGroup>(line, 0, wide);
+  }
+  if (wide < line.count) convolve_pixels<kTaps, kStride, kFewest, false, kGroup>(line, wide, line.count);
   return true;
 }
 
 template <class T>
 void convolve(const DepthwiseLine& line) {
-  bool fixed = false;
   if constexpr (std::is_same_v<T, float>) {
-    if (line.group == 2) return convolve_any<T, 2>(line, 0);
-    if (line.group == 4) return convolve_any<T, 4>(line, 0);
-    if (line.group > 4) return convolve_any<T, kLargestGroup>(line, 0);
-    fixed = convolve_fixed<3, 1>(line) || convolve_fixed<3, 2>(line) || convolve_fixed<5, 1>(line) ||
-            convolve_fixed<5, 2>(line) || convolve_fixed<7, 1>(line);
+    if (convolve_fixed<3, 1>(line) || convolve_fixed<3, 2>(line) || convolve_fixed<5, 1>(line) ||
+        convolve_fixed<5, 2>(line) || convolve_fixed<7, 1>(line) || convolve_fixed<3, 1, 4>(line) ||
+        convolve_fixed<3, 1, kLargestGroup>(line) || convolve_fixed<3, 2, kLargestGroup>(line))
+      return;
+    if (line.group == 2) return convolve_any<T, 2>(line);
+    if (line.group == 4) return convolve_any<T, 4>(line);
+    if (line.group > 4) return convolve_any<T, kLargestGroup>(line);
   }
-  const int64_t done = fixed ? line.channels / kLanes<T> * kLanes<T> : 0;
-  if (done < line.channels) convolve_any<T>(line, done);
+  convolve_any<T>(line);
 }
 
 }  // namespace

@@ -119,13 +119,25 @@ TEST_CASE("Depthwise Conv is right for each size of kernel and line", "[conv]") 
              Ending::BiasThenAbs));
 }
 
+TEST_CASE("Dilated depthwise Conv is right in every phase", "[conv]") {
+  int turn = 0;
+  for (const int64_t dilation : {2, 3, 9}) {
+    for (const int64_t before : {-1, 0, 2, 9}) {
+      check(conv(small_integers(turn % 3 ? Float32 : Int32, {2, 131, 83}),
+                 small_integers(turn % 3 ? Float32 : Int32, {83, 3, 1}), {{1, dilation, before, dilation}},
+                 static_cast<Ending>(turn % 5)));
+      ++turn;
+    }
+  }
+}
+
 TEST_CASE("Small groups share a vector, but not their infinities", "[conv]") {
   int turn = 0;
   for (const int64_t group : {2, 4, 8}) {
-    for (const int64_t groups : {3, 8}) {
+    for (const int64_t groups : {3, 8, 5, 7}) {
       const Tensor x = small_integers(turn % 3 ? Float32 : BFloat16, {1, 4, 19, groups * group});
       set_element(x, {0, 1, 5, group}, INFINITY);
-      check(conv(x, small_integers(x.dtype, {groups * group, 3, 3, group}), {{1 + turn % 2, 1, 1, 1}},
+      check(conv(x, small_integers(x.dtype, {groups * group, 3, 3, group}), {{1 + turn / 2 % 2, 1, 1, 1}},
                  static_cast<Ending>(turn % 5)));
       ++turn;
     }
