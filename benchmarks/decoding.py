@@ -14,6 +14,7 @@ import sardonyx as sx
 from sardonyx import _bench
 from sardonyx.testing import get_target
 
+VARIANTS = ["float32", "int4", "fused", "fused-int4", "bfloat16"]
 # The first tokens of a turn wake the threads and refill the caches.
 WARM_UP = 1
 TURN = 4
@@ -31,7 +32,7 @@ def take_turn(tokens: Iterator[int]) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("variants", nargs="*", default=["float32", "int4", "bfloat16"], metavar="VARIANT")
+    parser.add_argument("variants", nargs="*", default=VARIANTS, metavar="VARIANT")
     parser.add_argument("--model", choices=decoders.REPOSITORIES, default="smollm2")
     parser.add_argument("--context", type=int, default=512, help="tokens, half-way through the timing")
     parser.add_argument("--threads", type=int, default=2)
@@ -40,21 +41,30 @@ def main() -> None:
     length = max(arguments.context - arguments.turns * (WARM_UP + TURN) // 2, 1)
     prompt = np.random.default_rng(0).integers(1000, 20000, length).tolist()
 
-    print(f"{'variant':10}{'engine':24}{'prompt ms':>11}{'ms/token':>10}{'speed':>8}")
+    print(f"{'variant':12}{'engine':24}{'prompt ms':>11}{'ms/token':>10}{'speed':>8}")
     for variant in arguments.variants:
-        # ONNX Runtime has no bfloat16 MatMul on the CPU, so that variant is set against its float32.
-        is_narrow = variant == "bfloat16"
-        dtype = ml_dtypes.bfloat16 if is_narrow else np.float32
-        peer_path = decoders.model_path(arguments.model, "float32" if is_narrow else variant)
-        peer = get_target("onnxruntime").load(peer_path, arguments.threads)
+        # ONNX Runtime has no bfloat16 MatMul on the CPU, so that variant is set against our own float32.
+        if variant == "bfloat16":
+            wide = sx.load(decoders.model_path(arguments.model), threads=arguments.threads)
+            dtype, peer_name, peer = (
+                ml_dtypes.bfloat16,
+                "sardonyx, float32",
+                functools.partial(wide.run, as_tensors=True),
+            )
+        else:
+            session = get_target("onnxruntime").load(
+                decoders.model_path(arguments.model, variant), arguments.threads
+            )
+            dtype, peer_name, peer = np.float32, "onnxruntime", session.run
         model = sx.load(decoders.model_path(arguments.model, variant), threads=arguments.threads)
         in_place = functools.partial(model.run, as_tensors=True)
         streams = {
-            "onnxruntime": decoders.greedy(peer.run, arguments.model, prompt),
+            peer_name: decoders.greedy(peer, arguments.model, prompt),
             "sardonyx, tensors": decoders.greedy(in_place, arguments.model, prompt, dtype),
             "sardonyx, NumPy": decoders.greedy(model.run, arguments.model, prompt, dtype),
         }
         next(decoders.greedy(model.run, arguments.model, prompt[:2], dtype))  # Packs the weights.
+        next(decoders.greedy(peer, arguments.model, prompt[:2]))
         prompt_times = {}
         for name, tokens in streams.items():
             start = time.perf_counter()
@@ -67,9 +77,9 @@ def main() -> None:
                 times[name] += take_turn(tokens)
         for name in streams:
             median = statistics.median(times[name])
-            speed = statistics.median(times["onnxruntime"]) / median
+            speed = statistics.median(times[peer_name]) / median
             print(
-                f"{variant:10}{name:24}{prompt_times[name] * 1e3:11.0f}{median * 1e3:10.2f}{speed:7.2f}x",
+                f"{variant:12}{name:24}{prompt_times[name] * 1e3:11.0f}{median * 1e3:10.2f}{speed:7.2f}x",
                 flush=True,
             )
 

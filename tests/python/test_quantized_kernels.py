@@ -42,7 +42,7 @@ def build(nodes, constants, example, outputs=("y",), opset=25):
 def draw(dtype, *shape, seed=0):
     dtype = np.dtype(getattr(ml_dtypes, dtype, dtype))
     if "float" in dtype.name:
-        values = codes(*shape, seed=seed).view(dtype)
+        values = codes(*shape, high=2 ** ml_dtypes.finfo(dtype).bits - 1, seed=seed).view(dtype)
         return np.where(np.isfinite(values), values, np.zeros((), dtype))
     limits = ml_dtypes.iinfo(dtype)
     return codes(*shape, dtype=np.int16, low=limits.min, high=limits.max, seed=seed).astype(dtype)
@@ -83,7 +83,7 @@ def assert_near(got, want, tolerance=2e-6):
 
 
 @pytest.mark.parametrize("granularity", ["tensor", "channel", 24])
-@pytest.mark.parametrize("dtype", INTEGERS + FLOAT8S)
+@pytest.mark.parametrize("dtype", [*INTEGERS, *FLOAT8S, "float4_e2m1fn"])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_dequantized_weights_stay_packed(isa, dtype, granularity, transposed):
     depth, columns = (72 if granularity == 24 else 77), 69

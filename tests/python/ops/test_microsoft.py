@@ -307,7 +307,7 @@ def test_matmul_n_bits_with_float_zero_points(target):
 
 
 def test_g_idx_gives_each_row_its_block(target):
-    """Against NumPy, since ONNX Runtime's answer does not follow from its own formula here."""
+    """ONNX Runtime's answer changes when the same zero points are packed. Its float ones follow the formula."""
     a, b, scale, zero, owner = (
         normal(3, 32),
         codes(5, 2, 8),
@@ -318,6 +318,7 @@ def test_g_idx_gives_each_row_its_block(target):
     weights, zeros = (np.stack([x & 15, x >> 4], -1).reshape(5, -1).astype(np.float32) for x in (b, zero))
     got = run_node(target, "MatMulNBits", [a, b, scale, zero, owner], domain=DOMAIN, K=32, N=5, block_size=16)
     assert_close(got, a @ ((weights - zeros[:, owner]) * scale[:, owner]).T)
+    check(target, "MatMulNBits", [a, b, scale, zeros, owner], K=32, N=5, block_size=16)
 
 
 @pytest.mark.parametrize("has_zero_points", [False, True])

@@ -51,6 +51,8 @@ class Blocking {
       : shape_(shape), types_(types), a_(a), b_(b), output_(output), steps_(types.steps(shape.depth)) {
     const int lanes = types.loop->lanes;
     vectors_ = b.panels ? static_cast<int>(b.panels->width / lanes) : types.panel_vectors(shape.columns);
+    // One row takes several panels at once, and short runs of them keep more rows of B on their way.
+    if (!b.panels && shape.rows == 1) vectors_ = std::min(vectors_, 2);
     width_ = int64_t{vectors_} * lanes;
     panels_ = divide_up(shape.columns, width_);
     choose_access();

@@ -30,6 +30,7 @@ std::optional<Float8Decoding> float8_decoding(DType dtype) {
     case DType::Float8E4M3FNUZ: return decoding(4, 8, 0xff, 0x80, kNan);
     case DType::Float8E5M2: return decoding(5, 15, 0x7c, 0x7c, kInfinity);
     case DType::Float8E5M2FNUZ: return decoding(5, 16, 0xff, 0x80, kNan);
+    case DType::Float4E2M1: return decoding(2, 1, 0, 1, 0);  // kept in the top of a byte, and never special
     default: return {};
   }
 }
@@ -43,6 +44,7 @@ struct CodeSource {
         fields(codes_per_byte),
         bits(std::min(info(codes.dtype).bits, 8 / codes_per_byte)),
         kept_bits(code == Code::Nibble ? 4 : 8),
+        lift(code == Code::Float8 ? 8 - bits : 0),
         sign(is_signed_integer(codes.dtype) ? 1u << (bits - 1) : 0) {}
 
   int64_t columns;
@@ -51,6 +53,7 @@ struct CodeSource {
   int fields;  // of a byte
   int bits;    // of a field
   int kept_bits;
+  int lift;       // brings a float's sign to the top of its byte
   uint32_t sign;  // flipping it makes a signed code unsigned, and larger by as much
 
   int bytes_per_word() const { return 32 / kept_bits / fields; }
@@ -66,10 +69,11 @@ struct CodeSource {
       for (int field = 0; field < fields; ++field, position += kept_bits)
         word |= (byte >> field * bits & ((1u << bits) - 1)) << position;
     }
-    return word;
+    return word << lift;
   }
 
   void from_word(uint32_t word, std::byte* to, int64_t count) const {
+    word >>= lift;
     for (int i = 0; i < count; ++i) {
       uint32_t byte = 0;
       for (int field = 0; field < fields; ++field, word >>= kept_bits)
