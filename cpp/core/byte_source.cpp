@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "core/large_blocks.h"
 #include "core/packing.h"
+#include "core/weight_memory.h"
 
 namespace sardonyx {
 
@@ -39,8 +40,8 @@ Tensor ByteSource::read_tensor(DType dtype, Shape shape, uint64_t offset, uint64
   check_range(offset, length);
   // Packed elements are spread out, and bools made 0 or 1, on the way from the raw bytes.
   const bool is_verbatim = info(dtype).bits >= 8 && dtype != DType::Bool;
-  Tensor tensor =
-      is_verbatim ? Tensor::empty(dtype, shape) : Tensor::empty(DType::UInt8, {static_cast<int64_t>(length)});
+  Tensor tensor = is_verbatim ? Tensor::over(allocate_weights(length), dtype, shape)
+                              : Tensor::empty(DType::UInt8, {static_cast<int64_t>(length)});
   constexpr uint64_t kPiece = LargeBlock::kSmallest;
   for_each(static_cast<int64_t>((length + kPiece - 1) / kPiece), [&](int64_t piece) {
     const uint64_t start = piece * kPiece;

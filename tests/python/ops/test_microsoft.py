@@ -307,7 +307,7 @@ def test_matmul_n_bits_with_float_zero_points(target):
 
 
 def test_g_idx_gives_each_row_its_block(target):
-    """ONNX Runtime's answer changes when the same zero points are packed. Its float ones follow the formula."""
+    """ONNX Runtime's answer follows the formula with float zero points, but not with packed ones."""
     a, b, scale, zero, owner = (
         normal(3, 32),
         codes(5, 2, 8),

@@ -12,6 +12,8 @@ namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
 // Six row pointers are as many as x86-64 has registers for, beside the loop's own.
 constexpr int kMaxTileRows = 6;
 constexpr int kCacheLine = 64;
+// Streams of weights are fetched so many steps ahead: over the ends of pages, where the hardware stops.
+constexpr int kStreamLead = 8;
 
 template <class V>
 SARDONYX_VECTOR_INLINE void multiply_add(V& sum, V a, V b) {
@@ -198,6 +200,14 @@ struct ProductTile {
     }
   }
 
+  SARDONYX_VECTOR_INLINE static void fetch_streams(const char* b, int64_t panel_pitch) {
+    constexpr int kBytes = kVectors * kLanes<Element> * sizeof(typename Math::Weight);
+    SARDONYX_UNROLLED for (int p = 0; p < kPanels; ++p) {
+      SARDONYX_UNROLLED for (int i = 0; i < kBytes; i += kCacheLine)
+          __builtin_prefetch(b + p * panel_pitch + i);
+    }
+  }
+
   // `ends` point just past each row's segment, so that one counter both indexes them and ends the loop.
   SARDONYX_VECTOR_INLINE void add_segment(const Element* const (&ends)[kRows], int64_t depth, const char*& b,
                                           int64_t b_pitch, int64_t panel_pitch, Prefetcher& prefetcher) {
@@ -207,6 +217,7 @@ struct ProductTile {
     }
     for (; k != 0; k += kUnroll) {
       SARDONYX_UNROLLED for (int u = 0; u < kUnroll; ++u, b += b_pitch) {
+        if constexpr (kPanels > 1) fetch_streams(b + kStreamLead * b_pitch, panel_pitch);
         if (kPanels == 1 && u % kStepsPerTouch == 0) prefetcher.touch();
         step(ends, k + u, b, panel_pitch);
       }

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "core/error.h"
+#include "core/weight_memory.h"
 #include "targets/cpu/quantized/byte_quads.h"
 
 namespace sardonyx::cpu {
@@ -125,7 +126,7 @@ std::shared_ptr<const Panels> pack_constant(ir::Value value, const MatrixLayout&
                                " from ", dtype, " at ", offset, axes, layout.matrices.rank);
   return constant.derived<Panels>(name, [&] {
     auto panels = std::make_shared<Panels>(layout, types, width);
-    panels->buffer = allocate_host(panels->bytes());
+    panels->buffer = allocate_weights(panels->bytes());
     panels->data = panels->buffer->data;
     const Tensor source = constant.tensor();
     pack(source.data + offset, dtype, layout, types, *panels, pool);

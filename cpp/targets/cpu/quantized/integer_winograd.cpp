@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/weight_memory.h"
 #include "ir/primitives.h"
 #include "targets/cpu/matmul/panels.h"
 #include "targets/cpu/program.h"
@@ -66,7 +67,8 @@ class IntegerWinogradKernel final : public Kernel {
     const Tensor source = weights.storage().constant->tensor();
     const Shape strides = ir::hints(weights.strides());
     const BlockConverter converter(weights.dtype(), DType::Int16, machine.isa);
-    std::shared_ptr<Buffer> buffer = allocate_host(groups_ * kPoints * matrix_elements() * sizeof(int16_t));
+    std::shared_ptr<Buffer> buffer =
+        allocate_weights(groups_ * kPoints * matrix_elements() * sizeof(int16_t));
     machine.pool->run(groups_, [&](int64_t group, int) {
       int16_t* const matrices =
           reinterpret_cast<int16_t*>(buffer->data) + group * kPoints * matrix_elements();

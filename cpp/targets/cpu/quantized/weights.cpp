@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "core/error.h"
+#include "core/weight_memory.h"
 #include "targets/cpu/matmul/panels.h"
 
 namespace sardonyx::cpu {
@@ -139,7 +140,7 @@ std::shared_ptr<QuantizedWeights> pack_weights(const ir::QuantizedMatMul& how, c
                                .float8 = float8_decoding(codes.dtype).value_or(Float8Decoding{})};
   const int64_t panels = divide_up(source.columns, width), panel_bytes = layout.blocks * layout.block_bytes;
   auto weights = std::make_shared<QuantizedWeights>(
-      QuantizedWeights{code, layout, width, panels, allocate_host(panels * panel_bytes)});
+      QuantizedWeights{code, layout, width, panels, allocate_weights(panels * panel_bytes)});
 
   const BlockConverter scale_converter(scales.dtype, DType::Float32, machine.isa);
   const BlockConverter zero_converter(zero_points.dtype, DType::Float32, machine.isa);
