@@ -35,6 +35,8 @@ struct Storage {
   std::shared_ptr<const Constant> constant;
   std::vector<Scalar> elements;
   Node* producer = nullptr;
+  // Set by a target's last rewrite, which has other nodes write parts of it.
+  bool has_several_writers = false;
 };
 
 // What a node computes. The subclasses are in ir/primitives.h and ir/fused/.

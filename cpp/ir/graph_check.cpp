@@ -43,7 +43,8 @@ void check(const Graph& graph, std::string_view stage) {
       if (input && input.storage().kind == Storage::Kind::Index) broken = "an input has no memory";
     }
     for (const Value output : node->outputs) {
-      if (output.storage().producer != node) broken = "an output belongs to another node";
+      if (output.storage().producer != node && !output.storage().has_several_writers)
+        broken = "an output belongs to another node";
       written[output.storage().id] = true;
     }
     if (broken) fail(ErrorKind::Internal, "internal error after ", stage, ": ", broken, " in ", *node);

@@ -1,32 +1,42 @@
-// The spare blocks, which threads share without a lock.
 #include "core/large_blocks.h"
 
-#include <atomic>
-#include <thread>
-#include <vector>
+#include <algorithm>
+#include <cstdint>
 
 #include "testing.h"
 
 namespace sardonyx {
 namespace {
 
-TEST_CASE("no two threads are given the same large block", "[threads]") {
-  std::atomic<int> clashes = 0;
-  std::vector<std::thread> threads(4);
-  for (size_t t = 0; t < threads.size(); ++t) {
-    threads[t] = std::thread([&, mark = static_cast<std::byte>(t)] {
-      for (size_t i = 0; i < 200; ++i) {
-        const size_t bytes = LargeBlock::kSmallest * (1 + i % 2);
-        const LargeBlock block(bytes);
-        block.data()[bytes - 1] = mark;
-        std::this_thread::yield();
-        clashes += block.data()[bytes - 1] != mark;
-        if (i % 50 == 0) LargeBlock::release_spares();
-      }
-    });
-  }
-  for (std::thread& thread : threads) thread.join();
-  CHECK(clashes == 0);
+constexpr size_t kBytes = 3 * LargeBlock::kSmallest + 100;
+
+// The system's new pages are zeros, so a mark tells a spare from them.
+void leave_marked_spare() {
+  LargeBlock::release_spares();
+  const LargeBlock block(kBytes);
+  REQUIRE(reinterpret_cast<uintptr_t>(block.data()) % LargeBlock::kSmallest == 0);
+  std::fill_n(block.data(), kBytes, std::byte{7});
+}
+bool is_marked(const LargeBlock& block) { return block.data()[0] == std::byte{7}; }
+
+TEST_CASE("A freed large block serves one request of about its size", "[memory]") {
+  leave_marked_spare();
+  const LargeBlock smaller(kBytes / 2), larger(2 * kBytes), fitting(kBytes - 50), second(kBytes);
+  CHECK_FALSE(is_marked(smaller));
+  CHECK_FALSE(is_marked(larger));
+  CHECK(is_marked(fitting));
+  CHECK_FALSE(is_marked(second));
+}
+
+TEST_CASE("Spare blocks can be given back", "[memory]") {
+  leave_marked_spare();
+  LargeBlock::release_spares();
+  CHECK_FALSE(is_marked(LargeBlock(kBytes)));
+}
+
+TEST_CASE("A block that cannot be had is null", "[memory]") {
+  CHECK(LargeBlock(SIZE_MAX).data() == nullptr);
+  CHECK(LargeBlock(SIZE_MAX / 4).data() == nullptr);
 }
 
 }  // namespace

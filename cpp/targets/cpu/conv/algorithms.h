@@ -8,7 +8,8 @@ namespace sardonyx::cpu {
 
 // A matrix product whose rows are read through a table of addresses. `zeros` is as long as a pixel, or with
 // `whole_windows` as a window's line, which must then lie inside the input's and have no gaps.
-void convolve_direct(const Geometry& geometry, bool whole_windows, const std::byte* zeros,
+// `skips_zeros` leaves out the padding's products where it can, and needs finite weights.
+void convolve_direct(const Geometry& geometry, bool whole_windows, const std::byte* zeros, bool skips_zeros,
                      const FactorTypes& types, const RightFactor& weights, const Output& output,
                      Stream& stream);
 

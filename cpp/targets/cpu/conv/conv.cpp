@@ -31,6 +31,24 @@ int depthwise_group(const ir::Node& node, Isa isa) {
   return 0;
 }
 
+// Zero times a weight is zero unless that is infinite or NaN.
+bool are_finite(const Panels& weights, const FactorTypes& types) {
+  if (types.arithmetic != Arithmetic::Float32 || !types.packed_loop->multiply || weights.bytes() == 0)
+    return false;
+  const std::vector<float> zeros(weights.panel_bytes / weights.step_bytes);
+  std::vector<float> sums(weights.count * weights.width);
+  types.packed_loop->multiply({.a = zeros.data(),
+                               .b = weights.data,
+                               .b_pitch = weights.step_bytes,
+                               .panel_pitch = weights.panel_bytes,
+                               .panel_vectors = static_cast<int>(weights.width / types.loop->lanes),
+                               .c = sums.data(),
+                               .rows = 1,
+                               .columns = std::ssize(sums),
+                               .depth = std::ssize(zeros)});
+  return std::ranges::all_of(sums, [](float sum) { return sum == 0; });
+}
+
 class ConvKernel final : public Kernel {
  public:
   ConvKernel(const ir::Node& node, const Machine& machine)
@@ -41,7 +59,10 @@ class ConvKernel final : public Kernel {
         input_converter_(node.inputs[0].dtype(), types_.operand, machine.isa),
         weight_converter_(types_.packed, types_.operand, machine.isa),
         epilogue_(node, types_.sum, machine.isa),
-        panels_(pack_constant_weights(node.inputs[1], conv_.groups, depthwise_, types_, *machine.pool)) {}
+        panels_(pack_constant_weights(node.inputs[1], conv_.groups, depthwise_, types_, *machine.pool)),
+        skips_padding_(panels_ && !depthwise_ &&
+                       std::ranges::any_of(conv_.dilations, [](int64_t step) { return step > 1; }) &&
+                       are_finite(*panels_, types_)) {}
 
   bool holds_input(size_t index) const override { return index == 1 && panels_; }
 
@@ -128,7 +149,8 @@ class ConvKernel final : public Kernel {
           return;
         [[fallthrough]];
       case Algorithm::Direct:
-        return convolve_direct(geometry, whole_windows, zeros, types_, weights, output, stream);
+        return convolve_direct(geometry, whole_windows, zeros, skips_padding_, types_, weights, output,
+                               stream);
       case Algorithm::Winograd:
         return convolve_winograd(geometry, tile, zeros, types_, panels, output, zeros - winograd_bytes,
                                  stream);
@@ -166,6 +188,7 @@ class ConvKernel final : public Kernel {
   BlockConverter weight_converter_;
   SplitEpilogue epilogue_;
   std::shared_ptr<const Panels> panels_;
+  bool skips_padding_;  // of which a dilated kernel may see more than of the image
 };
 
 const KernelRegistration registration(typeid(ir::Conv), make_kernel<ConvKernel>);

@@ -76,7 +76,7 @@ void convolve_depthwise(const Geometry& geometry, const FactorTypes& types, cons
                                .weights = weights.data,
                                .weight_pitch = weights.width,
                                .output = sums,
-                               .output_pitch = channels,
+                               .output_pitch = output.is_direct() ? output.pitch() / types.width : channels,
                                .count = count,
                                .channels = channels,
                                .group = group,

@@ -6,12 +6,14 @@ namespace {
 
 class WindowRows final : public RowSource {
  public:
-  WindowRows(const Geometry& geometry, int64_t line_taps, int element_bytes, const std::byte* zeros)
+  WindowRows(const Geometry& geometry, int64_t line_taps, int element_bytes, const std::byte* zeros,
+             bool skips_zeros)
       : geometry_(geometry),
         outer_taps_(geometry.outer_taps()),
         line_taps_(line_taps),
         element_bytes_(element_bytes),
-        zeros_(zeros) {}
+        zeros_(zeros),
+        skips_zeros_(skips_zeros) {}
 
   int64_t segments() const { return outer_taps_ * line_taps_; }
 
@@ -47,6 +49,7 @@ class WindowRows final : public RowSource {
     }
     product.table = table;
     product.table_pitch = count;
+    if (skips_zeros_) product.skipped = zeros_;
   }
 
  private:
@@ -55,15 +58,16 @@ class WindowRows final : public RowSource {
   int64_t line_taps_;
   int element_bytes_;
   const std::byte* zeros_;
+  bool skips_zeros_;
 };
 
 }  // namespace
 
-void convolve_direct(const Geometry& geometry, bool whole_windows, const std::byte* zeros,
+void convolve_direct(const Geometry& geometry, bool whole_windows, const std::byte* zeros, bool skips_zeros,
                      const FactorTypes& types, const RightFactor& weights, const Output& output,
                      Stream& stream) {
   const int64_t taps = geometry.last().taps;
-  const WindowRows rows(geometry, whole_windows ? 1 : taps, size_of(types.operand), zeros);
+  const WindowRows rows(geometry, whole_windows ? 1 : taps, size_of(types.operand), zeros, skips_zeros);
   multiply({.rows = geometry.output_lines() * geometry.last().positions,
             .groups = geometry.groups,
             .columns = geometry.filters,

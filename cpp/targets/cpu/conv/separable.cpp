@@ -271,10 +271,12 @@ class SeparableKernel::Run {
     const bool last = !kernel_.project_;
     float* sums = workspace.filtered + (all_panels_ && !last ? channel : 0);
     int64_t pitch = all_panels_ && !last ? channels_ : count;
-    if (whole_ || (last && output_.is_direct())) {
-      sums = (whole_ ? whole_ : reinterpret_cast<float*>(output_.place(0, 0))) +
-             band.first_pixel * channels_ + channel;
+    if (whole_) {
+      sums = whole_ + band.first_pixel * channels_ + channel;
       pitch = channels_;
+    } else if (last && output_.is_direct()) {
+      sums = reinterpret_cast<float*>(output_.place(band.first_pixel, channel));
+      pitch = output_.pitch() / kFloat;
     }
     const Panels& weights = *kernel_.depthwise_.panels;
     DepthwiseLine line{.lines = workspace.lines,
@@ -315,7 +317,7 @@ class SeparableKernel::Run {
     kernel_.project_->multiply({.a = workspace.filtered,
                                 .a_pitch = channels_ * kFloat,
                                 .c = sums,
-                                .c_pitch = results_ * kFloat,
+                                .c_pitch = output_.is_direct() ? output_.pitch() : results_ * kFloat,
                                 .rows = band.pixels,
                                 .columns = results_,
                                 .depth = channels_,

@@ -268,6 +268,7 @@ class Winograd {
   void finish(Block block, int64_t panel, const float* sums, float* results) const {
     const int64_t height = geometry_.axes[0].positions, width = geometry_.axes[1].positions;
     const int64_t column = panel * weights_.width, columns = columns_in(panel);
+    const int64_t output_pitch = output_.pitch() / types_.width;
     const Finish finish = output_.finish_at(0, column);
     for (int64_t done = 0; done < block.count;) {
       const Place start = place_of(block.first + done);
@@ -279,8 +280,8 @@ class Winograd {
           .columns = columns,
           .rows = static_cast<int>(std::min<int64_t>(tile_, height - start.y)),
           .output = direct ? reinterpret_cast<float*>(output_.place(first_pixel, column)) : results,
-          .row_pitch = direct ? width * geometry_.filters : pixels * columns,
-          .pixel_pitch = direct ? geometry_.filters : columns,
+          .row_pitch = direct ? width * output_pitch : pixels * columns,
+          .pixel_pitch = direct ? output_pitch : columns,
           .finish = &finish,
           .pixels_per_row = width};
       for (int64_t x = 0; x < pixels; x += tile_, ++done, tile.output += tile_ * tile.pixel_pitch) {

@@ -57,6 +57,11 @@ template <int kBytes>
   }
 }
 
+[[gnu::noinline]] bool are_all_equal(const std::byte* const* starts, int count) {
+  while (--count > 0 && starts[count] == starts[0]) continue;
+  return count == 0;
+}
+
 template <class Math, int kRows, int kVectors, int kPanels = 1>
 [[gnu::noinline]] void run_stack(const Product& product, Stack& stack) {
   using Tile = ProductTile<Math, kRows, kVectors, kPanels>;
@@ -85,6 +90,10 @@ template <class Math, int kRows, int kVectors, int kPanels = 1>
       const T* ends[kRows];
       if (product.table) {
         const std::byte* const* starts = product.table + segment * product.table_pitch + stack.row;
+        if (!Math::kKeepsWeights && starts[0] == product.skipped && are_all_equal(starts, kRows)) {
+          b += product.depth * product.b_pitch;
+          continue;
+        }
         SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
           ends[r] = reinterpret_cast<const T*>(starts[r] + product.table_offset) + product.depth;
         }

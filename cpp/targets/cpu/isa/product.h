@@ -60,6 +60,8 @@ struct Product {
   const std::byte* const* table = nullptr;
   int64_t table_pitch = 0;
   int64_t table_offset = 0;
+  // If set, a tile skips a segment whose entries are all this one: it holds zeros, and B is finite.
+  const std::byte* skipped = nullptr;
 
   // B is a row of panels, each `panel_vectors` vectors wide; a row-major matrix is that too. Its rows are
   // read in whole vectors, so up to lanes - 1 elements past the last column must be readable.

@@ -145,7 +145,7 @@ SplitEpilogue::SplitEpilogue(const ir::Node& node, DType accumulator, Isa isa)
 Output::Output(const SplitEpilogue& epilogue, const Launch& launch)
     : data_(launch.outputs[0].data),
       width_(size_of(launch.outputs[0].dtype)),
-      pitch_(launch.outputs[0].shape.back() * width_),
+      pitch_(row_pitch(launch.outputs[0]).value_or(0) * width_),
       finish_(epilogue.split.finish),
       footprint_{{{data_, pitch_, width_}}, 1} {
   for (const Argument& operand : launch.operands) {
@@ -172,7 +172,7 @@ Output::Output(const SplitEpilogue& epilogue, const Launch& launch)
                   .residual_pitch = *pitch,
                   .low = ending->bounds.low,
                   .high = ending->bounds.high,
-                  .output_pitch = launch.outputs[0].shape.back()};
+                  .output_pitch = pitch_ / width_};
       return;
     }
   }

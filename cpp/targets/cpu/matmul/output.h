@@ -37,7 +37,7 @@ struct SplitEpilogue {
   std::optional<CompiledProgram> whole;  // for a launch whose addends do not lie in even rows
 };
 
-// One launch's output, seen as [everything else, last axis].
+// One launch's output, seen as [everything else, last axis]. Its rows are dense and evenly spaced.
 class Output {
  public:
   Output(const SplitEpilogue& epilogue, const Launch& launch);

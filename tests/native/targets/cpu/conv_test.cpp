@@ -150,6 +150,7 @@ TEST_CASE("Conv is right across blocks and pieces", "[conv]") {
              {{2, 1, 2, 2}}, Ending::BiasResidualClamp));
   check(conv(small_integers(dtype, {1, 7, 900}), small_integers(dtype, {48, 5, 900}), {{1, 1, 1, 1}},
              Ending::BiasThenAbs));
+  check(conv(small_integers(dtype, {1, 9, 20, 9}), small_integers(dtype, {30, 3, 3, 9}), {{1, 7, 7, 7}}));
   check(conv(small_integers(dtype, {1, 4, 2200}), small_integers(dtype, {24, 2, 2200}), {{}}));
   check(conv(small_integers(dtype, {1, 3000, 2}), small_integers(dtype, {3, 4, 2}), {{1, 1, 3, 0}}));
 }
@@ -229,6 +230,7 @@ TEST_CASE("Conv multiplies its padding like any other zero", "[conv]") {
     const Tensor weights = small_integers(Float32, {16, 3, 3, channels});
     set_element(weights, {3, 0, 0, 0}, INFINITY);
     check(conv(small_integers(Float32, {1, 8, 8, 16}), weights, {{1, 1, 1, 1}}), 1e-3);
+    check(conv(small_integers(Float32, {1, 8, 8, 16}), weights, {{1, 9, 9, 9}}));
   }
 }
 
