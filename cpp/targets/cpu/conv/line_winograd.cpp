@@ -11,9 +11,11 @@ namespace {
 constexpr int64_t kFloat = sizeof(float);
 // Keeps arrays that are walked together out of each other's cache sets.
 constexpr int64_t kSkew = kAlignment / kFloat;
-// With fewer channels, filters or tiles the transforms cost more than they save.
-constexpr int64_t kFewestChannels = 16;
+// With fewer filters or tiles the transforms cost more than they save.
+constexpr int64_t kFewestFilters = 16;
 constexpr int64_t kFewestTiles = 32;
+// Fewer channels are transformed no sooner.
+constexpr int64_t kShortestTransform = 8;
 // The transformed weights must stay in the last-level cache.
 constexpr double kMostWeightBytes = 12 << 20;
 // A block's points should stay in L2, but it must be tall enough to repay reading the weights.
@@ -21,11 +23,13 @@ constexpr int64_t kBlockBytes = 192 << 10;
 constexpr int64_t kFewestBlockTiles = 4 * kRowMultiple;
 constexpr int64_t kFewBlocks = 3;  // for each thread
 
-// A group is the `dilation` tiles that lie between one another, and so covers consecutive outputs.
+// A group is the `dilation` tiles that lie between one another, and so covers consecutive outputs. The taps
+// of a piece lie `stride` apart, so that it slides over every stride-th pixel one step at a time.
 struct Layout {
   Layout(const Geometry& geometry, int outputs)
       : piece_taps(kLinePoints + 1 - outputs),
-        pieces(divide_up(geometry.last().taps, piece_taps)),
+        stride(geometry.last().stride),
+        pieces(divide_up(geometry.last().taps, piece_taps * stride) * stride),
         depth(geometry.outer_taps() * pieces * geometry.channels),
         group_pixels(outputs * geometry.last().dilation),
         groups_per_line(divide_up(geometry.last().positions, group_pixels)),
@@ -35,7 +39,10 @@ struct Layout {
     return weights.count * depth * weights.width + kSkew;
   }
 
+  int64_t first_tap(int64_t piece) const { return piece / stride * piece_taps * stride + piece % stride; }
+
   int64_t piece_taps;
+  int64_t stride;
   int64_t pieces;
   int64_t depth;
   int64_t group_pixels;
@@ -118,20 +125,20 @@ class LineWinograd {
     const int64_t segments = geometry_.outer_taps() * layout_.pieces;
     const int64_t elements = geometry_.channels * weights_.width;
     pool.run(weights_.count * segments, [&](int64_t task, int) {
-      const int64_t segment = task % segments, tap = segment % layout_.pieces * layout_.piece_taps;
+      const int64_t segment = task % segments, tap = layout_.first_tap(segment % layout_.pieces);
       types_.packed_loop->multiply(
           {.a = matrix,
            .a_pitch = sizeof matrix[0],
            .b = weights_.at(0, task / segments) +
                 (segment / layout_.pieces * axis_.taps + tap) * weights_.segment_bytes,
-           .b_pitch = weights_.segment_bytes,
+           .b_pitch = axis_.stride * weights_.segment_bytes,
            .panel_pitch = weights_.step_bytes,
            .panel_vectors = panel_vectors(),
            .c = transformed_ + task * elements,
            .c_pitch = layout_.weight_point_pitch(weights_) * kFloat,
            .rows = kLinePoints,
            .columns = elements,
-           .depth = std::min(layout_.piece_taps, axis_.taps - tap)});
+           .depth = std::min(layout_.piece_taps, divide_up(axis_.taps - tap, axis_.stride))});
     });
   }
 
@@ -150,19 +157,27 @@ class LineWinograd {
         geometry_.find_lines(group / layout_.groups_per_line, kFloat, lines);
       for (int64_t phase = 0; phase < axis_.dilation; ++phase, row += input_pitch_) {
         input.points = row;
+        const int64_t origin = (position + phase) * axis_.stride - axis_.pad;
         for (int64_t outer = 0; outer < outer_taps; ++outer) {
-          const auto* line = reinterpret_cast<const float*>(lines[outer]);
-          const auto extent = static_cast<uint64_t>(line ? axis_.extent : 0);
-          for (int64_t tap = 0; tap < axis_.taps; tap += layout_.piece_taps) {
-            int64_t x = position + phase + tap * axis_.dilation - axis_.pad;
-            for (const float*& pixel : input.pixels) {
-              pixel = static_cast<uint64_t>(x) < extent ? line + x * axis_.pitch : zeros_;
-              x += axis_.dilation;
-            }
-            loops_.transform_input(input);
-            input.points += geometry_.channels;
-          }
+          transform_line(reinterpret_cast<const float*>(lines[outer]), origin, input);
         }
+      }
+    }
+  }
+
+  // Each piece of one tile, from a line that is null in the padding.
+  void transform_line(const float* line, int64_t origin, LineInput& input) const {
+    const auto extent = static_cast<uint64_t>(line ? axis_.extent : 0);
+    const int64_t stride = axis_.stride, step = stride * axis_.dilation, pitch = axis_.pitch;
+    for (int64_t first = 0; first < axis_.taps; first += layout_.piece_taps * stride) {
+      for (int64_t tap = first; tap < first + stride; ++tap, input.points += input.channels) {
+        int64_t x = origin + tap * axis_.dilation;
+#pragma GCC unroll 8
+        for (const float*& pixel : input.pixels) {
+          pixel = static_cast<uint64_t>(x) < extent ? line + x * pitch : zeros_;
+          x += step;
+        }
+        loops_.transform_input(input);
       }
     }
   }
@@ -195,7 +210,8 @@ class LineWinograd {
     if (point >= outputs_) return {};
     const int64_t column = block.first_panel * weights_.width;
     Footprint footprint = output_.footprint_at(first_pixel_of(block.first_group) + point, column);
-    if (geometry_.rank == 1 && geometry_.images == 1 && footprint.count < Footprint::kMaxArrays) {
+    if (geometry_.rank == 1 && geometry_.images == 1 && axis_.stride == 1 &&
+        footprint.count < Footprint::kMaxArrays) {
       const int64_t next = first_pixel_of(block.end_group) + (axis_.taps - 1) * axis_.dilation - axis_.pad;
       footprint.arrays[footprint.count++] = {geometry_.data + (next + point) * axis_.pitch * kFloat,
                                              axis_.pitch * kFloat, kFloat};
@@ -259,12 +275,14 @@ class LineWinograd {
 int line_winograd_outputs(const Geometry& geometry, const FactorTypes& types) {
   const SlidingAxis& axis = geometry.last();
   if (types.arithmetic != Arithmetic::Float32 || !types.packed_loop->multiply) return 0;
-  if (geometry.groups != 1 || std::min(geometry.channels, geometry.filters) < kFewestChannels) return 0;
-  if (axis.stride != 1 || axis.taps == 1 || axis.dilation > kFewestBlockTiles) return 0;
+  if (geometry.groups != 1 || geometry.filters < kFewestFilters) return 0;
+  if (axis.taps <= axis.stride || axis.dilation > kFewestBlockTiles) return 0;
 
   // In multiply-adds. Making or using one point costs about as much as these many.
-  constexpr double kInputPoint = 10, kOutputPoint = 12, kWeightPoint = 12, kSlowerProduct = 1.1;
+  constexpr double kPiecePoint = 32, kInputPoint = 10, kOutputPoint = 12, kWeightPoint = 12,
+                   kSlowerProduct = 1.1;
   const auto filters = static_cast<double>(round_up(geometry.filters, types.loop->lanes));
+  const auto channels = static_cast<double>(round_up(geometry.channels, kShortestTransform));
   double least = static_cast<double>(geometry.output_lines() * axis.positions) *
                  static_cast<double>(geometry.outer_taps() * axis.taps * geometry.channels) * filters;
   int best = 0;
@@ -273,8 +291,10 @@ int line_winograd_outputs(const Geometry& geometry, const FactorTypes& types) {
     const auto tiles = static_cast<double>(layout.groups * axis.dilation);
     const auto depth = static_cast<double>(layout.depth);
     if (tiles < kFewestTiles || kLinePoints * depth * filters * kFloat > kMostWeightBytes) continue;
-    const double cost = kLinePoints * (tiles * (depth * kInputPoint + filters * kOutputPoint) +
-                                       (tiles * kSlowerProduct + kWeightPoint) * depth * filters);
+    const auto pieces = static_cast<double>(geometry.outer_taps() * layout.pieces);
+    const double cost =
+        kLinePoints * (tiles * (pieces * (kPiecePoint + channels * kInputPoint) + filters * kOutputPoint) +
+                       (tiles * kSlowerProduct + kWeightPoint) * depth * filters);
     if (cost >= least) continue;
     least = cost;
     best = outputs;

@@ -1,5 +1,5 @@
-// Convolution with fewer multiplications along the last axis alone, for any rank, length of kernel and
-// dilation. A line of the kernel is cut into pieces; the pieces and the other axes' taps are more depth.
+// Convolution with fewer multiplications along the last axis alone, for any rank, length of kernel, stride
+// and dilation. A line of the kernel is cut into pieces; the pieces and the other axes' taps are more depth.
 #pragma once
 
 #include "targets/cpu/conv/geometry.h"
