@@ -134,7 +134,7 @@ class Model:
         outputs: names of any values in the graph, to return instead of its outputs.
         as_tensors: return `Tensor`s, left on the target, instead of NumPy arrays.
         """
-        if type(outputs) is dict:
+        if isinstance(outputs, dict):
             raise InputError(
                 "run takes the feeds first: run(feeds, outputs). ONNX Runtime has them the other way."
             )
