@@ -245,7 +245,7 @@ class LineWinograd {
                             : static_cast<int>(divide_up(left - phase, axis_.dilation));
           tile.output = start + (pixel + phase - first) * pitch;
           tile.finish = output_.finish_at(pixel + phase, column);
-          for (Finish::Addend& addend : tile.finish.addends) addend.pitch *= axis_.dilation;
+          for (int i = 0; i < tile.finish.addend_count; ++i) tile.finish.addends[i].pitch *= axis_.dilation;
           finite &= loops_.transform_output(tile);
         }
         tile.sums += (block.end_panel - block.first_panel) * weights_.width;
