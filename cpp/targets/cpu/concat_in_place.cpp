@@ -13,11 +13,8 @@ using ir::Value;
 constexpr int64_t kShortestRowBytes = kAlignment;
 
 bool has_even_rows(Value view) {
-  for (int axis = 0; axis + 2 < view.rank(); ++axis) {
-    if (!view.dim(axis).is(1) && !same(view.strides()[axis], view.strides()[axis + 1] * view.dim(axis + 1)))
-      return false;
-  }
-  return true;
+  const ir::Dim rows = ir::product(std::span(view.shape()).first(view.rank() - 1));
+  return static_cast<bool>(try_reshape(view, {rows, view.shape().back()}));
 }
 
 bool can_write(const ir::Node& node, Value place) {

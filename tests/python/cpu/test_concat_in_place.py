@@ -88,3 +88,13 @@ def test_pieces_that_are_repeated_nested_or_outputs(axis):
     inner = b.add("Concat", first, second, first, axis=axis)
     outer = b.add("Concat", third, inner, second, "x", axis=axis)
     compare(b.model(b.add("Softmax", outer), b.add("Softmax", inner), third))
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2, 3])
+@pytest.mark.parametrize("shape", [(3, 1, 5), (3, 5, 1), (1, 3, 5), (3, 1, 1)])
+def test_pieces_with_a_fixed_extent_of_one(shape, axis):
+    b = Branches()
+    model = b.model(b.add("Softmax", b.add("Concat", b.conv("x"), b.conv("x", (3, 3)), axis=axis), axis=1))
+    x = np.random.default_rng(1).standard_normal((shape[0], CHANNELS, *shape[1:]), np.float32)
+    model.graph.input[0].CopyFrom(helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, x.shape))
+    assert_close(sx.load(model)(x), sx.load(model, optimize=False)(x))

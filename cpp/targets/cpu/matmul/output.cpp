@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/error.h"
+
 namespace sardonyx::cpu {
 namespace {
 
@@ -86,6 +88,12 @@ std::optional<int64_t> row_pitch(const Argument& operand) {
   return rows.rank ? rows.axes[0].strides[0] : 0;
 }
 
+int64_t output_pitch(const Argument& output) {
+  const std::optional<int64_t> pitch = row_pitch(output);
+  ensure(pitch.has_value(), "the rows of a product of shape ", output.shape, " are not evenly spaced");
+  return *pitch;
+}
+
 }  // namespace
 
 ProgramSplit::ProgramSplit(const ir::Program& program, const ir::Values& operands, DType accumulator)
@@ -145,7 +153,7 @@ SplitEpilogue::SplitEpilogue(const ir::Node& node, DType accumulator, Isa isa)
 Output::Output(const SplitEpilogue& epilogue, const Launch& launch)
     : data_(launch.outputs[0].data),
       width_(size_of(launch.outputs[0].dtype)),
-      pitch_(row_pitch(launch.outputs[0]).value_or(0) * width_),
+      pitch_(output_pitch(launch.outputs[0]) * width_),
       finish_(epilogue.split.finish),
       footprint_{{{data_, pitch_, width_}}, 1} {
   for (const Argument& operand : launch.operands) {
