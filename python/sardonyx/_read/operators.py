@@ -28,9 +28,6 @@ _ANY_COUNT = range(2**31)
 _SINGLE = defs.OpSchema.FormalParameterOption.Single
 _KINDS = {int: AttributeProto.INT, float: AttributeProto.FLOAT, str: AttributeProto.STRING}
 
-# onnx builds all its schemas at the first lookup, in 30 ms. Done here, forked workers inherit them.
-defs.has("Identity")
-
 
 @dataclass(frozen=True)
 class Operator:
