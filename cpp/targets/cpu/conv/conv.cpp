@@ -7,6 +7,7 @@
 #include "targets/cpu/conv/weights.h"
 #include "targets/cpu/conv/winograd.h"
 #include "targets/cpu/isa/depthwise.h"
+#include "targets/cpu/matmul/paired.h"
 
 namespace sardonyx::cpu {
 namespace {
@@ -29,6 +30,13 @@ int depthwise_group(const ir::Node& node, Isa isa) {
     if (weights.dim(-1).is(group) && weights.dim(0).is(groups * group)) return group;
   }
   return 0;
+}
+
+// Whether it is likely to be one product, since Winograd's transforms need windows that overlap.
+bool is_plain_product(const ir::Node& node) {
+  const ir::Dims& shape = node.inputs[1].shape();
+  return std::all_of(shape.begin() + 1, shape.end() - 1, [](ir::Dim taps) { return taps.is(1); }) ||
+         std::ranges::any_of(node.as<ir::Conv>()->strides, [](int64_t stride) { return stride > 1; });
 }
 
 // Zero times a weight is zero unless that is infinite or NaN.
@@ -59,7 +67,8 @@ class ConvKernel final : public Kernel {
         input_converter_(node.inputs[0].dtype(), types_.operand, machine.isa),
         weight_converter_(types_.packed, types_.operand, machine.isa),
         epilogue_(node, types_.sum, machine.isa),
-        panels_(pack_constant_weights(node.inputs[1], conv_.groups, depthwise_, types_, *machine.pool)),
+        panels_(pack_constant_weights(node.inputs[1], conv_.groups, depthwise_, types_,
+                                      !depthwise_ && is_plain_product(node), *machine.pool)),
         skips_padding_(panels_ && !depthwise_ &&
                        std::ranges::any_of(conv_.dilations, [](int64_t step) { return step > 1; }) &&
                        are_finite(*panels_, types_)) {}
@@ -68,10 +77,12 @@ class ConvKernel final : public Kernel {
 
   std::string describe(const Launch& launch) const override {
     const Geometry geometry(conv_, launch);
+    const int64_t pixels = geometry.output_lines() * geometry.last().positions;
+    const char* const pairing = is_paired(panels_.get(), pixels) ? ", paired" : "";
     switch (choose(geometry)) {
       case Algorithm::Empty: return "";
-      case Algorithm::Pointwise: return "pointwise";
-      case Algorithm::Direct: return "direct";
+      case Algorithm::Pointwise: return cat("pointwise", pairing);
+      case Algorithm::Direct: return cat("direct", pairing);
       case Algorithm::Winograd: return cat("Winograd F(", winograd_tile(geometry, types_), ")");
       case Algorithm::LineWinograd:
         return cat("Winograd F(", line_winograd_outputs(geometry, types_), ") along lines");
@@ -115,14 +126,15 @@ class ConvKernel final : public Kernel {
     const bool whole_windows = staging && staging->pads_lines;
     const WeightLayout layout(launch.inputs[1], conv_.groups, depthwise_, types_);
     Panels packed_now(layout, types_, layout.panel_width);
+    const Panels& panels = panels_ ? *panels_ : packed_now;
 
     const int element_bytes = input_converter_.to_width();
     const size_t staged_bytes = staging ? staging->bytes(geometry, element_bytes) : 0;
     const size_t packed_bytes = panels_ ? 0 : round_up(static_cast<int64_t>(packed_now.bytes()), kAlignment);
     const int tile = algorithm == Algorithm::Winograd ? winograd_tile(geometry, types_) : 0;
     const int line_tile = algorithm == Algorithm::LineWinograd ? line_winograd_outputs(geometry, types_) : 0;
-    size_t winograd_bytes = line_tile ? line_winograd_shared_bytes(geometry, line_tile, packed_now) : 0;
-    if (tile) winograd_bytes = winograd_shared_bytes(geometry, tile, packed_now, stream.pool().threads());
+    size_t winograd_bytes = line_tile ? line_winograd_shared_bytes(geometry, line_tile, panels) : 0;
+    if (tile) winograd_bytes = winograd_shared_bytes(geometry, tile, panels, stream.pool().threads());
     const int64_t zero_runs = whole_windows ? geometry.last().taps : geometry.groups;
     const size_t zero_bytes = algorithm == Algorithm::Direct || tile || line_tile
                                   ? zero_runs * types_.steps(geometry.channels) * types_.width
@@ -137,7 +149,6 @@ class ConvKernel final : public Kernel {
     std::byte* const zeros = scratch + staged_bytes + packed_bytes + winograd_bytes;
     std::memset(zeros, 0, zero_bytes);
 
-    const Panels& panels = panels_ ? *panels_ : packed_now;
     const RightFactor weights{.panels = &panels, .converter = &weight_converter_};
     const Output output(epilogue_, launch);
     switch (algorithm) {

@@ -46,15 +46,9 @@ template <class T>
 }
 
 template <int kBytes>
-[[gnu::noinline]] void prefetch_rows(const Footprint& footprint, const Stack& stack, int rows) {
+[[gnu::noinline]] void prefetch_tile(const Footprint& footprint, const Stack& stack, int rows) {
   asm volatile("");  // or GCC finds that the function has no effect, and drops the call
-  for (int i = 0; i < footprint.count; ++i) {
-    const auto [data, pitch, width] = footprint.arrays[i];
-    const std::byte* row = data + stack.row * pitch + stack.column * width;
-    for (int r = 0; r < rows; ++r, row += pitch) {
-      SARDONYX_UNROLLED for (int j = 0; j < kBytes; j += kCacheLine) __builtin_prefetch(row + j, 0, 2);
-    }
-  }
+  prefetch_rows<kBytes>(footprint, stack.row, stack.column, rows);
 }
 
 [[gnu::noinline]] bool are_all_equal(const std::byte* const* starts, int count) {
@@ -74,7 +68,7 @@ template <class Math, int kRows, int kVectors, int kPanels = 1>
 
   for (int64_t tiles = stack.tiles; tiles > 0; --tiles, stack.row += kRows) {
     char* const c = static_cast<char*>(product.c) + stack.row * product.c_pitch + stack.column * sizeof(T);
-    if (product.footprint.count > 0) prefetch_rows<kRowBytes>(product.footprint, stack, kRows);
+    if (product.footprint.count > 0) prefetch_tile<kRowBytes>(product.footprint, stack, kRows);
     Tile tile;
     tile.kept = static_cast<char*>(product.widened);
     if (product.accumulates) {

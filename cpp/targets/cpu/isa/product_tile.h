@@ -141,6 +141,18 @@ struct Prefetcher {
   }
 };
 
+template <int kBytes>
+SARDONYX_VECTOR_INLINE void prefetch_rows(const Footprint& footprint, int64_t first, int64_t column,
+                                          int rows) {
+  for (int i = 0; i < footprint.count; ++i) {
+    const auto [data, pitch, width] = footprint.arrays[i];
+    const std::byte* row = data + first * pitch + column * width;
+    for (int r = 0; r < rows; ++r, row += pitch) {
+      SARDONYX_UNROLLED for (int j = 0; j < kBytes; j += kCacheLine) __builtin_prefetch(row + j, 0, 2);
+    }
+  }
+}
+
 // kPanels panels side by side give a tile of few rows enough independent sums, and streams from memory.
 template <class Math, int kRows, int kVectors, int kPanels = 1>
 struct ProductTile {
