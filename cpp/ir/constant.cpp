@@ -1,6 +1,7 @@
 #include "ir/constant.h"
 
 #include <atomic>
+#include <utility>
 
 #include "core/error.h"
 
@@ -10,9 +11,13 @@ namespace {
 // Lowerings make their small constants anew for each plan, so those are known by their contents.
 constexpr size_t kLargestKeyedByContents = 1024;
 
-std::string key_for(const Tensor& tensor) {
+std::string fresh_key() {
   static std::atomic<uint64_t> next_identity;
-  if (tensor.bytes() > kLargestKeyedByContents) return cat("#", next_identity++);
+  return cat("#", next_identity++);
+}
+
+std::string key_for(const Tensor& tensor) {
+  if (tensor.bytes() > kLargestKeyedByContents) return fresh_key();
   return to_text(tensor).append(reinterpret_cast<const char*>(tensor.data), tensor.bytes());
 }
 
@@ -26,6 +31,13 @@ Constant::Constant(Tensor dense_host_tensor)
   tensor_.buffer->read_only = true;
   key_ = key_for(tensor_);
 }
+
+Constant::Constant(DType dtype, Shape shape, std::function<Tensor()> build)
+    : dtype_(dtype),
+      shape_(std::move(shape)),
+      key_(fresh_key()),
+      tensor_{dtype, shape_, dense_strides(shape_)},
+      restore_(std::move(build)) {}
 
 Tensor Constant::tensor() const {
   const std::lock_guard lock(mutex_);
@@ -43,9 +55,9 @@ Tensor Constant::tensor() const {
 
 void Constant::release(std::function<Tensor()> restore) const {
   const std::lock_guard lock(mutex_);
-  if (!tensor_.buffer) return;
+  if (std::exchange(is_released_, true)) return;
   restore_ = std::move(restore);
-  released_ = tensor_.buffer;
+  if (tensor_.buffer) released_ = tensor_.buffer;
   tensor_.buffer.reset();
 }
 

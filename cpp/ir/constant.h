@@ -14,6 +14,8 @@ namespace sardonyx::ir {
 class Constant {
  public:
   explicit Constant(Tensor dense_host_tensor);
+  // Holds no elements: `build` makes them when they are asked for, until `release` gives another way.
+  Constant(DType dtype, Shape shape, std::function<Tensor()> build);
 
   DType dtype() const { return dtype_; }
   const Shape& shape() const { return shape_; }
@@ -46,6 +48,7 @@ class Constant {
   mutable Tensor tensor_;
   mutable std::weak_ptr<Buffer> released_;
   mutable std::function<Tensor()> restore_;
+  mutable bool is_released_ = false;
   mutable std::unordered_map<std::string, std::weak_ptr<void>> derived_;
 };
 

@@ -120,28 +120,38 @@ Value view_through(Value view, Value contents) {
   if (is_dense(contents))
     return strided(contents, view.shape(), view.strides(), contents.offset() + view.offset());
   if (is_whole(view)) return try_reshape(contents, view.shape());
-  if (!same(view.offset(), 0)) return {};
 
-  // Each axis of the view must be a whole axis of the storage, or step through part of a static one.
+  // Each axis of the view must be a whole axis of the storage, or step through part of a static one. Along
+  // the last, it may start anywhere and step backwards.
   const Dims& extents = view.storage().shape;
   const Dims steps = row_major_strides(extents);
-  Shape reach(extents.size(), 0);
+  Shape lowest(extents.size(), 0), highest = lowest;
+  Dim offset = contents.offset();
+  if (!same(view.offset(), 0)) {
+    if (!view.offset().is_static() || extents.empty() || !extents.back().is_static()) return {};
+    lowest.back() = highest.back() = view.offset().hint();
+    if (lowest.back() < 0 || highest.back() >= extents.back().hint()) return {};
+    offset = offset + contents.strides().back() * view.offset();
+  }
   Dims strides(view.rank(), 0);
   for (int axis = 0; axis < view.rank(); ++axis) {
     if (is_broadcast(view, axis)) continue;
     const Dim extent = view.dim(axis);
     const Dim stride = view.strides()[axis];
     const auto claim = [&](size_t home) {
-      if (reach[home] == 0 && same(stride, steps[home]) && same(extent, extents[home])) {
-        reach[home] = kMaxElements;
+      if (highest[home] == 0 && same(stride, steps[home]) && same(extent, extents[home])) {
+        highest[home] = kMaxElements;
         strides[axis] = contents.strides()[home];
         return true;
       }
       if (!extent.is_static() || !extents[home].is_static() || steps[home].hint() <= 0) return false;
       const int64_t times = stride.hint() / steps[home].hint();
-      const int64_t farthest = reach[home] + times * (extent.hint() - 1);
-      if (times <= 0 || farthest >= extents[home].hint() || !same(stride, steps[home] * times)) return false;
-      reach[home] = farthest;
+      int64_t& bound = times < 0 ? lowest[home] : highest[home];
+      const int64_t farthest = bound + times * std::max<int64_t>(extent.hint() - 1, 0);
+      if (times == 0 || farthest < 0 || farthest >= extents[home].hint() ||
+          !same(stride, steps[home] * times))
+        return false;
+      bound = farthest;
       strides[axis] = contents.strides()[home] * times;
       return true;
     };
@@ -149,7 +159,7 @@ Value view_through(Value view, Value contents) {
     while (home < extents.size() && !claim(home)) ++home;
     if (home == extents.size()) return {};
   }
-  return strided(contents, view.shape(), std::move(strides), contents.offset());
+  return strided(contents, view.shape(), std::move(strides), offset);
 }
 
 std::vector<int64_t> element_offsets(Value x) {

@@ -1,8 +1,5 @@
-// GELU, SiLU and normalization, as exporters spell them out. The spelling stands for the operator, so in a
-// 16-bit type too it rounds once: step by step, 1 + erf(x) cancels and the squares overflow.
-#include <algorithm>
-#include <numbers>
-
+// Normalization as exporters spell it out, and the pass that tries every pattern. A spelling stands for its
+// operator, so in a 16-bit type too it rounds once: step by step, the squares overflow.
 #include "ir/builder.h"
 #include "ir/fused/attention.h"
 #include "ir/fused/rows.h"
@@ -16,19 +13,6 @@ using namespace ir;
 using enum ScalarOp;
 
 namespace {
-
-// x, if `factor` is 1 + erf(x / sqrt 2).
-Value gelu_argument(Value factor) {
-  return either_order(factor, Add, [](Value erf, Value one) -> Value {
-    const Values scaled = is_constant(one, 1) ? arguments_of(erf, Erf) : Values();
-    if (scaled.empty()) return {};
-    const Values quotient = arguments_of(scaled[0], Divide);
-    if (!quotient.empty()) return is_constant(quotient[1], std::numbers::sqrt2) ? quotient[0] : Value();
-    return either_order(scaled[0], Multiply, [](Value x, Value by) {
-      return is_constant(by, std::numbers::sqrt2 / 2) ? x : Value();
-    });
-  });
-}
 
 // The input of the mean over trailing axes that `mean` broadcasts back along them, and how many they are.
 std::pair<Value, int> averaged(Value mean) {
@@ -65,35 +49,6 @@ Value normalized(Value deviation, Value root) {
 
 }  // namespace
 
-Value match_gelu(const Node& node) {
-  // In float64 an exporter's constants are often float32's, which is another function.
-  if (compute_type(node.outputs[0].dtype()) != DType::Float32) return {};
-  return either_order(node.outputs[0], Multiply, [](Value pair, Value third) -> Value {
-    Values factors = arguments_of(pair, Multiply);
-    if (factors.empty()) return {};
-    factors.push_back(third);
-    for (size_t i = 0; i < 3; ++i) {
-      const Value x = gelu_argument(factors[i]);
-      const Value a = factors[(i + 1) % 3];
-      const Value b = factors[(i + 2) % 3];
-      if (x && ((same(a, x) && is_constant(b, 0.5)) || (same(b, x) && is_constant(a, 0.5))))
-        return map(Gelu, {x});
-    }
-    return {};
-  });
-}
-
-Value match_silu(const Node& node) {
-  const DType dtype = node.outputs[0].dtype();
-  if (compute_type(dtype) == dtype) return {};  // it rounds no differently, and fuses as it stands
-  return either_order(node.outputs[0], Multiply, [&](Value x, Value gate) -> Value {
-    const Values argument = arguments_of(gate, Sigmoid);
-    if (argument.empty() || !same(argument[0], x)) return {};
-    const Value wide = widen(x);
-    return cast(wide * sigmoid(wide), dtype, {.saturate = false});
-  });
-}
-
 Value match_normalization(const Node& node) {
   const Value result = node.outputs[0];
   if (!is_float(result.dtype())) return {};
@@ -117,6 +72,7 @@ void recognize_patterns(Graph& graph) {
     if (node.as<Copy>() && node.inputs.size() == 1 && is_whole(node.inputs[0]) && is_whole(node.outputs[0])) {
       return try_reshape(node.inputs[0], node.outputs[0].storage().shape);
     }
+    if (node.as<Copy>()) return match_rotation(node);
     if (!node.as<Map>()) return {};
     // Rounding follows Attention's layout, so that it can be the epilogue.
     if (const Values wide = arguments_of(node.outputs[0], Cast);

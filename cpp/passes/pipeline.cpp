@@ -36,6 +36,8 @@ void run_pipeline(ir::Graph& graph, Folder& folder, bool optimize,
   run("scales", fold_channel_scales);
   run("fold", fold);
   run("fuse", fuse_elementwise);
+  run("siblings", merge_siblings);
+  run("fold", fold);
   run("target", target_pass);
 }
 

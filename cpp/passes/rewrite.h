@@ -49,6 +49,7 @@ ir::Value match_gelu(const ir::Node& node);
 ir::Value match_silu(const ir::Node& node);
 ir::Value match_normalization(const ir::Node& node);
 ir::Value match_softmax(const ir::Node& node);
+ir::Value match_rotation(const ir::Node& node);
 ir::Value match_attention(const ir::Node& node);
 
 }  // namespace sardonyx::passes

@@ -107,6 +107,21 @@ SPELLINGS = {
         "Map gelu ",
     ),
     "not gelu": ("d = Div (x, two) e = Erf (d) a = Add (e, one) m = Mul (x, a) y = Mul (m, half)", "erf"),
+    "gelu by tanh": (
+        "p = Pow (x, three) c = Mul (p, cubic) s = Add (x, c) u = Mul (s, linear) t = Tanh (u) "
+        "a = Add (t, one) m = Mul (x, half) y = Mul (m, a)",
+        "sigmoid",
+    ),
+    "gelu by tanh, factored": (
+        "c = Mul (x, cubic) p = Mul (c, x) s = Add (one, p) l = Mul (x, linear) u = Mul (l, s) t = Tanh (u) "
+        "a = Add (one, t) m = Mul (half, x) y = Mul (m, a)",
+        "sigmoid",
+    ),
+    "rotary": (
+        "a, b = Split <axis = -1, num_outputs = 2> (x) n = Neg (b) r = Concat <axis = -1> (n, a) "
+        "c = Mul (x, half) s = Mul (r, root) y = Add (c, s)",
+        "1 kernel\n   1  [cpu] Map",
+    ),
     "layer norm": (
         "u = ReduceMean (x, last) d = Sub (x, u) p = Pow (d, two) v = ReduceMean (p, last) "
         "a = Add (v, small) r = Sqrt (a) y = Div (d, r)",
@@ -133,7 +148,7 @@ SPELLINGS = {
 def spelled_out(name):
     return parse(f"""g (float[n, 12] x) => (float[n, 12] y) <float root = {{1.4142135}}, float one = {{1}},
         float half = {{0.5}}, float two = {{2}}, float small = {{1e-5}}, int64[1] last = {{-1}},
-        int64[1] first = {{0}}> {{ {SPELLINGS[name][0]} }}""")
+        float three = {{3}}, float cubic = {{0.044715}}, float linear = {{0.7978846}}, int64[1] first = {{0}}> {{ {SPELLINGS[name][0]} }}""")
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -142,6 +157,40 @@ def test_spelled_out_functions(name):
     model, feeds = sx.load(proto), {"x": normal(12, 12)}
     agree(proto, model, feeds)
     assert expected in model.explain(feeds)
+
+
+def projections(product, **weights):
+    steps = " ".join(f"{name} = {product.format(name)}" for name in "qkv")
+    return parse(f"g (float[n, 64] x) => (y) {{ {steps} y = Concat <axis = 0> (q, k, v) }}", **weights)
+
+
+@pytest.mark.parametrize("precision", [None, "bfloat16"])
+@pytest.mark.parametrize("product", ["MatMul (x, w{0})", "Gemm <transB = 1> (x, w{0}, b{0})"])
+def test_sibling_projections_are_one_product(product, precision):
+    weights = {f"w{name}": normal(64, 64) / 8 for name in "qkv"} | {f"b{name}": normal(64) for name in "qkv"}
+    proto = projections(product, **weights)
+    model, plain = (sx.load(proto, precision=precision, optimize=optimize) for optimize in (True, False))
+    for rows in [5, 1, 0, 200]:
+        x = normal(rows, 64)
+        np.testing.assert_allclose(model(x), plain(x), atol=0.1 if precision else 1e-5)
+    assert kernels(model, {"x": x}).count("MatMul") == 1
+
+
+def test_merged_weights_stay_whole_for_their_other_readers():
+    # Large enough that the packed form replaces them, and a later plan must get them back from it.
+    weights = {name: normal(512, 1024) / 32 for name in ("wq", "wk")}
+    proto = parse(
+        """g (float[n, 512] x) => (y) <int64 one = {1}, int64[1] row = {7}> {
+        rows = Shape <end = 1> (x) single = Equal (rows, one)
+        y = If (single) <then_branch = a () => (r) { k = MatMul (x, wk) g = Gather (wq, row) r = Add (k, g) },
+            else_branch = b () => (r) { q = MatMul (x, wq) k = MatMul (x, wk) r = Concat <axis = 0> (q, k) }> }""",
+        **weights,
+    )
+    for order in [(3, 1, 3), (1, 3, 1)]:
+        model = sx.load(proto)
+        for rows in order:
+            agree(proto, model, {"x": normal(rows, 512)})
+        assert kernels(model, {"x": normal(3, 512)}).count("MatMul") == 1
 
 
 SCORES = {

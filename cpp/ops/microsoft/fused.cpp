@@ -1,6 +1,7 @@
 // The fusions that ONNX Runtime's optimisers write into a model: GELUs, normalizations, and products with an
 // activation.
 #include "ir/fused/rows.h"
+#include "ops/activations.h"
 #include "ops/microsoft/inputs.h"
 #include "ops/nn/normalization.h"
 
@@ -11,14 +12,9 @@ Value biased_input(const Node& node) {
   return plus_bias(widen(floats(node.input(0), "X")), node.optional_input(1));
 }
 
-Results gelu(Node& node) { return cast(map(ScalarOp::Gelu, {biased_input(node)}), node.input(0).dtype()); }
-
-// (1 + tanh u) / 2 is sigmoid 2u, in which nothing cancels.
-Results fast_gelu(Node& node) {
-  constexpr double kTwiceRootOfTwoOverPi = 1.5957691216057308;
-  const Value x = biased_input(node);
-  return cast(x * sigmoid(x * (square(x) * (kTwiceRootOfTwoOverPi * 0.044715) + kTwiceRootOfTwoOverPi)),
-              node.input(0).dtype());
+template <bool kByTanh>
+Results biased_gelu(Node& node) {
+  return cast(gelu(biased_input(node), kByTanh), node.input(0).dtype());
 }
 
 Results quick_gelu(Node& node) {
@@ -135,9 +131,9 @@ Results fused_gemm(Node& node) {
   return cast(activated(node, widen(y), parameters), y.dtype());
 }
 
-const Family kFamily(kMicrosoft, {{"Gelu", gelu},
-                                  {"BiasGelu", gelu},
-                                  {"FastGelu", fast_gelu},
+const Family kFamily(kMicrosoft, {{"Gelu", biased_gelu<false>},
+                                  {"BiasGelu", biased_gelu<false>},
+                                  {"FastGelu", biased_gelu<true>},
                                   {"QuickGelu", quick_gelu},
                                   {"SkipLayerNormalization", skip_layer_normalization<true>},
                                   {"SkipSimplifiedLayerNormalization", skip_layer_normalization<false>},

@@ -39,6 +39,74 @@ def gelu(g, dtype):
     return binary(g, "Mul", binary(g, "Mul", first, second), third)
 
 
+def gelu_by_tanh(g, dtype):
+    x, other = g.fed(("n", "m", 8), dtype), g.fed(("n", "m", 8), dtype)
+    small, large = usually(g, 0.044715, -0.04, 0.1), usually(g, 0.7978846, 0.5)
+    if g.chance(0.5):
+        cube = binary(g, "Pow", x, usually(g, 3, 2))
+        inner = binary(g, "Mul", binary(g, "Add", binary(g, "Mul", cube, small), usually(g, x, other)), large)
+    else:
+        square = binary(g, "Mul", binary(g, "Mul", x, small), usually(g, x, other))
+        inner = binary(g, "Mul", binary(g, "Mul", x, large), binary(g, "Add", square, usually(g, 1, x)))
+    gate = binary(g, "Add", g.add("Tanh", [inner], np.tanh, rounds=1), usually(g, 1, 2))
+    factors = [gate, usually(g, x, other), g.constant(usually(g, 0.5, 0.501), dtype)]
+    first, second, third = (factors[index] for index in g.rng.permutation(3))
+    return binary(g, "Mul", binary(g, "Mul", first, second), third)
+
+
+def _sliced(g, x, axis, start, end, step=1):
+    cut = (slice(None),) * (axis % x.rank) + (slice(start, end, step),)
+    bounds = [g.constant([number]) for number in (start, end, axis, step)]
+    return g.add("Slice", [x, *bounds], lambda a, *_: a[cut])
+
+
+def rotation(g, dtype):
+    """The quarter turn of a rotary embedding, on halves or on alternate elements."""
+
+    def joined(parts, axis):
+        return g.add("Concat", parts, lambda *each: np.concatenate(each, axis), axis=axis)
+
+    x, other = g.fed(("n", "m", 8, 8), dtype), g.fed(("n", "m", 8, 8), dtype)
+    if g.chance(0.5):
+        x = transposed(g, x, [0, 1, 3, 2])
+    axis, interleaved = usually(g, -1, -2), g.chance(0.4)
+    cuts = (
+        [(1, 8, 2), (0, 8, 2)]
+        if interleaved
+        else usually(g, [(4, 8), (0, 4)], [(0, 4), (4, 8)], [(3, 8), (0, 3)])
+    )
+    parts = [_sliced(g, x, axis, *cuts[0]), _sliced(g, usually(g, x, other), axis, *cuts[1])]
+    negated = usually(g, 0, 1)
+    parts[negated] = g.add("Neg", [parts[negated]], np.negative)
+    if interleaved:
+        parts = [
+            g.add("Unsqueeze", [part, g.constant([axis])], lambda a, _: np.expand_dims(a, axis))
+            for part in parts
+        ]
+    turned = g.reshape(joined(parts, axis), [g.dim(x, 0), g.dim(x, 1), g.constant([8, 8])])
+    cosines, sines = g.fed(("m", 1, 8), dtype), g.weights([8, 8], x)
+    return binary(g, "Add", binary(g, "Mul", x, cosines), binary(g, "Mul", turned, sines))
+
+
+def sibling_products(g, dtype):
+    """Projections of one input, whose weights, biases and activations are mostly alike."""
+    x = g.fed(g.choose([("n", 8), ("n", "m", 8)]), dtype)
+    kinds = {"turned": g.chance(0.5), "biased": g.chance(0.7), "clipped": g.chance(0.3)}
+    results, w = [], None
+    for _ in range(g.choose([2, 3, 5])):
+        turned, biased, clipped = (usually(g, kind, kind, not kind) for kind in kinds.values())
+        if w is None or g.chance(0.8):
+            width = usually(g, 16, 32, 5)
+            w = transposed(g, g.weights([width, 8], x), [1, 0]) if turned else g.weights([8, width], x)
+        y = g.accumulate("MatMul", [x, w], np.matmul, 8)
+        if biased:
+            y = binary(g, "Add", y, g.weights(usually(g, [width], []), x))
+        if clipped:
+            y = g.add("Clip", [y, g.constant(0, dtype), g.constant(usually(g, 6, 2), dtype)], np.clip)
+        results.append(y)
+    return g.add("Concat", results, lambda *each: np.concatenate(each, -1), axis=-1)
+
+
 def normalization(g, dtype):
     def mean(x):
         axes = usually(g, usual_axes, [-1], [-2], [-1, -2])
@@ -147,4 +215,4 @@ def convolution_block(g, dtype):
     return x
 
 
-OPENINGS = [gelu, normalization, attention, convolution_block]
+OPENINGS = [gelu, gelu_by_tanh, rotation, sibling_products, normalization, attention, convolution_block]

@@ -1,0 +1,100 @@
+// GELU and SiLU, as exporters spell them out. In a 16-bit type they round once: step by step, 1 + erf(x) and
+// 1 + tanh(x) cancel.
+#include <array>
+#include <numbers>
+
+#include "ir/builder.h"
+#include "passes/rewrite.h"
+
+namespace sardonyx::passes {
+
+using namespace ir;
+using enum ScalarOp;
+
+namespace {
+
+// The coefficients of 1, x, x^2 and x^3.
+using Cubic = std::array<double, 4>;
+// The deepest spelling has a cube in a wider type, and three steps after it.
+constexpr int kDeepestCubic = 7;
+
+std::optional<Cubic> as_cubic(Value y, Value x, int depth = kDeepestCubic) {
+  if (same(y, x)) return Cubic{0, 1};
+  if (const auto number = uniform_constant(y)) return Cubic{number->real()};
+  if (depth == 0) return {};
+  if (const Values source = arguments_of(y, Cast); !source.empty()) {
+    const bool is_ours = y.dtype() == x.dtype() || y.dtype() == DType::Float32;
+    return is_ours ? as_cubic(source[0], x, depth - 1) : std::nullopt;
+  }
+  const Values terms = arguments_of(y, Add), sides = terms.empty() ? arguments_of(y, Multiply) : terms;
+  const auto left = sides.empty() ? std::nullopt : as_cubic(sides[0], x, depth - 1);
+  const auto right = left ? as_cubic(sides[1], x, depth - 1) : std::nullopt;
+  if (!left || !right) return {};
+  Cubic result{};
+  for (size_t i = 0; i < result.size(); ++i) {
+    if (!terms.empty()) result[i] = (*left)[i] + (*right)[i];
+    for (size_t j = 0; terms.empty() && j < result.size(); ++j) {
+      const double term = (*left)[i] * (*right)[j];
+      if (term == 0) continue;
+      if (i + j >= result.size()) return {};
+      result[i + j] += term;
+    }
+  }
+  return result;
+}
+
+bool is_over_root_two(Value y, Value x) {
+  if (const Values quotient = arguments_of(y, Divide); !quotient.empty())
+    return same(quotient[0], x) && is_constant(quotient[1], std::numbers::sqrt2);
+  return either_order(
+      y, Multiply, [&](Value a, Value b) { return same(a, x) && is_constant(b, std::numbers::sqrt2 / 2); });
+}
+
+// x / 2 * gate, if the gate is 1 + erf(x / sqrt 2) or 1 + tanh(a x + b x^3).
+Value gated_half(Value x, Value gate) {
+  return either_order(gate, Add, [&](Value odd, Value one) -> Value {
+    if (!is_constant(one, 1)) return {};
+    if (const Values scaled = arguments_of(odd, Erf); !scaled.empty())
+      return is_over_root_two(scaled[0], x) ? map(Gelu, {x}) : Value();
+    const Values argument = arguments_of(odd, Tanh);
+    const auto [constant, linear, square, cube] =
+        argument.empty() ? Cubic{} : as_cubic(argument[0], x).value_or(Cubic{});
+    const auto is_usual = [](double coefficient) { return coefficient > 0.01 && coefficient < 1; };
+    if (constant != 0 || square != 0 || !is_usual(linear) || !is_usual(cube)) return {};
+    // (1 + tanh u) / 2 is sigmoid 2u.
+    const Value wide = widen(x);
+    return cast(wide * sigmoid(wide * (wide * wide * (2 * cube) + 2 * linear)), x.dtype(),
+                {.saturate = false});
+  });
+}
+
+}  // namespace
+
+Value match_gelu(const Node& node) {
+  // In float64 an exporter's constants are often float32's, which is another function.
+  if (compute_type(node.outputs[0].dtype()) != DType::Float32) return {};
+  return either_order(node.outputs[0], Multiply, [](Value pair, Value third) -> Value {
+    Values factors = arguments_of(pair, Multiply);
+    if (factors.empty()) return {};
+    factors.push_back(third);
+    for (size_t i = 0; i < 3; ++i) {
+      if (!is_constant(factors[i], 0.5)) continue;
+      const Value a = factors[(i + 1) % 3], b = factors[(i + 2) % 3], found = gated_half(a, b);
+      return found ? found : gated_half(b, a);
+    }
+    return {};
+  });
+}
+
+Value match_silu(const Node& node) {
+  const DType dtype = node.outputs[0].dtype();
+  if (compute_type(dtype) == dtype) return {};  // it rounds no differently, and fuses as it stands
+  return either_order(node.outputs[0], Multiply, [&](Value x, Value gate) -> Value {
+    const Values argument = arguments_of(gate, Sigmoid);
+    if (argument.empty() || !same(argument[0], x)) return {};
+    const Value wide = widen(x);
+    return cast(wide * sigmoid(wide), dtype, {.saturate = false});
+  });
+}
+
+}  // namespace sardonyx::passes
