@@ -148,7 +148,8 @@ SPELLINGS = {
 def spelled_out(name):
     return parse(f"""g (float[n, 12] x) => (float[n, 12] y) <float root = {{1.4142135}}, float one = {{1}},
         float half = {{0.5}}, float two = {{2}}, float small = {{1e-5}}, int64[1] last = {{-1}},
-        float three = {{3}}, float cubic = {{0.044715}}, float linear = {{0.7978846}}, int64[1] first = {{0}}> {{ {SPELLINGS[name][0]} }}""")
+        float three = {{3}}, float cubic = {{0.044715}}, float linear = {{0.7978846}},
+        int64[1] first = {{0}}> {{ {SPELLINGS[name][0]} }}""")
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -183,7 +184,8 @@ def test_merged_weights_stay_whole_for_their_other_readers():
         """g (float[n, 512] x) => (y) <int64 one = {1}, int64[1] row = {7}> {
         rows = Shape <end = 1> (x) single = Equal (rows, one)
         y = If (single) <then_branch = a () => (r) { k = MatMul (x, wk) g = Gather (wq, row) r = Add (k, g) },
-            else_branch = b () => (r) { q = MatMul (x, wq) k = MatMul (x, wk) r = Concat <axis = 0> (q, k) }> }""",
+            else_branch = b () => (r) { q = MatMul (x, wq) k = MatMul (x, wk)
+                r = Concat <axis = 0> (q, k) }> }""",
         **weights,
     )
     for order in [(3, 1, 3), (1, 3, 1)]:
