@@ -11,6 +11,7 @@
 #include "targets/cpu/isa/product.h"
 #include "targets/cpu/isa/rows.h"
 #include "targets/cpu/matmul/factors.h"
+#include "targets/cpu/matmul/output.h"
 #include "targets/cpu/program.h"
 #include "targets/cpu/reader.h"
 
@@ -62,6 +63,7 @@ class AttentionKernel final : public Kernel {
       : zero_nan_rows_(node.as<ir::Attention>()->zero_nan_rows),
         has_epilogue_(!node.program.empty()),
         program_(node.program, DType::Float32, machine.isa),
+        rounding_(RoundedEnding::match(node.program, node.operands, machine.isa)),
         query_reader_(node.inputs[0].dtype(), machine.isa),
         key_reader_(node.inputs[1].dtype(), machine.isa),
         value_reader_(node.inputs[2].dtype(), machine.isa),
@@ -84,30 +86,24 @@ class AttentionKernel final : public Kernel {
     if (DecodingAttention::suits(launch)) return decoding_.run(launch, epilogue, stream);
 
     const Sizes sizes(launch);
-    const int64_t parts[] = {2,
-                             round_up(sizes.keys, panel_) * sizes.depth,
-                             sizes.keys * round_up(sizes.width, panel_),
-                             kBlockRows * sizes.depth,
-                             kBlockRows * sizes.keys,
-                             kBlockRows * sizes.width,
-                             sizes.keys};
-    int64_t starts[std::size(parts) + 1] = {};
-    for (size_t i = 0; i < std::size(parts); ++i)
-      starts[i + 1] = starts[i] + round_up(parts[i], kAlignment / sizeof(float));
-    const Scratch scratch = stream.thread_scratch(starts[std::size(parts)] * sizeof(float));
-    for (int thread = 0; thread < stream.pool().threads(); ++thread) *scratch.of<int64_t>(thread) = -1;
+    ScratchLayout layout;
+    const auto packed_group = layout.add<int64_t>(1);
+    const auto keys = layout.add<float>(round_up(sizes.keys, panel_) * sizes.depth),
+               values = layout.add<float>(sizes.keys * round_up(sizes.width, panel_)),
+               queries = layout.add<float>(kBlockRows * sizes.depth),
+               scores = layout.add<float>(kBlockRows * sizes.keys),
+               results = layout.add<float>(kBlockRows * sizes.width),
+               mask_row = layout.add<float>(sizes.keys);
+    const Scratch scratch = stream.thread_scratch(layout.bytes());
+    for (int thread = 0; thread < stream.pool().threads(); ++thread)
+      *packed_group.in(scratch.of(thread)) = -1;
 
     const int64_t blocks = launch.inputs[0].shape[0] * sizes.groups * sizes.blocks_per_group;
     const int64_t block_cost = std::min(kBlockRows, sizes.queries) * sizes.keys * (sizes.depth + sizes.width);
     stream.pool().split(blocks, kGrain / (block_cost + 1) + 1, [&](int64_t begin, int64_t end, int thread) {
-      float* const base = scratch.of<float>(thread);
-      const Workspace work{scratch.of<int64_t>(thread),
-                           base + starts[1],
-                           base + starts[2],
-                           base + starts[3],
-                           base + starts[4],
-                           base + starts[5],
-                           base + starts[6]};
+      std::byte* const own = scratch.of(thread);
+      const Workspace work{packed_group.in(own), keys.in(own),    values.in(own),  queries.in(own),
+                           scores.in(own),       results.in(own), mask_row.in(own)};
       for (int64_t index = begin; index < end; ++index)
         attend(launch, sizes, block_at(launch, sizes, index), work, epilogue);
     });
@@ -155,6 +151,15 @@ class AttentionKernel final : public Kernel {
       score(launch, sizes, block, work);
       weigh(launch, block, work);
       mix_values(launch, sizes, block, work, results, pitch);
+    }
+    if (rounding_ && rounding_->residual < 0) {
+      return rounding_->loop.store(
+          {.sums = results,
+           .sum_pitch = pitch,
+           .output = reinterpret_cast<uint16_t*>(launch.outputs[0].data) + first_row * sizes.width,
+           .output_pitch = sizes.heads * sizes.width,
+           .rows = block.count,
+           .columns = sizes.width});
     }
     for (int64_t row = 0; !is_direct && row < block.count; ++row) {
       epilogue.store(results + row * pitch, pitch, first_row + row * sizes.heads, 1, 0, sizes.width);
@@ -291,6 +296,7 @@ class AttentionKernel final : public Kernel {
   bool zero_nan_rows_;
   bool has_epilogue_;
   CompiledProgram program_;
+  std::optional<RoundedEnding> rounding_;
   Reader query_reader_;
   Reader key_reader_;
   Reader value_reader_;

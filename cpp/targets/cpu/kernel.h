@@ -23,10 +23,33 @@ struct Machine {
 // For work on host tensors outside any model: chosen_isa() and all available threads.
 Machine host_machine();
 
-// One aligned, uninitialised block for each thread.
+// Places arrays one after another, each aligned.
+class ScratchLayout {
+ public:
+  // An array's place in any block that has the layout.
+  template <class T>
+  struct Part {
+    size_t offset;
+    T* in(std::byte* block) const { return reinterpret_cast<T*>(block + offset); }
+  };
+
+  template <class T>
+  Part<T> add(int64_t count) {
+    const size_t start = bytes_;
+    bytes_ += (count * sizeof(T) + kAlignment - 1) / kAlignment * kAlignment;
+    return {start};
+  }
+  size_t bytes() const { return bytes_; }
+
+ private:
+  size_t bytes_ = 0;
+};
+
+// One aligned, uninitialised block for each thread, and one that they have in common.
 struct Scratch {
   std::byte* data;
   size_t pitch;
+  std::byte* common = nullptr;
 
   template <class T = std::byte>
   T* of(int thread) const {
@@ -42,7 +65,7 @@ class Stream final : public runtime::Stream {
   ThreadPool& pool() const { return *machine_.pool; }
 
   // Two separate areas, which only grow. Ask on the calling thread; each lasts until it is asked for again.
-  Scratch thread_scratch(size_t bytes_each);
+  Scratch thread_scratch(size_t bytes_each, size_t common_bytes = 0);
   std::byte* shared_scratch(size_t bytes);
 
   void copy(const Tensor& from, const Tensor& to) override;

@@ -120,6 +120,14 @@ class Compiler {
     return program_[gate].op == Sigmoid && program_[gate].arguments[0] == x ? x : -1;
   }
 
+  // A 16-bit float that is only on its way to the next instruction need not leave the registers.
+  std::optional<Link> rounding_link(const ir::Instruction& instruction) const {
+    if (instruction.op < Cast) return {};
+    if (instruction.dtype == DType::BFloat16) return Link::ToBFloat16;
+    if (instruction.dtype == DType::Float16 && code_.chain.rounds_to_float16) return Link::ToFloat16;
+    return {};
+  }
+
   // The step that holds the same in the compute type.
   int computed(int index) {
     if (computed_[index] >= 0) return computed_[index];
@@ -132,6 +140,8 @@ class Compiler {
     } else if (stored_[index] < 0 && !is_stored_logic(index) &&
                (is_exact(instruction.op) || is_logical_not)) {
       step = unrounded(instruction);
+    } else if (const auto rounding = rounding_link(instruction)) {
+      step = link(*rounding, unrounded(instruction), constant({}, wide));
     } else {
       step = converted(stored(index), convert_.widen[static_cast<int>(instruction.dtype)], wide, {});
     }

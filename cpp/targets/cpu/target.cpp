@@ -99,10 +99,12 @@ Machine host_machine() {
   return {chosen_isa(), *pool};
 }
 
-Scratch Stream::thread_scratch(size_t bytes_each) {
+Scratch Stream::thread_scratch(size_t bytes_each, size_t common_bytes) {
   // Neighbouring lines are fetched in pairs.
   const size_t pitch = (bytes_each / (2 * kAlignment) + 1) * 2 * kAlignment;
-  return {reserve(thread_scratch_, pitch * pool().threads()), pitch};
+  const size_t own_bytes = pitch * pool().threads();
+  std::byte* const data = reserve(thread_scratch_, own_bytes + common_bytes);
+  return {data, pitch, data + own_bytes};
 }
 
 std::byte* Stream::shared_scratch(size_t bytes) { return reserve(shared_scratch_, bytes); }

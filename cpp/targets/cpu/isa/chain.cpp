@@ -2,6 +2,7 @@
 #include "targets/cpu/isa/chain.h"
 
 #include "targets/cpu/isa/math.h"
+#include "targets/cpu/isa/narrow.h"
 
 namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
 namespace {
@@ -26,6 +27,17 @@ SARDONYX_VECTOR_INLINE Ints to_low_bits(Floats x) {
 #else
   return to_integer(x);
 #endif
+}
+
+SARDONYX_VECTOR_INLINE Floats to_bfloat16(Floats x) {
+  constexpr uint32_t kQuietBit = 1 << 22;
+  return Narrow<BFloat16Math>::round(from_bits(bits_of(x) | (bit_cast<UInts>(is_nan(x)) & kQuietBit)));
+}
+
+template <class Math = Float16Math>
+SARDONYX_VECTOR_INLINE Floats to_float16(Floats x) {
+  if constexpr (kWidensInRegisters) return Narrow<Math>::round(x);
+  __builtin_unreachable();
 }
 
 template <int kVectors, class Function>
@@ -75,6 +87,8 @@ SARDONYX_VECTOR_INLINE void run_block(const Link* links, int count, const TileVi
       case Link::FromInteger: apply([](F v, F) { return convert_lanes<float>(bit_cast<Ints>(v)); }); break;
       case Link::ToInteger: apply([](F v, F) { return bit_cast<F>(to_integer(v)); }); break;
       case Link::ToLowBits: apply([](F v, F) { return bit_cast<F>(to_low_bits(v)); }); break;
+      case Link::ToBFloat16: apply([](F v, F) { return to_bfloat16(v); }); break;
+      case Link::ToFloat16: apply([](F v, F) { return to_float16(v); }); break;
       default: __builtin_unreachable();
     }
   }
@@ -126,4 +140,4 @@ void run(const Link* links, int count, const TileView* arguments, std::byte* res
 }  // namespace
 }  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE
 
-SARDONYX_EXPORT_LOOPS(ChainLoops, {run})
+SARDONYX_EXPORT_LOOPS(ChainLoops, {run, kWidensInRegisters})

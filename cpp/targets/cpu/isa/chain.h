@@ -22,12 +22,15 @@ enum class Link : uint8_t {
   FromInteger,    // x holds an int32; ignores a
   ToInteger,      // as Cast to int32; ignores a
   ToLowBits,      // the same, for an x that is not 2^31 or more, and right only in the low 16 bits
+  ToBFloat16,     // rounds, but stays a float32; ignores a
+  ToFloat16,      // likewise, where ChainLoops::rounds_to_float16
 };
 
 struct ChainLoops {
   // As a TileLoop. The first argument is x, and then comes each link's operand.
   void (*run)(const Link* links, int count, const TileView* arguments, std::byte* result,
               int64_t result_pitch, int64_t rows, int64_t columns);
+  bool rounds_to_float16;
 };
 
 }  // namespace sardonyx::cpu

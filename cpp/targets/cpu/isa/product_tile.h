@@ -89,13 +89,16 @@ struct BFloat16Math : PlainMath<float> {
 
   SARDONYX_VECTOR_INLINE static Floats load_weights(const void* from) {
 #if defined(SARDONYX_BUILD_AVX512)
-    const auto wide = bit_cast<UInts>(_mm512_maskz_cvtepu16_epi32(0xffff, load_as<__m256i>(from)));
+    return bit_cast<Floats>(bit_cast<UInts>(_mm512_maskz_cvtepu16_epi32(0xffff, load_as<__m256i>(from)))
+                            << 16);
 #elif defined(SARDONYX_BUILD_AVX2)
-    const auto wide = bit_cast<UInts>(_mm256_cvtepu16_epi32(load_as<__m128i>(from)));
+    // The broadcast is part of the load, so this is one operation where extending and shifting are two.
+    const UInts sources = UInts{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+    return bit_cast<Floats>(
+        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_as<__m128i>(from)), bit_cast<__m256i>(sources)));
 #else
-    const auto wide = convert_lanes<uint32_t>(load_as<Vector<uint16_t, kLanes<float>>>(from));
+    return bit_cast<Floats>(convert_lanes<uint32_t>(load_as<Vector<uint16_t, kLanes<float>>>(from)) << 16);
 #endif
-    return bit_cast<Floats>(wide << 16);
   }
 };
 

@@ -1,7 +1,6 @@
 #include "targets/cpu/matmul/paired.h"
 
 #include <atomic>
-#include <cmath>
 
 #include "targets/cpu/isa/paired_product.h"
 #include "targets/cpu/matmul/balance.h"
@@ -13,13 +12,14 @@ namespace {
 constexpr int64_t kFewestRows = 96, kFewestColumns = 256, kShortestDepth = 256;
 // A scaled piece of B stays in L1 while the rows pass through.
 constexpr int64_t kPieceDepth = 224;
-// A piece of a block's rows stays in L2 for a span of panels, and the whole block in the last cache.
-constexpr int64_t kBlockRows = 256, kLowestBlock = 32, kBlockBytes = 4 << 20;
+// A piece of a block's rows stays in L2 for a span of panels, and a round of blocks in the last cache.
+constexpr int64_t kBlockRows = 256, kLowestBlock = 32, kRoundBytes = 4 << 20;
 constexpr int64_t kSpanPanels = 8;
-// Scaling a row of A costs about so many times as much as scaling a column of B.
-constexpr double kRowCost = 2.8;
-constexpr int64_t kTasksPerThread = 16;
+// So many rows are scaled at a time, which keeps those that the source copies in the cache.
+constexpr int64_t kScaledRows = 2 * kPairedRows;
+constexpr int64_t kTasksPerThread = 16, kFewestTasksPerThread = 4;
 
+// In each round, the threads first share the scaling of some blocks of rows, and then the products with them.
 class PairedBlocking {
  public:
   PairedBlocking(const Multiplication& shape, const FactorTypes& types, const RowSource& a, const Panels& b,
@@ -35,93 +35,96 @@ class PairedBlocking {
                                                     : loops_.float16),
         depth_(shape.segments * shape.depth),
         piece_depth_(round_up(divide_up(depth_, divide_up(depth_, kPieceDepth)), 2 * kPairedChunk)) {
-    const int64_t most_rows = std::clamp<int64_t>(kBlockBytes / (depth_ * kBytes), kLowestBlock, kBlockRows);
-    // Each thread scales its own rows and its own columns.
-    const double aspect = static_cast<double>(shape.rows) / static_cast<double>(shape.columns);
-    const int64_t cheapest = std::min<int64_t>(std::llround(std::sqrt(kRowCost * threads * aspect)), threads);
-    row_blocks_ = std::max(divide_up(shape.rows, most_rows), std::min(cheapest, shape.rows / kLowestBlock));
-    if (row_blocks_ > threads) row_blocks_ = round_up(row_blocks_, threads);
+    // An epilogue of its own needs long rows, and a narrow result whole cache lines.
+    const int64_t fewest_panels = output.is_direct() ? 1 : 2;
+    const int64_t most_rows = std::clamp<int64_t>(kRoundBytes / (depth_ * kBytes), kLowestBlock, kBlockRows);
+    const int64_t busy = divide_up(kFewestTasksPerThread * threads * fewest_panels, shape.batches * b.count);
+    row_blocks_ = std::max(divide_up(shape.rows, most_rows), std::min(busy, shape.rows / kLowestBlock));
     block_rows_ = round_up(divide_up(shape.rows, row_blocks_), kPairedRows);
     row_blocks_ = divide_up(shape.rows, block_rows_);
+    const int64_t blocks = shape.batches * row_blocks_;
+    const int64_t fitting = std::max<int64_t>(kRoundBytes / (block_rows_ * depth_ * kBytes), threads);
+    round_blocks_ = divide_up(blocks, divide_up(blocks, fitting));
 
-    const int64_t wanted =
-        threads == 1 ? 1 : divide_up(kTasksPerThread * threads, shape.batches * row_blocks_);
-    task_panels_ = std::max<int64_t>(divide_up(b.count, wanted), 2);
+    const int64_t wanted = threads == 1 ? 1 : divide_up(kTasksPerThread * threads, round_blocks_);
+    task_panels_ = std::max(divide_up(b.count, wanted), fewest_panels);
     column_blocks_ = divide_up(b.count, task_panels_);
     span_ = divide_up(task_panels_, divide_up(task_panels_, kSpanPanels));
   }
 
   bool run(Stream& stream) const {
-    const int64_t parts[] = {sizeof(int64_t),
-                             kRowMultiple * a_.scratch_per_row(),
-                             2 * block_rows_ * kBytes,
-                             block_rows_ * round_up(depth_, piece_depth_) * kBytes,
-                             block_rows_ * span_ * kPairedColumns * kBytes,
-                             output_.is_direct() ? 0 : block_rows_ * span_ * kPairedColumns * kBytes,
-                             piece_depth_ * kPairedColumns * kBytes};
-    int64_t starts[std::size(parts) + 1] = {};
-    for (size_t i = 0; i < std::size(parts); ++i) starts[i + 1] = starts[i] + round_up(parts[i], kAlignment);
-    const Scratch scratch = stream.thread_scratch(starts[std::size(parts)]);
-    for (int thread = 0; thread < stream.pool().threads(); ++thread) *scratch.of<int64_t>(thread) = -1;
+    ScratchLayout own, each;
+    const int64_t span_size = block_rows_ * span_ * kPairedColumns;
+    const auto fetched = own.add<std::byte>(kScaledRows * a_.scratch_per_row());
+    const auto sums = own.add<float>(span_size),
+               results = own.add<float>(output_.is_direct() ? 0 : span_size),
+               piece = own.add<float>(piece_depth_ * kPairedColumns);
+    const auto surpluses = each.add<float>(block_rows_), units = each.add<float>(block_rows_),
+               rows = each.add<float>(block_rows_ * round_up(depth_, piece_depth_));
+    const Scratch scratch = stream.thread_scratch(own.bytes(), round_blocks_ * each.bytes());
+    const auto block_at = [&](int64_t index) {
+      std::byte* const place = scratch.common + index % round_blocks_ * each.bytes();
+      const int64_t first = index % row_blocks_ * block_rows_;
+      return Block{
+          index / row_blocks_,
+          first,
+          std::min(block_rows_, shape_.rows - first),
+          {rows.in(place), surpluses.in(place), units.in(place), piece_depth_, block_rows_ * piece_depth_}};
+    };
 
-    std::atomic<bool> failed = false;
-    stream.pool().run(shape_.batches * row_blocks_ * column_blocks_, [&](int64_t task, int thread) {
-      std::byte* const base = scratch.of(thread);
-      const auto floats = [&](int part) { return reinterpret_cast<float*>(base + starts[part]); };
-      const Workspace work{scratch.of<int64_t>(thread),
-                           base + starts[1],
-                           floats(2),
-                           floats(2) + block_rows_,
-                           floats(3),
-                           floats(4),
-                           floats(5),
-                           floats(6)};
-      if (!failed.load(std::memory_order_relaxed) && !run_task(task, work)) failed = true;
-    });
-    return !failed;
+    const int64_t blocks = shape_.batches * row_blocks_, groups = divide_up(block_rows_, kScaledRows);
+    for (int64_t first = 0; first < blocks; first += round_blocks_) {
+      const int64_t count = std::min(round_blocks_, blocks - first);
+      std::atomic<bool> failed = false;
+      stream.pool().run(count * groups, [&](int64_t task, int thread) {
+        if (!scale_rows(block_at(first + task / groups), task % groups * kScaledRows,
+                        fetched.in(scratch.of(thread))))
+          failed = true;
+      });
+      if (failed) return false;
+      stream.pool().run(count * column_blocks_, [&](int64_t task, int thread) {
+        const Block block = block_at(first + task / column_blocks_);
+        std::byte* const place = scratch.of(thread);
+        const int64_t begin = task % column_blocks_ * task_panels_,
+                      end = std::min(begin + task_panels_, b_.count);
+        for (int64_t panel = begin; panel < end; panel += span_)
+          run_span(block, panel, std::min(span_, end - panel),
+                   {sums.in(place), results.in(place), piece.in(place)});
+      });
+    }
+    return true;
   }
 
  private:
   static constexpr int64_t kBytes = sizeof(float);
 
+  struct Block {
+    int64_t batch;
+    int64_t first;
+    int64_t rows;
+    ScaledRows scaled;
+  };
+
   struct Workspace {
-    int64_t* block;  // whose rows are scaled
-    std::byte* fetched;
-    float* surpluses;
-    float* units;
-    float* rows;
     float* sums;
     float* results;  // for an epilogue that the tiles do not finish
     float* piece;
   };
 
-  // A few rows at a time, so that those which the source copies stay in the cache.
-  bool scale_block(int64_t batch, int64_t first, int64_t rows, const Workspace& work) const {
-    for (int64_t row = 0; row < rows; row += kRowMultiple) {
-      Product source{
-          .rows = std::min(kRowMultiple, rows - row), .depth = shape_.depth, .segments = shape_.segments};
-      a_.fetch(batch, first + row, source.rows, work.fetched, source);
-      const ScaledRows scaled{work.rows + row * piece_depth_, work.surpluses + row, work.units + row,
-                              piece_depth_, block_rows_ * piece_depth_};
-      if (!loops_.scale_rows(source, balance_.depth_units.data(), scaled)) return false;
-    }
-    return true;
+  bool scale_rows(const Block& block, int64_t row, std::byte* fetched) const {
+    if (row >= block.rows) return true;
+    Product source{
+        .rows = std::min(kScaledRows, block.rows - row), .depth = shape_.depth, .segments = shape_.segments};
+    a_.fetch(block.batch, block.first + row, source.rows, fetched, source);
+    ScaledRows to = block.scaled;
+    to.data += row * piece_depth_;
+    to.surpluses += row;
+    to.units += row;
+    return loops_.scale_rows(source, balance_.depth_units.data(), to);
   }
 
-  bool run_task(int64_t task, const Workspace& work) const {
-    const int64_t block = task / column_blocks_, batch = block / row_blocks_;
-    const int64_t first = block % row_blocks_ * block_rows_,
-                  rows = std::min(block_rows_, shape_.rows - first);
-    if (*work.block != block && !scale_block(batch, first, rows, work)) return false;
-    *work.block = block;
-    const int64_t begin = task % column_blocks_ * task_panels_,
-                  end = std::min(begin + task_panels_, b_.count);
-    for (int64_t panel = begin; panel < end; panel += span_)
-      run_span(batch * shape_.rows + first, rows, panel, std::min(span_, end - panel), work);
-    return true;
-  }
-
-  void run_span(int64_t row, int64_t rows, int64_t first_panel, int64_t panels, const Workspace& work) const {
+  void run_span(const Block& block, int64_t first_panel, int64_t panels, const Workspace& work) const {
+    const int64_t row = block.batch * shape_.rows + block.first, rows = block.rows;
     const int64_t leading = panels * kPairedColumns, first_column = first_panel * kPairedColumns;
     const auto weights_at = [&](int64_t panel, int64_t step) {
       return b_.at(0, (first_panel + panel) % b_.count) + step * b_.step_bytes;
@@ -138,17 +141,17 @@ class PairedBlocking {
                                 .column_scales = &balance_.column_scales[column],
                                 .depth = std::min(piece_depth_, depth_ - step),
                                 .scaled = work.piece,
-                                .a = work.rows + step * block_rows_,
+                                .a = block.scaled.data + step * block_rows_,
                                 .a_pitch = piece_depth_,
                                 .rows = rows,
                                 .sums = work.sums + panel * block_rows_ * kPairedColumns,
                                 .is_first = step == 0,
-                                .row_surpluses = work.surpluses,
+                                .row_surpluses = block.scaled.surpluses,
                                 .column_surpluses = &balance_.column_surpluses[column],
                                 .upcoming = next,
                                 .upcoming_bytes = piece_depth_ * b_.step_bytes};
         const PairedEnding ending =
-            last ? ending_at(row, column, work.units, work.results + panel * kPairedColumns, leading)
+            last ? ending_at(row, column, block.scaled.units, work.results + panel * kPairedColumns, leading)
                  : PairedEnding{};
         multiply_(piece, last ? &ending : nullptr);
       }
@@ -181,7 +184,8 @@ class PairedBlocking {
 
   // A task is a block of rows by some panels, which it takes a span at a time.
   int64_t block_rows_;
-  int64_t row_blocks_;
+  int64_t row_blocks_;  // in a batch
+  int64_t round_blocks_;
   int64_t task_panels_;
   int64_t column_blocks_;
   int64_t span_;
