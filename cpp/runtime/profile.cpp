@@ -47,7 +47,7 @@ void Profile::add_kernel(const ir::Node& node, const Kernel* kernel, const Launc
     if (arity(step.op) > 0) event.functions.emplace_back(name_of(step.op));
   }
   event.origins = node.origins;
-  event.flops = flops_of(node, launch);
+  event.flops = (kernel ? kernel->flops(launch) : std::nullopt).value_or(flops_of(node, launch));
   events.push_back(std::move(event));
 }
 

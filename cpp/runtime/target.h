@@ -56,6 +56,8 @@ class Kernel {
   virtual bool holds_input(size_t /*index*/) const { return false; }
   // How it will run this launch, in a few words, for explain().
   virtual std::string describe(const Launch& /*launch*/) const { return {}; }
+  // The arithmetic of a primitive that only its target knows, for profile().
+  virtual std::optional<double> flops(const Launch& /*launch*/) const { return {}; }
 };
 
 class Target {

@@ -19,7 +19,15 @@ ACTIVATIONS = {
 
 
 def block(
-    channels, wide, taps=3, stride=1, pads=(1, 1, 1, 1), activation="relu6", projects=True, outputs=("y",)
+    channels,
+    wide,
+    taps=3,
+    stride=1,
+    pads=(1, 1, 1, 1),
+    activation="relu6",
+    projects=True,
+    outputs=("y",),
+    stem=None,
 ):
     rng = np.random.default_rng(0)
     constants = {"zero": np.float32(0), "six": np.float32(6)}
@@ -29,14 +37,15 @@ def block(
         constants[y + "b"] = rng.standard_normal(shape[0], np.float32)
         return helper.make_node("Conv", [x, y + "w", y + "b"], [y], **attributes)
 
+    first = stem or {"kernel_shape": (1, 1)}
     nodes = [
-        conv("x", "e", (wide, channels, 1, 1)),
+        conv("x", "e", (wide, channels, *first["kernel_shape"]), **first),
         *ACTIVATIONS[activation]("e", "expanded"),
         conv("expanded", "d", (wide, 1, taps, taps), group=wide, strides=[stride] * 2, pads=pads),
         *ACTIVATIONS[activation]("d", "filtered" if projects else "y"),
     ]
     if projects:
-        keeps_size = stride == 1 and pads[0] + pads[2] == pads[1] + pads[3] == taps - 1
+        keeps_size = not stem and stride == 1 and pads[0] + pads[2] == pads[1] + pads[3] == taps - 1
         nodes.append(conv("filtered", "p", (channels, wide, 1, 1)))
         nodes.append(helper.make_node("Add", ["p", "x" if keeps_size else "six"], ["y"]))
     graph = helper.make_graph(
@@ -75,6 +84,24 @@ BLOCKS = {
         "activation": "silu",
     },
     "overpadded": {"channels": 4, "wide": 24, "taps": 2, "pads": (5, 3, 4, 6)},
+    "stem": {
+        "channels": 3,
+        "wide": 32,
+        "stem": {"kernel_shape": (3, 3), "strides": (2, 2), "pads": (1, 1, 1, 1)},
+    },
+    "uneven-stem": {
+        "channels": 15,
+        "wide": 43,
+        "projects": False,
+        "activation": "silu",
+        "stem": {"kernel_shape": (2, 3), "strides": (3, 1), "pads": (4, 0, 0, 3)},
+    },
+    "same-stem": {
+        "channels": 1,
+        "wide": 16,
+        "stride": 2,
+        "stem": {"kernel_shape": (3, 3), "strides": (2, 2), "auto_pad": "SAME_UPPER"},
+    },
     "heavy": {"channels": 160, "wide": 500},
 }
 
@@ -92,7 +119,7 @@ def test_agrees_with_onnxruntime_at_any_size_and_gives_the_same_bits_on_any_thre
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("name", ["usual", "ragged", "seven"])
+@pytest.mark.parametrize("name", ["usual", "ragged", "seven", "stem"])
 def test_rounds_and_spreads_nan_as_the_separate_kernels_do(name, precision, monkeypatch):
     model, feeds = block(**BLOCKS[name]), image(2, BLOCKS[name]["channels"], 14, 14)
     feeds["x"][0, 0, 5, 13] = np.nan
@@ -108,3 +135,10 @@ def test_keeps_a_tensor_that_something_else_reads():
     ours, theirs = sx.load(model).run(feeds), get_target("onnxruntime").run(model, feeds)
     for name in ("y", "filtered"):
         assert_close(ours[name], theirs[name], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["usual", "seven", "stem"])
+def test_the_profile_counts_every_stage_s_arithmetic(name):
+    model, feeds = block(**BLOCKS[name]), image(2, BLOCKS[name]["channels"], 14, 11)
+    fused, plain = (sx.load(model, optimize=optimize).profile(feeds).rows for optimize in (True, False))
+    assert sum(row.flops for row in fused) == sum(row.flops for row in plain) > 0

@@ -5,6 +5,7 @@
 #include "targets/cpu/conv/algorithms.h"
 #include "targets/cpu/conv/line_winograd.h"
 #include "targets/cpu/conv/weights.h"
+#include "targets/cpu/conv/window_rows.h"
 #include "targets/cpu/conv/winograd.h"
 #include "targets/cpu/isa/depthwise.h"
 #include "targets/cpu/matmul/paired.h"
@@ -12,8 +13,6 @@
 namespace sardonyx::cpu {
 namespace {
 
-// A tap of fewer channels is too short a loop, so the taps along a line are made one.
-constexpr int64_t kFewChannels = 16;
 // With so many filters for each channel, the lanes are better spent on one channel's filters.
 constexpr int64_t kManyFilters = 8;
 

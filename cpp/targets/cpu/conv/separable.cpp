@@ -6,6 +6,7 @@
 
 #include "targets/cpu/conv/geometry.h"
 #include "targets/cpu/conv/weights.h"
+#include "targets/cpu/conv/window_rows.h"
 #include "targets/cpu/isa/depthwise.h"
 #include "targets/cpu/matmul/multiplication.h"
 
@@ -108,12 +109,26 @@ class SeparableKernel final : public Kernel {
   }
 
   std::string describe(const Launch&) const override {
-    return project_ ? "pointwise, depthwise, pointwise" : "pointwise, depthwise";
+    return cat(has_stem() ? "direct" : "pointwise", ", depthwise", project_ ? ", pointwise" : "");
+  }
+
+  std::optional<double> flops(const Launch& launch) const override {
+    const Shape& result = launch.outputs[0].shape;
+    const auto weights = [&](Input input) {
+      return static_cast<double>(element_count(launch.inputs[input].shape));
+    };
+    const Shape& image = launch.inputs[Input::Image].shape;
+    const int64_t expanded = has_stem() ? launch.sizes[4] * launch.sizes[5] : image[1] * image[2];
+    const double later = weights(Input::DepthwiseWeights) + (project_ ? weights(Input::ProjectWeights) : 0);
+    return 2 * static_cast<double>(result[0]) *
+           (static_cast<double>(expanded) * weights(Input::ExpandWeights) +
+            static_cast<double>(result[1] * result[2]) * later);
   }
 
  private:
   class Run;
 
+  bool has_stem() const { return !block_.stem_strides.empty(); }
   void execute(const Launch& launch, Stream& stream) const override;
 
   const SeparableConv& block_;
@@ -143,9 +158,19 @@ class SeparableKernel::Run {
         pitch_(loops_.ring_pitch) {
     const Shape& taps = launch.inputs[Input::DepthwiseWeights].shape;
     for (int i = 0; i < 2; ++i) {
-      axes_[i] = {
-          image_.axes[i].extent, 0, launch.outputs[0].shape[1 + i], taps[1 + i], kernel.block_.strides[i], 1,
-          launch.sizes[i]};
+      if (SlidingAxis& stem = image_.axes[i]; kernel.has_stem()) {
+        stem.taps = launch.inputs[Input::ExpandWeights].shape[1 + i];
+        stem.stride = kernel.block_.stem_strides[i];
+        stem.pad = launch.sizes[2 + i];
+        stem.positions = launch.sizes[4 + i];
+      }
+      axes_[i] = {image_.axes[i].positions,
+                  0,
+                  launch.outputs[0].shape[1 + i],
+                  taps[1 + i],
+                  kernel.block_.strides[i],
+                  1,
+                  launch.sizes[i]};
     }
     const SlidingAxis& y = axes_[0];
     const size_t weight_bytes =
@@ -170,9 +195,9 @@ class SeparableKernel::Run {
 
   void run(Stream& stream) {
     const SlidingAxis &rows = image_.axes[0], &columns = image_.axes[1];
-    const bool readable = !kernel_.input_converter_.converts() && image_.channel_pitch == 1 &&
-                          rows.pitch == columns.extent * columns.pitch;
-    const Staging staging{.group_pitch = image_.channels};
+    const bool readable = !kernel_.has_stem() && !kernel_.input_converter_.converts() &&
+                          image_.channel_pitch == 1 && rows.pitch == columns.extent * columns.pitch;
+    const Staging staging{.pads_lines = kernel_.has_stem(), .group_pitch = image_.channels};
     const size_t staged_bytes = readable ? 0 : staging.bytes(image_, sizeof(float));
     const int64_t pixels = image_.images * axes_[0].positions * axes_[1].positions;
     const bool projects_later = kernel_.project_ && !all_panels_;
@@ -181,18 +206,25 @@ class SeparableKernel::Run {
     if (!readable) staging.apply(image_, kernel_.input_converter_, shared, stream.pool());
     if (projects_later) whole_ = reinterpret_cast<float*>(shared + staged_bytes);
 
+    if (kernel_.has_stem()) {
+      alignas(kAlignment) static constexpr float kZeros[kFewChannels * SeparableConv::kMostStemTaps] = {};
+      windows_.emplace(image_, 1, kFloat, reinterpret_cast<const std::byte*>(kZeros), /*skips_zeros=*/false);
+    }
+
     const int64_t band_pixels = band_ * axes_[1].positions;
-    const int64_t filtered = round_up(band_pixels * (all_panels_ ? channels_ : panel_), kAlignment);
-    const int64_t sums = kernel_.project_ && all_panels_ ? round_up(band_pixels * results_, kAlignment) : 0;
-    const Scratch scratch = stream.thread_scratch((rings_ * ring_floats_ + filtered + sums) * sizeof(float) +
-                                                  axes_[0].taps * sizeof(std::byte*));
+    ScratchLayout layout;
+    const auto rings = layout.add<float>(rings_ * ring_floats_),
+               filtered = layout.add<float>(band_pixels * (all_panels_ ? channels_ : panel_)),
+               sums = layout.add<float>(kernel_.project_ && all_panels_ ? band_pixels * results_ : 0);
+    const auto lines = layout.add<const std::byte*>(axes_[0].taps);
+    const auto table =
+        layout.add<std::byte>(windows_ ? ring_lines_ * axes_[1].extent * windows_->scratch_per_row() : 0);
+    const Scratch scratch = stream.thread_scratch(layout.bytes());
     const int64_t blocks = all_panels_ ? 1 : panels_;
     stream.pool().run(image_.images * runs_ * blocks, [&](int64_t task, int thread) {
-      float* const rings = scratch.of<float>(thread);
-      float* const after = rings + rings_ * ring_floats_;
-      run_task(
-          task / blocks / runs_, task / blocks % runs_, task % blocks,
-          {rings, after, after + filtered, reinterpret_cast<const std::byte**>(after + filtered + sums)});
+      std::byte* const own = scratch.of(thread);
+      run_task(task / blocks / runs_, task / blocks % runs_, task % blocks,
+               {rings.in(own), filtered.in(own), sums.in(own), lines.in(own), table.in(own)});
     });
     if (!projects_later) return;
 
@@ -212,6 +244,7 @@ class SeparableKernel::Run {
     float* filtered;
     float* sums;
     const std::byte** lines;
+    std::byte* table;  // of a stem's windows
   };
   // Output lines, and the input lines that they need and no earlier band did.
   struct Band {
@@ -238,29 +271,35 @@ class SeparableKernel::Run {
       for (int64_t panel = first_panel; panel < (all_panels_ ? panels_ : first_panel + 1); ++panel) {
         float* const ring = workspace.rings + kRingMargin * pitch_ + (rings_ > 1 ? panel * ring_floats_ : 0);
         const int64_t channel = panel * panel_, count = std::min(panel_, channels_ - channel);
-        expand(band, channel, count, ring);
+        expand(band, channel, count, ring, workspace);
         filter(band, channel, count, ring, workspace);
       }
       if (kernel_.project_ && all_panels_) project(band, workspace);
     }
   }
 
-  void expand(const Band& band, int64_t channel, int64_t count, float* ring) const {
+  void expand(const Band& band, int64_t channel, int64_t count, float* ring,
+              const Workspace& workspace) const {
     const int64_t width = axes_[1].extent;
     for (int64_t line = band.input_begin, lines = 0; line < band.input_end && width > 0; line += lines) {
       const int64_t slot = line % ring_lines_;
       lines = std::min(band.input_end - line, ring_lines_ - slot);
       float* const sums = ring + slot * width * pitch_;
-      const int64_t first = band.image * image_.image_pitch + line * image_.axes[0].pitch;
-      kernel_.expand_.multiply({.a = reinterpret_cast<const float*>(image_.data) + first,
-                                .a_pitch = image_.axes[1].pitch * kFloat,
-                                .c = sums,
-                                .c_pitch = pitch_ * kFloat,
-                                .rows = lines * width,
-                                .columns = count,
-                                .depth = image_.channels,
-                                .finish = expanded_.finish_at(channel)},
-                               channel);
+      Product product{.c = sums,
+                      .c_pitch = pitch_ * kFloat,
+                      .rows = lines * width,
+                      .columns = count,
+                      .depth = image_.channels * image_.last().taps,
+                      .segments = image_.axes[0].taps,
+                      .finish = expanded_.finish_at(channel)};
+      if (windows_) {
+        windows_->fetch(0, (band.image * axes_[0].extent + line) * width, product.rows, workspace.table,
+                        product);
+      } else {
+        product.a = image_.data + (band.image * image_.image_pitch + line * image_.axes[0].pitch) * kFloat;
+        product.a_pitch = image_.axes[1].pitch * kFloat;
+      }
+      kernel_.expand_.multiply(product, channel);
       expanded_.complete(sums, pitch_, lines * width, count);
     }
   }
@@ -332,8 +371,9 @@ class SeparableKernel::Run {
   const InnerEpilogue expanded_;
   const InnerEpilogue filtered_;
   const Output output_;
-  Geometry image_;
-  SlidingAxis axes_[2];  // of the depthwise convolution
+  Geometry image_;                     // under the first convolution
+  std::optional<WindowRows> windows_;  // of a stem
+  SlidingAxis axes_[2];                // of the depthwise convolution
   const int64_t channels_;
   const int64_t results_;
   const int64_t panel_;  // channels in each

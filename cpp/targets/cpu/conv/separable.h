@@ -1,5 +1,5 @@
-// A pointwise convolution, the depthwise one after it, and perhaps another pointwise one: the block of
-// MobileNet and its successors. The wide tensors between them exist only a few lines at a time.
+// A pointwise convolution or a stem, the depthwise one after it, and perhaps another pointwise one: the block
+// of MobileNet and its successors. The wide tensors between them exist only a few lines at a time.
 #pragma once
 
 #include "ir/primitives.h"
@@ -7,9 +7,12 @@
 
 namespace sardonyx::cpu {
 
-// Two spatial axes, float32 sums and constant weights. sizes: the depthwise convolution's pads. The node's
-// epilogue is that of the last convolution.
+// Two spatial axes, float32 sums and constant weights. sizes: the depthwise convolution's pads, and then
+// a stem's pads and the extents of its result. The node's epilogue is that of the last convolution.
 struct SeparableConv final : ir::Primitive {
+  // A larger stem is left to Winograd's transform along lines.
+  static constexpr int64_t kMostStemTaps = 3;
+
   enum Input : uint8_t {
     Image,
     ExpandWeights,
@@ -27,6 +30,7 @@ struct SeparableConv final : ir::Primitive {
   };
 
   Shape strides;
+  Shape stem_strides;  // empty if the first convolution is pointwise
   Inner expand;
   Inner depthwise;  // only with ProjectWeights
 

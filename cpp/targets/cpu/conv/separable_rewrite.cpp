@@ -3,6 +3,7 @@
 
 #include "core/error.h"
 #include "targets/cpu/conv/separable.h"
+#include "targets/cpu/conv/window_rows.h"
 #include "targets/cpu/matmul/panels.h"
 
 namespace sardonyx::cpu {
@@ -26,6 +27,14 @@ bool is_pointwise(const ir::Node& node) {
     return node.inputs[1].dim(1 + axis).is(1) && conv->strides[axis] == 1 && node.sizes[axis].is(0) &&
            same(node.inputs[0].dim(1 + axis), node.outputs[0].dim(1 + axis));
   });
+}
+
+bool is_stem(const ir::Node& node) {
+  const ir::Conv* conv = candidate(node);
+  if (!conv || conv->groups != 1 || conv->dilations != Shape{1, 1}) return false;
+  const Shape kernel = hints(node.inputs[1].shape());
+  return kernel[3] < kFewChannels && std::max(kernel[1], kernel[2]) <= SeparableConv::kMostStemTaps &&
+         kernel[2] > 1 && conv->strides[1] <= kernel[2];
 }
 
 bool is_depthwise(const ir::Node& node) {
@@ -71,13 +80,18 @@ void fuse_separable(ir::Graph& graph, const Machine&) {
   // Expansions go first: a pointwise convolution between two depthwise ones saves more as the earlier stage.
   for (ir::Node* node : graph.nodes) {
     const ir::Node* first = node->as<ir::Conv>() && is_depthwise(*node) ? private_producer(*node) : nullptr;
-    if (!first || !is_pointwise(*first)) continue;
+    if (!first || !(is_pointwise(*first) || is_stem(*first))) continue;
     SeparableConv block;
     block.strides = node->as<ir::Conv>()->strides;
     ir::Values inputs{first->inputs[0], first->inputs[1], node->inputs[1]};
     inputs.resize(SeparableConv::Count);
-    if (to_inner(*first, block.expand, inputs[SeparableConv::ExpandBias]))
-      absorb(*node, *first, block, inputs);
+    if (!to_inner(*first, block.expand, inputs[SeparableConv::ExpandBias])) continue;
+    if (is_stem(*first)) {
+      block.stem_strides = first->as<ir::Conv>()->strides;
+      const ir::Value result = first->outputs[0];
+      node->sizes.insert(node->sizes.end(), {first->sizes[0], first->sizes[1], result.dim(1), result.dim(2)});
+    }
+    absorb(*node, *first, block, inputs);
   }
   for (ir::Node* node : graph.nodes) {
     const ir::Node* first = is_pointwise(*node) ? private_producer(*node) : nullptr;
@@ -103,7 +117,8 @@ std::string SeparableConv::attributes() const {
     return cat(inner.finish.clamps ? cat("[", inner.finish.low, ", ", inner.finish.high, "] ") : "",
                to_text(inner.rest));
   };
-  return cat("strides=", strides, " expand=", text(expand), " depthwise=", text(depthwise));
+  return cat("strides=", strides, " stem=", stem_strides, " expand=", text(expand),
+             " depthwise=", text(depthwise));
 }
 
 }  // namespace sardonyx::cpu

@@ -128,6 +128,31 @@ void double_each(const T* from, T* to, int64_t count, std::integer_sequence<int,
   }
 }
 
+// Three planes of at least a vector each, as the channels of pixels. Three is prime to the count of lanes, so
+// one shuffle of a plane puts each element in its final lane, whichever vector that is in.
+template <class T, int... kLane>
+void interleave_three(const T* from, int64_t plane, T* to, int64_t count,
+                      std::integer_sequence<int, kLane...>) {
+  constexpr int N = kLanes<T>, kThird = N % 3 == 1 ? (2 * N + 1) / 3 : (N + 1) / 3;  // 3 * kThird % N is 1
+  for (int64_t next = 0; next < count; next += N) {
+    const int64_t i = min(next, count - N);
+    const auto placed = [&]<int kPlane>() {
+      const auto v = load(from + kPlane * plane + i);
+      return __builtin_shufflevector(v, v, ((kLane + N - kPlane) * kThird % N)...);
+    };
+    const auto a = placed.template operator()<0>(), b = placed.template operator()<1>(),
+               c = placed.template operator()<2>();
+    const auto write = [&]<int kFirst>() {
+      const auto two = __builtin_shufflevector(a, b, (kLane + ((kFirst + kLane) % 3 == 1) * N)...);
+      store(to + 3 * i + kFirst,
+            __builtin_shufflevector(two, c, (kLane + ((kFirst + kLane) % 3 == 2) * N)...));
+    };
+    write.template operator()<0>();
+    write.template operator()<N>();
+    write.template operator()<2 * N>();
+  }
+}
+
 template <class T>
 void copy_line(const T* from, int64_t from_step, T* to, int64_t to_step, int64_t count) {
   int64_t i = 0;
@@ -181,6 +206,12 @@ void copy_block(const void* from_data, BlockStrides from_strides, void* to_data,
           return double_each(from, to, rows, std::make_integer_sequence<int, kLanes<T>>());
         }
         return fill_rows<T, kLanes<T>>(from, from_strides.row, to, to_strides.row, rows, columns);
+      }
+      if constexpr (kWidth == 4) {
+        if (columns == 3 && from_strides.row == 1 && to_strides.row == 3 && rows >= kLanes<T>) {
+          return interleave_three(from, from_strides.column, to, rows,
+                                  std::make_integer_sequence<int, kLanes<T>>());
+        }
       }
       if (from_strides.row == 1 && min(rows, columns) * kWidth >= 16) {
         constexpr int N = (kVectorBytes > 16 ? 32 : 16) / kWidth;

@@ -32,9 +32,9 @@ constexpr int64_t kSumsBytes = 16 << 10;
 constexpr int64_t kFewRows = kRowMultiple;
 constexpr int64_t kMostRowsWidenedInRegisters = 4 * kRowMultiple;
 // An unpacked B of this size stays in L1. A larger one is read along so many rows at once, which the
-// hardware can still prefetch.
+// hardware can still prefetch: more of them where there are more sums to store in between.
 constexpr int64_t kSmallMatrixBytes = 24 << 10;
-constexpr int64_t kStreams = 8;
+constexpr int64_t kFewestStreams = 4, kMostStreams = 16;
 // A strip is taller where its rows of A and of the output are short.
 constexpr int64_t kStripBytes = 16 << 10;
 // With few rows or columns, the lanes are better spent along a depth of at least this.
@@ -161,7 +161,8 @@ class Blocking {
                                      : block_rows_);
     const int64_t step_bytes = width_ * types_.width;
     int64_t most_steps = (access_ == Access::Packed ? kPieceBytes : kCopiedPieceBytes) / step_bytes;
-    if (access_ == Access::InPlace && !small_) most_steps = kStreams;
+    if (access_ == Access::InPlace && !small_)
+      most_steps = std::clamp(2 * shape_.rows, kFewestStreams, kMostStreams);
     // A single tile reads each piece once, so it gains nothing from pieces.
     if ((access_ == Access::Packed && shape_.rows <= 2) || access_ == Access::Dots)
       most_steps = shape_.segments * steps_;

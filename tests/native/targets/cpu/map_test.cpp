@@ -195,6 +195,27 @@ TEST_CASE("a long run of float32 arithmetic rounds after every function", "[cpu]
   }
 }
 
+TEST_CASE("a 16-bit float is rounded between steps as it would be in memory", "[cpu]") {
+  const Isa isa = GENERATE(from_range(instruction_sets()));
+  const DType narrow = GENERATE(DType::BFloat16, DType::Float16);
+  // Every exponent, with fractions on and around both formats' ties. The last exponent has signalling NaNs.
+  std::vector<uint32_t> bits;
+  for (uint32_t top = 0; top < 512; ++top) {
+    for (const uint32_t fraction : {0, 1, 0x1000, 0x1001, 0x3000, 0x7fff, 0x8000, 0x8001, 0x18000, 0x7fffff})
+      bits.push_back(top << 23 | fraction);
+  }
+  const std::vector<Tensor> operands{Tensor::empty(DType::Float32, {std::ssize(bits)})};
+  std::ranges::copy(bits, reinterpret_cast<uint32_t*>(operands[0].data));
+  ir::Program program{{Load, DType::Float32, {0}}, {Cast, narrow, {0}}};
+  if (GENERATE(false, true))
+    program.insert(program.end(), {{Multiply, narrow, {1, 1}}, {Add, narrow, {2, 1}}});
+  program.push_back({Cast, DType::Float32, {static_cast<int>(program.size()) - 1}});
+  INFO(cat(name_of(isa), ": ", ir::to_text(program)));
+  const Tensor result = Tensor::empty(DType::Float32, operands[0].shape);
+  run({std::make_shared<ir::Map>(), {}, {result}, program, operands}, isa);
+  expect(result, [&](int64_t i) { return interpret(program, operands, i); });
+}
+
 TEST_CASE("linear quantisation rounds ties to even and clamps, with a scale per row", "[cpu]") {
   const Isa isa = GENERATE(from_range(instruction_sets()));
   constexpr DType kFloat = DType::Float32;
@@ -274,6 +295,16 @@ TEST_CASE("Copy moves elements of every width between any strides", "[cpu]") {
     INFO(cat(name_of(isa), ": strides ", from.strides, " to ", to.strides));
     run({std::make_shared<ir::Copy>(), {from}, {to}}, isa);
     expect(to, [&](int64_t i) { return get(from, i); });
+  }
+
+  for (int64_t pixels = 1; pixels < 40; ++pixels) {
+    Tensor planes = Tensor::empty(DType::Int32, {pixels, 3});
+    std::iota(reinterpret_cast<int32_t*>(planes.data), reinterpret_cast<int32_t*>(planes.data) + 3 * pixels,
+              0);
+    planes.strides = {1, pixels};
+    const Tensor interleaved = Tensor::empty(DType::Int32, planes.shape);
+    run({std::make_shared<ir::Copy>(), {planes}, {interleaved}}, isa);
+    expect(interleaved, [&](int64_t i) { return get(planes, i); });
   }
 
   Tensor pairs = Tensor::of<double>(DType::Complex128, {2, 2}, {0, 1, 2, 3, 4, 5, 6, 7});
