@@ -26,6 +26,7 @@ def main() -> int:
         "--precisions", default="", help="also time ourselves in these, such as bfloat16,float16"
     )
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--scaling", action="store_true", help="also time ourselves on one thread")
     parser.add_argument("--seconds", type=float, default=3.0, help="for each engine on each case")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     arguments = parser.parse_args()
@@ -33,7 +34,9 @@ def main() -> int:
         parser.error(f"there is no case {min(unknown)!r}")
 
     peers = [_bench.Engine(name) for name in arguments.against.split(",") if name]
-    narrow = [_bench.Engine("cpu", name) for name in arguments.precisions.split(",") if name]
+    variants = [_bench.Engine("cpu", name) for name in arguments.precisions.split(",") if name]
+    if arguments.scaling:
+        variants.append(_bench.Engine("cpu", threads=1))
     peak = max(_core.fma_peak(arguments.threads) for _ in range(3))
     print(f"{sx.targets()[0].detail}; FMA peak {peak / 1e9:.0f} GFLOP/s on {arguments.threads} thread(s)")
 
@@ -41,7 +44,7 @@ def main() -> int:
     for name in arguments.cases or zoo.CASES:
         case = zoo.CASES[name]
         path = zoo.model_path(case.model)
-        engines = [_bench.Engine("cpu"), *peers, *narrow]
+        engines = [_bench.Engine("cpu"), *peers, *variants]
         results = report[name] = _bench.compare(
             str(path), case.feeds(), engines, arguments.threads, arguments.seconds
         )

@@ -29,10 +29,13 @@ _TOLERANCES = {8: 1e-4, 4: 1e-4, 2: 2e-2, 1: 2e-1}
 class Engine:
     target: str
     precision: str | None = None
+    threads: int | None = None  # In place of the comparison's own.
 
     def __str__(self) -> str:
         name = f"sardonyx {self.target}" if get_target(self.target).is_sardonyx else self.target
-        return f"{name} {self.precision}" if self.precision else name
+        return " ".join(
+            filter(None, [name, self.precision, f"threads={self.threads}" if self.threads else ""])
+        )
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,8 @@ def compare(
         pipes, firsts = [], []
         for engine in bar.track(engines, description="loading"):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, engine, path, feeds, threads), daemon=True)
+            job = (theirs, engine, path, feeds, engine.threads or threads)
+            process = context.Process(target=_serve, args=job, daemon=True)
             process.start()
             theirs.close()
             cleanup.callback(process.join)
