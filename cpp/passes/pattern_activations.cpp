@@ -2,6 +2,7 @@
 // 1 + tanh(x) cancel.
 #include <array>
 #include <numbers>
+#include <optional>
 
 #include "ir/builder.h"
 #include "passes/rewrite.h"
