@@ -6,7 +6,8 @@ option(SARDONYX_TESTS "Build the native tests" OFF)
 option(SARDONYX_WERROR "Treat warnings as errors" OFF)
 option(SARDONYX_CPU_ONLY "Leave out the cuda and cuda-sim targets" OFF)
 # Parsing the standard library is half of the compile time. A development build goes without, for ccache's sake.
-option(SARDONYX_PRECOMPILE "Use precompiled headers" ${SKBUILD})
+string(COMPARE NOTEQUAL "${SKBUILD}" "" is_package_build)  # SKBUILD is 2, which option() takes for OFF.
+option(SARDONYX_PRECOMPILE "Use precompiled headers" ${is_package_build})
 set(SARDONYX_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as address,undefined")
 
 set(CMAKE_CXX_STANDARD 20)
