@@ -19,6 +19,25 @@ using Cubic = std::array<double, 4>;
 // The deepest spelling has a cube in a wider type, and three steps after it.
 constexpr int kDeepestCubic = 7;
 
+Cubic sum_of(Cubic a, const Cubic& b) {
+  for (size_t i = 0; i < a.size(); ++i) a[i] += b[i];
+  return a;
+}
+
+// Absent if it has a higher power.
+std::optional<Cubic> product_of(const Cubic& a, const Cubic& b) {
+  Cubic result{};
+  for (size_t i = 0; i < a.size(); ++i) {
+    for (size_t j = 0; j < b.size(); ++j) {
+      const double term = a[i] * b[j];
+      if (term == 0) continue;
+      if (i + j >= result.size()) return {};
+      result[i + j] += term;
+    }
+  }
+  return result;
+}
+
 std::optional<Cubic> as_cubic(Value y, Value x, int depth = kDeepestCubic) {
   if (same(y, x)) return Cubic{0, 1};
   if (const auto number = uniform_constant(y)) return Cubic{number->real()};
@@ -27,21 +46,16 @@ std::optional<Cubic> as_cubic(Value y, Value x, int depth = kDeepestCubic) {
     const bool is_ours = y.dtype() == x.dtype() || y.dtype() == DType::Float32;
     return is_ours ? as_cubic(source[0], x, depth - 1) : std::nullopt;
   }
-  const Values terms = arguments_of(y, Add), sides = terms.empty() ? arguments_of(y, Multiply) : terms;
-  const auto left = sides.empty() ? std::nullopt : as_cubic(sides[0], x, depth - 1);
-  const auto right = left ? as_cubic(sides[1], x, depth - 1) : std::nullopt;
-  if (!left || !right) return {};
-  Cubic result{};
-  for (size_t i = 0; i < result.size(); ++i) {
-    if (!terms.empty()) result[i] = (*left)[i] + (*right)[i];
-    for (size_t j = 0; terms.empty() && j < result.size(); ++j) {
-      const double term = (*left)[i] * (*right)[j];
-      if (term == 0) continue;
-      if (i + j >= result.size()) return {};
-      result[i + j] += term;
-    }
+  for (const ScalarOp op : {Add, Multiply}) {
+    const Values sides = arguments_of(y, op);
+    if (sides.empty()) continue;
+    const auto left = as_cubic(sides[0], x, depth - 1);
+    if (!left) return {};
+    const auto right = as_cubic(sides[1], x, depth - 1);
+    if (!right) return {};
+    return op == Add ? sum_of(*left, *right) : product_of(*left, *right);
   }
-  return result;
+  return {};
 }
 
 bool is_over_root_two(Value y, Value x) {

@@ -29,14 +29,18 @@ def transposed(g, x, perm):
     return g.add("Transpose", [x], lambda a: a.transpose(perm), perm=perm)
 
 
+def _gated_half(g, gate, x, dtype):
+    factors = [gate, x, g.constant(usually(g, 0.5, 0.501), dtype)]
+    first, second, third = (factors[index] for index in g.rng.permutation(3))
+    return binary(g, "Mul", binary(g, "Mul", first, second), third)
+
+
 def gelu(g, dtype):
     x, other = g.fed(("n", "m", 8), dtype), g.fed(("n", "m", 8), dtype)
     op_type, by = usually(g, g.choose([("Div", 2**0.5), ("Mul", 0.5**0.5)]), ("Div", 1.4), ("Mul", 2**0.5))
     erf = g.add("Erf", [binary(g, op_type, x, by)], scalar.erf, gain=1.2, rounds=1)
     gate = binary(g, usually(g, "Add", "Sub"), erf, usually(g, 1, 2))
-    factors = [gate, usually(g, x, other), g.constant(usually(g, 0.5, 0.501), dtype)]
-    first, second, third = (factors[index] for index in g.rng.permutation(3))
-    return binary(g, "Mul", binary(g, "Mul", first, second), third)
+    return _gated_half(g, gate, usually(g, x, other), dtype)
 
 
 def gelu_by_tanh(g, dtype):
@@ -49,9 +53,7 @@ def gelu_by_tanh(g, dtype):
         square = binary(g, "Mul", binary(g, "Mul", x, small), usually(g, x, other))
         inner = binary(g, "Mul", binary(g, "Mul", x, large), binary(g, "Add", square, usually(g, 1, x)))
     gate = binary(g, "Add", g.add("Tanh", [inner], np.tanh, rounds=1), usually(g, 1, 2))
-    factors = [gate, usually(g, x, other), g.constant(usually(g, 0.5, 0.501), dtype)]
-    first, second, third = (factors[index] for index in g.rng.permutation(3))
-    return binary(g, "Mul", binary(g, "Mul", first, second), third)
+    return _gated_half(g, gate, usually(g, x, other), dtype)
 
 
 def _sliced(g, x, axis, start, end, step=1):

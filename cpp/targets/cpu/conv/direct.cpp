@@ -3,35 +3,6 @@
 #include "targets/cpu/conv/window_rows.h"
 
 namespace sardonyx::cpu {
-void WindowRows::fetch(int64_t, int64_t first, int64_t count, std::byte* scratch, Product& product) const {
-  const auto** table = reinterpret_cast<const std::byte**>(scratch);
-  const std::byte** lines = table + segments() * count;
-  const SlidingAxis axis = geometry_.last();
-  const int64_t pixel_bytes = axis.pitch * element_bytes_, step = axis.stride * pixel_bytes;
-  int64_t line = first / axis.positions, position = first % axis.positions;
-  for (int64_t row = 0, run = 0; row < count; row += run, ++line, position = 0) {
-    run = std::min(count - row, axis.positions - position);
-    geometry_.find_lines(line, element_bytes_, lines);
-    const std::byte** entries = table + row;
-    for (int64_t outer = 0; outer < outer_taps_; ++outer) {
-      const std::byte* const pixels = lines[outer];
-
-      for (int64_t tap = 0; tap < line_taps_; ++tap, entries += count) {
-        int64_t x = position * axis.stride + tap * axis.dilation - axis.pad;
-        int64_t begin = 0, end = pixels ? run : 0;
-        for (; begin < end && x < 0; x += axis.stride) entries[begin++] = zeros_;
-        while (end > begin && x + (end - 1 - begin) * axis.stride >= axis.extent) --end;
-        std::fill(entries + end, entries + run, zeros_);
-#pragma GCC unroll 4
-        for (int64_t i = begin, offset = x * pixel_bytes; i < end; ++i, offset += step)
-          entries[i] = pixels + offset;
-      }
-    }
-  }
-  product.table = table;
-  product.table_pitch = count;
-  if (skips_zeros_) product.skipped = zeros_;
-}
 
 void convolve_direct(const Geometry& geometry, bool whole_windows, const std::byte* zeros, bool skips_zeros,
                      const FactorTypes& types, const RightFactor& weights, const Output& output,

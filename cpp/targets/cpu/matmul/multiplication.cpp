@@ -62,20 +62,21 @@ class Blocking {
   }
 
   void run(Stream& stream) const {
-    const int64_t rows_bytes = round_up(block_rows_ * a_.scratch_per_row(), kAlignment);
-    const int64_t sums_bytes =
-        output_.is_direct() ? 0 : round_up(strip_rows_ * span_ * width_ * types_.width, kAlignment);
-    const int64_t piece_bytes = access_ == Access::Packed || access_ == Access::Dots
-                                    ? 0
-                                    : piece_segments_ * piece_steps_ * width_ * types_.width;
-    constexpr int64_t kHeader = round_up(sizeof(Fetched), kAlignment);
-    const Scratch scratch = stream.thread_scratch(kHeader + rows_bytes + sums_bytes + piece_bytes);
+    const bool copies_pieces = access_ != Access::Packed && access_ != Access::Dots;
+    ScratchLayout layout;
+    const auto fetched = layout.add<Fetched>(1);
+    const auto rows = layout.add<std::byte>(block_rows_ * a_.scratch_per_row()),
+               sums = layout.add<std::byte>(
+                   output_.is_direct() ? 0 : strip_rows_ * span_ * width_ * types_.width),
+               piece = layout.add<std::byte>(
+                   copies_pieces ? piece_segments_ * piece_steps_ * width_ * types_.width : 0);
+    const Scratch scratch = stream.thread_scratch(layout.bytes());
     const int64_t tasks = shape_.batches * row_blocks_ * column_blocks_;
-    for (int t = 0; t < (tasks == 1 ? 1 : stream.pool().threads()); ++t) scratch.of<Fetched>(t)->block = -1;
+    for (int t = 0; t < (tasks == 1 ? 1 : stream.pool().threads()); ++t)
+      fetched.in(scratch.of(t))->block = -1;
     stream.pool().run(divide_up(tasks, tasks_per_grain_), [&](int64_t grain, int thread) {
-      std::byte* rows = scratch.of(thread) + kHeader;
-      const Workspace workspace{scratch.of<Fetched>(thread), rows, rows + rows_bytes,
-                                rows + rows_bytes + sums_bytes};
+      std::byte* const own = scratch.of(thread);
+      const Workspace workspace{fetched.in(own), rows.in(own), sums.in(own), piece.in(own)};
       const int64_t end = std::min(tasks, (grain + 1) * tasks_per_grain_);
       for (int64_t task = grain * tasks_per_grain_; task < end; ++task) run_task(task, workspace);
     });
