@@ -140,8 +140,17 @@ class PythonSession {
   std::vector<Object> execute(py::handle given, runtime::RunOptions options) {
     const std::vector<runtime::Feed> feeds = convert(given);
     options.check_interrupt = check_signals;
-    const py::gil_scoped_release unlocked;
-    return session_.run(feeds, options);
+    std::vector<std::string> warnings;
+    options.warnings = &warnings;
+    std::vector<Object> results = [&] {
+      const py::gil_scoped_release unlocked;
+      return session_.run(feeds, options);
+    }();
+    for (const std::string& warning : warnings) {
+      if (PyErr_WarnFormat(PyExc_RuntimeWarning, 2, "%s", warning.c_str()) != 0)
+        throw py::error_already_set();
+    }
+    return results;
   }
 
   runtime::Session session_;

@@ -37,7 +37,7 @@ Value Builder::emit(Node node) {
   node.for_each_read(
       [](Value value) { require(value.kind() == ObjectKind::Tensor, "expected a tensor, got ", value); });
   if (node.origins.empty()) node.origins = origins;
-  return graph_.nodes.emplace_back(graph_.adopt(std::move(node)))->outputs.at(0);
+  return graph_.append(std::move(node)).outputs.at(0);
 }
 
 Value Builder::emit(std::shared_ptr<const Primitive> primitive, Values inputs, DType dtype, Dims shape,

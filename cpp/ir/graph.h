@@ -4,6 +4,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <set>
 #include <string>
 #include <typeinfo>
 #include <vector>
@@ -16,6 +17,14 @@ namespace sardonyx::ir {
 
 class Formulas;
 struct Node;
+
+// One use of a storage: among a node's inputs and then its operands, or without a node among the graph's
+// outputs.
+struct Read {
+  const Node* node;
+  int position;
+  bool operator<(const Read& other) const;  // the same in every process; a node's reads are neighbours
+};
 
 // A dense row-major block of elements.
 struct Storage {
@@ -34,9 +43,14 @@ struct Storage {
   int input = -1;
   std::shared_ptr<const Constant> constant;
   std::vector<Scalar> elements;
-  Node* producer = nullptr;
   // Set by a target's last rewrite, which has other nodes write parts of it.
   bool has_several_writers = false;
+  // The Graph keeps these two true.
+  const Node* producer = nullptr;
+  std::set<Read> reads;
+
+  const Node* sole_reader() const;  // the node that has all the reads, or null
+  bool is_output() const { return !reads.empty() && !reads.begin()->node; }
 };
 
 // What a node computes. The subclasses are in ir/primitives.h and ir/fused/.
@@ -60,6 +74,7 @@ struct Node {
   Program program;
   Values operands;                   // what the program loads; each has the shape of outputs[0]
   std::vector<std::string> origins;  // the ONNX nodes that it came from, the main one first
+  int id = 0;                        // counts from 0 in its graph
 
   template <class P>
   const P* as() const {
@@ -67,8 +82,10 @@ struct Node {
     return typeid(held) == typeid(P) ? static_cast<const P*>(&held) : nullptr;
   }
   void for_each_read(const std::function<void(Value)>& visit) const;  // inputs, then operands
+  std::vector<Storage*> written() const;                              // in order
 };
 
+// Its nodes change only through the functions below, so that Storage::reads is true at every moment.
 class Graph {
  public:
   Graph();
@@ -76,8 +93,9 @@ class Graph {
   Graph& operator=(const Graph&) = delete;
   ~Graph();
 
-  std::vector<Node*> nodes;
-  Values outputs;
+  const std::vector<const Node*>& nodes() const { return nodes_; }  // not during a sweep
+  const Values& outputs() const { return outputs_; }
+  Value value_of(Read read) const;
 
   Formulas& formulas() const { return *formulas_; }
   size_t storage_count() const { return storages_.size(); }
@@ -85,20 +103,45 @@ class Graph {
 
   Value add_storage(Storage storage);  // returns the dense view of all of it
   Value add_view(View view);
-  // Owns the node and makes it its outputs' producer, but does not list it in `nodes`.
-  Node* adopt(Node node);
-  // For each storage, how many times it is read by the listed nodes and as an output.
-  std::vector<int> count_reads() const;
+  const Node& append(Node node);
+  void add_output(Value value);
+
+  // Visits each node in order, unless it has been erased by then. What a visit appends follows the visited
+  // node, is not visited, and is erased again if the visit leaves it unread. Errors name the node.
+  void sweep(const std::function<void(const Node&)>& visit);
+  void sweep_backwards(const std::function<void(const Node&)>& visit);  // its visits append nothing
+
+  // Makes one read of another value, which must be written by then.
+  void redirect(Read read, Value value);
+  // Puts `changed` in the place of `node`, which then refers to it.
+  void update(const Node& node, Node changed);
+
+  // The rest need a sweep.
+  // Updates `reader` to `merged`, which does the work of `producer` too, and erases that. It is an error if
+  // anything still reads its results.
+  void absorb(const Node& reader, const Node& producer, Node merged);
+  // Whatever reads its results must get them from elsewhere.
+  void erase(const Node& node);
+  // Erases a node whose results nothing reads, and then likewise those that it read.
+  void erase_if_unread(const Node& node);
 
  private:
+  void index(const Node& node);
+  void unindex(const Node& node);
+  void visit_node(const Node& node, const std::function<void(const Node&)>& visit);
+  void drop_erased();
+
   std::unique_ptr<Formulas> formulas_;
   std::deque<Storage> storages_;
   std::deque<View> views_;
-  std::deque<Node> owned_nodes_;
+  std::deque<Node> owned_nodes_;  // by id
+  std::vector<bool> is_erased_;   // by id
+  std::vector<const Node*> nodes_;
+  Values outputs_;
 };
 
-// Raises an internal error, naming `stage`, if the graph breaks a rule that kernels rely on.
-void check(const Graph& graph, std::string_view stage);
+// Raises an internal error if the graph breaks a rule that kernels rely on.
+void check(const Graph& graph);
 std::string to_text(const Node& node);
 std::string to_text(const Graph& graph);
 

@@ -27,14 +27,27 @@ const char* broken_program_rule(const Node& node) {
   return nullptr;
 }
 
+// Whether Storage::reads lists the reads of the nodes and outputs, and nothing else.
+bool has_true_index(const Graph& graph) {
+  size_t reads = graph.outputs().size();
+  for (const Node* node : graph.nodes()) node->for_each_read([&](Value) { ++reads; });
+  for (size_t id = 0; id < graph.storage_count(); ++id) {
+    for (const Read read : graph.storage(id).reads) {
+      if (&graph.value_of(read).storage() != &graph.storage(id)) return false;
+      --reads;
+    }
+  }
+  return reads == 0;
+}
+
 }  // namespace
 
-void check(const Graph& graph, std::string_view stage) {
+void check(const Graph& graph) {
   std::vector<bool> written(graph.storage_count());
   const auto is_ready = [&](Value value) {
     return value.storage().kind != Storage::Kind::Computed || written[value.storage().id];
   };
-  for (const Node* node : graph.nodes) {
+  for (const Node* node : graph.nodes()) {
     const char* broken = broken_program_rule(*node);
     node->for_each_read([&](Value value) {
       if (!is_ready(value)) broken = "a value is read before it is written";
@@ -47,10 +60,10 @@ void check(const Graph& graph, std::string_view stage) {
         broken = "an output belongs to another node";
       written[output.storage().id] = true;
     }
-    if (broken) fail(ErrorKind::Internal, "internal error after ", stage, ": ", broken, " in ", *node);
+    ensure(!broken, broken ? broken : "", " in the kernel of ", node->origins);
   }
-  for (const Value output : graph.outputs)
-    ensure(is_ready(output), "after ", stage, " an output is not written");
+  for (const Value output : graph.outputs()) ensure(is_ready(output), "an output is not written");
+  ensure(has_true_index(graph), "the index of reads is out of date");
 }
 
 }  // namespace sardonyx::ir

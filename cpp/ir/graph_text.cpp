@@ -43,8 +43,8 @@ std::string to_text(const Node& node) {
 
 std::string to_text(const Graph& graph) {
   std::string text;
-  for (const Node* node : graph.nodes) text += to_text(*node) + "\n";
-  return text + "return " + listed(graph.outputs) + "\n";
+  for (const Node* node : graph.nodes()) text += to_text(*node) + "\n";
+  return text + "return " + listed(graph.outputs()) + "\n";
 }
 
 }  // namespace sardonyx::ir

@@ -78,6 +78,8 @@ struct Conv final : Primitive {
   Shape strides;
   Shape dilations;
   int64_t groups = 1;
+  // Set by a target's rewrite: it may compute otherwise than by the plain sum, if that is as accurate.
+  bool allows_transforms = false;
   std::string_view name() const override { return "Conv"; }
   std::string attributes() const override;
   bool takes_epilogue() const override { return true; }

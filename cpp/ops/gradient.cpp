@@ -68,8 +68,8 @@ class Tape {
 
   // Passes the gradient of `y` back through the nodes from `first` on.
   void backpropagate(size_t first, Value y, Value gradient) {
-    const auto& all = Builder::current().graph().nodes;
-    const std::vector<ir::Node*> nodes(all.begin() + first, all.end());
+    const auto& all = Builder::current().graph().nodes();
+    const std::vector<const ir::Node*> nodes(all.begin() + first, all.end());
     for (const ir::Node* node : nodes) {
       bool depends = false;
       node->for_each_read([&](Value x) { depends = depends || is_watched(x); });
@@ -129,7 +129,7 @@ class Tape {
   void pass_back(const ir::Node& node) {
     const Values& x = node.inputs;
     const Value gradient = gradient_of(node.outputs[0]);
-    const size_t next = Builder::current().graph().nodes.size();
+    const size_t next = Builder::current().graph().nodes().size();
     const auto* scan = node.as<Prefix>();
     const auto* scattering = node.as<Scatter>();
     if (node.as<Map>()) {
@@ -218,7 +218,7 @@ Results gradient(Node& node) {
     arguments[i] = copy(node.input(i));
     tape.watch(arguments[i]);
   }
-  const size_t first = builder.graph().nodes.size();
+  const size_t first = builder.graph().nodes().size();
   const Value y = node.call(node.graph("body"), arguments).at(0);
   require(y.kind() == ObjectKind::Tensor && is_float(y.dtype()), "y, '", node.text("y"),
           "', must be a float, got ", y);

@@ -1,9 +1,10 @@
 // (conv(x, w) + b) * s + t  is  conv(x, w * s) + (b * s + t), for s, t and b that vary by channel alone.
+#include <algorithm>
 #include <cmath>
 
 #include "ir/builder.h"
+#include "passes/matching.h"
 #include "passes/passes.h"
-#include "passes/rewrite.h"
 
 namespace sardonyx::passes {
 
@@ -11,78 +12,99 @@ using namespace ir;
 
 namespace {
 
-// A storage that holds conv * scale + shift.
+// Moved inside a sum, zero and infinity would change which elements are NaN, and factors that come near them
+// could take the weights out of range.
+constexpr double kSmallestScale = 0x1p-48, kLargestScale = 0x1p24;
+
+// conv * scale + shift, as `result` holds it.
 struct Affine {
-  const Node* conv = nullptr;
-  Value scale;  // one axis; absent for 1
-  Value shift;  // one axis; absent for 0
-  explicit operator bool() const { return conv != nullptr; }
+  Value result;
+  Value scale;                 // one axis; absent for 1
+  Value shift;                 // one axis; absent for 0
+  std::vector<double> scales;  // the elements of `scale`
+  std::vector<std::string> origins;
+  explicit operator bool() const { return static_cast<bool>(result); }
 };
 
-// One value per channel, if that is all that x, a constant, holds. Zero and infinity are left where they
-// are: moved inside a sum, they would change which elements are NaN.
-Value channel_vector(Value x, bool is_factor) {
-  if (x.storage().kind != Storage::Kind::Constant || !x.dim(-1).is_static()) return {};
+double element(const Tensor& tensor, DType dtype, int64_t offset) {
+  return load_number(dtype, tensor.data + offset * size_of(dtype)).real();
+}
+
+// One value per channel, if that is all that x, a constant, holds.
+Value channel_vector(Value x) {
+  if (x.storage().kind != Storage::Kind::Constant || x.size() == 0) return {};
   for (int axis = 0; axis < x.rank() - 1; ++axis) {
     if (!is_broadcast(x, axis)) return {};
   }
   const Value vector = strided(x, {x.dim(-1)}, {x.strides().back()}, x.offset());
-  if (!is_static(vector) || x.size() == 0) return {};
-  const Tensor tensor = x.storage().constant->tensor();
-  for (const int64_t offset : element_offsets(vector)) {
-    const double number = load_number(x.dtype(), tensor.data + offset * size_of(x.dtype())).real();
-    if (!std::isfinite(number) || (is_factor && number == 0)) return {};
+  return is_static(vector) ? vector : Value();
+}
+
+// The chain with its next step, if one node alone reads it, and adds or multiplies by channel.
+Affine extended(const Affine& chain) {
+  const Node* node = chain.result.storage().sole_reader();
+  if (!node || !node->as<Map>()) return {};
+  const ScalarOp op = node->program.back().op;
+  if (op != ScalarOp::Add && op != ScalarOp::Multiply) return {};
+  return either_order(node->outputs[0], op, [&](Value x, Value parameter) -> Affine {
+    const Value vector = same(x, chain.result) ? channel_vector(parameter) : Value();
+    if (!vector) return {};
+    Affine next = chain;
+    const Tensor tensor = vector.storage().constant->tensor();
+    const std::vector<int64_t> offsets = element_offsets(vector);
+    next.scales.resize(offsets.size(), 1);
+    for (size_t i = 0; i < offsets.size(); ++i) {
+      const double number = element(tensor, vector.dtype(), offsets[i]);
+      if (op == ScalarOp::Multiply) next.scales[i] *= std::abs(number);
+      if (!std::isfinite(number) || next.scales[i] < kSmallestScale || next.scales[i] > kLargestScale)
+        return {};
+    }
+    if (op == ScalarOp::Add) {
+      next.shift = next.shift ? next.shift + vector : vector;
+    } else {
+      next.scale = next.scale ? next.scale * vector : vector;
+      if (next.shift) next.shift = next.shift * vector;
+    }
+    next.result = node->outputs[0];
+    if (next.origins.back() != node->origins[0]) next.origins.push_back(node->origins[0]);
+    return next;
+  });
+}
+
+// Such a filter's sums of whole numbers are exact, as a mask's counts must be; scaled weights' would not be.
+bool has_whole_filter(Value weights) {
+  const Tensor tensor = weights.storage().constant->tensor();
+  const std::vector<int64_t> offsets = element_offsets(select(weights, 0, 0));
+  for (int64_t filter = 0; filter < weights.dim(0).hint(); ++filter) {
+    bool is_zero = true;
+    const auto is_whole_number = [&](int64_t offset) {
+      const double number = element(tensor, weights.dtype(), offset + filter * weights.strides()[0].hint());
+      is_zero &= number == 0;
+      return number == std::trunc(number);
+    };
+    if (std::ranges::all_of(offsets, is_whole_number) && !is_zero) return true;
   }
-  return vector;
+  return false;
 }
 
 }  // namespace
 
 void fold_channel_scales(Graph& graph) {
-  const std::vector<int> reads = graph.count_reads();
-  std::unordered_map<const Storage*, Affine> chains;  // those that one node alone reads
-  Builder& builder = Builder::current();
+  rewrite(graph, [](const Node& node) {
+    const Value sums = node.outputs[0];
+    if (!node.as<Conv>() || !is_float(sums.dtype())) return;
+    const Value weights = node.inputs[1];
+    if (!weights.storage().constant || weights.dtype() != sums.dtype() || !is_static(weights)) return;
 
-  rewrite(graph, [&](const Node& node) -> Value {
-    const Value result = node.outputs[0];
-    const bool has_one_reader = reads[result.storage().id] == 1;
-    if (node.as<Conv>() && is_float(result.dtype()) && has_one_reader) {
-      const Value weights = node.inputs[1];
-      if (weights.storage().constant && weights.dtype() == result.dtype())
-        chains[&result.storage()] = {&node};
-    }
-    if (!node.as<Map>() || chains.empty()) return {};
-
-    const ScalarOp op = node.program.back().op;
-    if (op != ScalarOp::Add && op != ScalarOp::Multiply) return {};
-    Affine chain = either_order(result, op, [&](Value x, Value parameter) -> Affine {
-      const auto found = chains.find(&x.storage());
-      if (found == chains.end() || !is_whole(x) || !same(x.shape(), found->second.conv->outputs[0].shape()))
-        return {};
-      const Value vector = channel_vector(parameter, op == ScalarOp::Multiply);
-      if (!vector) return {};
-      Affine next = found->second;
-      if (op == ScalarOp::Add) {
-        next.shift = next.shift ? next.shift + vector : vector;
-      } else {
-        next.scale = next.scale ? next.scale * vector : vector;
-        if (next.shift) next.shift = next.shift * vector;
-      }
-      return next;
-    });
-    if (!chain) return {};
-
-    Value replacement;
-    if (chain.scale) {
-      const Node& conv = *chain.conv;
-      const Value weights = conv.inputs[1] * along_axis(chain.scale, 0, result.rank());
-      builder.origins.insert(builder.origins.begin(), conv.origins.begin(), conv.origins.end());
-      replacement =
-          builder.emit(conv.primitive, {conv.inputs[0], weights}, result.dtype(), result.shape(), conv.sizes);
-      if (chain.shift) replacement = replacement + chain.shift;
-    }
-    if (has_one_reader) chains[&(replacement ? replacement : result).storage()] = chain;
-    return replacement;
+    Affine chain{.result = sums, .origins = node.origins};
+    while (Affine next = extended(chain)) chain = std::move(next);
+    if (!chain.scale || has_whole_filter(weights)) return;
+    Builder& builder = Builder::current();
+    builder.origins = chain.origins;
+    const Value scaled =
+        builder.emit(node.primitive, {node.inputs[0], weights * along_axis(chain.scale, 0, sums.rank())},
+                     sums.dtype(), sums.shape(), node.sizes);
+    replace(chain.result.storage(), chain.shift ? scaled + chain.shift : scaled);
   });
 }
 

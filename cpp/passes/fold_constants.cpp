@@ -2,8 +2,8 @@
 // a later plan finds them without redoing the steps in between, which are never kept.
 #include <algorithm>
 
+#include "passes/matching.h"
 #include "passes/passes.h"
-#include "passes/rewrite.h"
 
 namespace sardonyx::passes {
 
@@ -53,7 +53,7 @@ std::vector<Foldable> find_foldable(const Graph& graph) {
     facts[id] = {storage.constant->key(), bytes_of(storage),
                  is_narrow && bytes_of(storage) > kLargestByteTable};
   }
-  for (const Node* node : graph.nodes) {
+  for (const Node* node : graph.nodes()) {
     bool foldable = node->primitive->is_pure();
     Foldable sources;
     node->for_each_read([&](Value value) {
@@ -64,7 +64,7 @@ std::vector<Foldable> find_foldable(const Graph& graph) {
     });
     if (!foldable || !is_static(*node)) continue;
 
-    const std::vector<Storage*> results = written_by(*node);
+    const std::vector<Storage*> results = node->written();
     int64_t bytes = 0;
     for (const Storage* result : results) bytes += bytes_of(*result);
     // Sums of quantized weights, such as zero-point corrections, are small and no longer weights.
@@ -84,47 +84,43 @@ std::vector<Foldable> find_foldable(const Graph& graph) {
 void make_constant(Storage& storage, std::shared_ptr<const ir::Constant> constant) {
   storage.kind = Storage::Kind::Constant;
   storage.constant = std::move(constant);
-  storage.producer = nullptr;
 }
 
 }  // namespace
 
 void fold_constants(Graph& graph, Folder& folder) {
   const std::vector<Foldable> facts = find_foldable(graph);
-  const auto is_foldable = [&](const Node* node) {
-    return !facts[node->outputs[0].storage().id].key.empty();
-  };
+  const auto key_of = [&](const Storage* storage) -> const std::string& { return facts[storage->id].key; };
   std::erase_if(folder.results, [](const auto& entry) { return entry.second.expired(); });
 
-  for (const Node* node : graph.nodes) {
-    if (!is_foldable(node)) continue;
-    const std::vector<Storage*> results = written_by(*node);
+  // From the end, so that a result that is found takes the steps to it away.
+  graph.sweep_backwards([&](const Node& node) {
+    const std::vector<Storage*> results = node.written();
+    if (key_of(results[0]).empty()) return;
     std::vector<std::shared_ptr<const ir::Constant>> found;
     for (const Storage* result : results) {
-      const auto entry = folder.results.find(facts[result->id].key);
+      const auto entry = folder.results.find(key_of(result));
       if (auto constant = entry == folder.results.end() ? nullptr : entry->second.lock())
         found.push_back(constant);
     }
-    for (size_t i = 0; found.size() == results.size() && i < results.size(); ++i)
-      make_constant(*results[i], found[i]);
-  }
-  remove_dead_code(graph);
+    if (found.size() < results.size()) return graph.erase_if_unread(node);
+    for (size_t i = 0; i < results.size(); ++i) make_constant(*results[i], found[i]);
+    graph.erase(node);
+  });
 
-  std::vector<int> reads = graph.count_reads();
-  for (Node*& node : graph.nodes) {
-    if (!is_foldable(node)) continue;
-    const std::vector<Storage*> results = written_by(*node);
-    std::vector<Tensor> contents = folder.evaluate(*node);
+  graph.sweep([&](const Node& node) {
+    const std::vector<Storage*> results = node.written();
+    if (key_of(results[0]).empty()) return;
+    std::vector<Tensor> contents = folder.evaluate(node);
     for (size_t i = 0; i < results.size(); ++i) {
       make_constant(*results[i], std::make_shared<ir::Constant>(std::move(contents[i])));
-      folder.results[facts[results[i]->id].key] = results[i]->constant;
+      folder.results[key_of(results[i])] = results[i]->constant;
     }
-    node->for_each_read([&](Value value) {
-      if (--reads[value.storage().id] == 0) value.storage().constant.reset();
+    graph.erase(node);
+    node.for_each_read([](Value value) {
+      if (value.storage().reads.empty()) value.storage().constant.reset();
     });
-    node = nullptr;
-  }
-  std::erase(graph.nodes, nullptr);
+  });
 }
 
 }  // namespace sardonyx::passes

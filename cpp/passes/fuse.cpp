@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "ir/builder.h"
+#include "passes/matching.h"
 #include "passes/passes.h"
-#include "passes/rewrite.h"
 
 namespace sardonyx::passes {
 
@@ -50,111 +50,90 @@ bool transform(Values& values, const std::function<Value(Value)>& view) {
                      [&](Value& value) { return static_cast<bool>(value = view(value)); });
 }
 
-class Fusion {
- public:
-  explicit Fusion(Graph& graph) : graph_(graph), reads_(graph.count_reads()) {}
+// The producer of `operand`, if `reader`'s program is its only reader, always through this view.
+const Node* private_producer(const Node& reader, Value operand) {
+  const Storage& storage = operand.storage();
+  if (operand.dtype() != storage.dtype) return nullptr;
+  const size_t uses = std::ranges::count_if(reader.operands, [&](Value v) { return same(v, operand); });
+  return uses == storage.reads.size() ? storage.producer : nullptr;
+}
 
-  // Epilogues go first, so that a bias joins its own product and not the Map that sums two of them. They go
-  // last again for results that several Maps read until those were joined, as in x * sigmoid(x).
-  void run() {
-    attach_epilogues();
-    for (size_t i = graph_.nodes.size(); i-- > 0;) {
-      Node& node = *graph_.nodes[i];
-      while (is_read(node) && absorb_a_map(node)) {
-      }
+// Makes `merged` compute `first` and then its own program, on operands of one shape.
+bool join(Node& merged, const Node& first, const Values& first_operands) {
+  const Value joint = first.outputs[0];
+  Body body;
+  body.append(first.program.empty() ? Program{{ScalarOp::Accumulator, joint.dtype()}} : first.program,
+              first_operands, nullptr);
+  body.append(merged.program, merged.operands, &joint.storage());
+  if (body.program.size() > kMaxInstructions || body.operands.size() > kMaxOperands) return false;
+  merged.program = std::move(body.program);
+  merged.operands = std::move(body.operands);
+
+  std::vector<std::string> later = first.origins;
+  if (merged.as<Map>()) std::swap(later, merged.origins);
+  for (const std::string& origin : later) {
+    if (std::ranges::count(merged.origins, origin) == 0) merged.origins.push_back(origin);
+  }
+  return true;
+}
+
+// Joins by giving a Map the shape of the dense result that it reads, and the primitive that computes that.
+bool absorb_whole(Graph& graph, const Node& map, const Node& first) {
+  const Dims& shape = first.outputs[0].shape();
+  Node merged = map;
+  if (!transform(merged.operands, [&](Value operand) { return try_reshape(operand, shape); })) return false;
+  if (!join(merged, first, first.operands)) return false;
+  merged.primitive = first.primitive;
+  merged.inputs = first.inputs;
+  merged.sizes = first.sizes;
+  merged.outputs[0] = try_reshape(map.outputs[0], shape);
+  graph.absorb(map, first, std::move(merged));
+  return true;
+}
+
+bool absorb_a_map(Graph& graph, const Node& reader) {
+  for (const Value operand : Values(reader.operands)) {
+    const Node* first = private_producer(reader, operand);
+    if (!first || !first->as<Map>() || !same(operand.size(), first->outputs[0].size())) continue;
+    Values operands = first->operands;
+    const auto through_operand = [&](Value loaded) -> Value {
+      loaded = try_reshape(loaded, operand.storage().shape);
+      return loaded ? view_through(operand, loaded) : loaded;
+    };
+    if (Node merged = reader; transform(operands, through_operand) && join(merged, *first, operands)) {
+      graph.absorb(reader, *first, std::move(merged));
+      return true;
     }
-    attach_epilogues();
+    if (reader.as<Map>() && is_whole(operand) && absorb_whole(graph, reader, *first)) return true;
   }
+  return false;
+}
 
- private:
-  bool is_read(const Node& node) const { return reads_[node.outputs[0].storage().id] > 0; }
-
-  // The producer of `operand`, if `reader`'s program is its only reader, always through this view.
-  Node* private_producer(const Node& reader, Value operand) const {
-    const Storage& storage = operand.storage();
-    if (storage.kind != Storage::Kind::Computed || operand.dtype() != storage.dtype) return nullptr;
-    const auto uses = std::count_if(reader.operands.begin(), reader.operands.end(),
-                                    [&](Value v) { return same(v, operand); });
-    return uses == reads_[storage.id] ? storage.producer : nullptr;
-  }
-
-  // Makes `reader` compute `first` and then its own program, on operands of one shape.
-  bool join(Node& reader, const Values& reader_operands, Node& first, const Values& first_operands) {
-    const Value joint = first.outputs[0];
-    Body body;
-    body.append(first.program.empty() ? Program{{ScalarOp::Accumulator, joint.dtype()}} : first.program,
-                first_operands, nullptr);
-    body.append(reader.program, reader_operands, &joint.storage());
-    if (body.program.size() > kMaxInstructions || body.operands.size() > kMaxOperands) return false;
-
-    for (const Node* node : {&first, &reader}) {
-      for (const Value operand : node->operands) --reads_[operand.storage().id];
+void attach_epilogues(Graph& graph) {
+  graph.sweep([&](const Node& node) {
+    if (!node.as<Map>()) return;
+    // Of two candidates the later is taken: its inputs are the fresher in the cache.
+    Values candidates = node.operands;
+    std::ranges::sort(candidates, [](Value a, Value b) { return a.storage().id > b.storage().id; });
+    for (const Value operand : candidates) {
+      const Node* first = private_producer(node, operand);
+      if (first && first->primitive->takes_epilogue() && is_whole(operand) &&
+          absorb_whole(graph, node, *first))
+        return;
     }
-    for (const Value operand : body.operands) ++reads_[operand.storage().id];
-    reader.program = std::move(body.program);
-    reader.operands = std::move(body.operands);
-
-    const bool reader_leads = !reader.as<Map>();
-    std::vector<std::string> origins = reader_leads ? reader.origins : first.origins;
-    for (const std::string& origin : reader_leads ? first.origins : reader.origins) {
-      if (std::find(origins.begin(), origins.end(), origin) == origins.end()) origins.push_back(origin);
-    }
-    reader.origins = std::move(origins);
-    return true;
-  }
-
-  // Joins by giving a Map the shape of the dense result that it reads.
-  bool join_in_shape_of(Node& map, Node& first) {
-    const Dims& shape = first.outputs[0].shape();
-    Values operands = map.operands;
-    if (!transform(operands, [&](Value operand) { return try_reshape(operand, shape); })) return false;
-    if (!join(map, operands, first, first.operands)) return false;
-    map.outputs[0] = try_reshape(map.outputs[0], shape);
-    return true;
-  }
-
-  bool absorb_a_map(Node& reader) {
-    for (const Value operand : Values(reader.operands)) {
-      Node* first = private_producer(reader, operand);
-      if (!first || !first->as<Map>() || !same(operand.size(), first->outputs[0].size())) continue;
-      const Dims& stored = operand.storage().shape;
-      Values operands = first->operands;
-      const auto through_operand = [&](Value loaded) -> Value {
-        loaded = try_reshape(loaded, stored);
-        return loaded ? view_through(operand, loaded) : loaded;
-      };
-      if (transform(operands, through_operand) && join(reader, reader.operands, *first, operands))
-        return true;
-      if (reader.as<Map>() && is_whole(operand) && join_in_shape_of(reader, *first)) return true;
-    }
-    return false;
-  }
-
-  void attach_epilogues() {
-    for (Node* node : graph_.nodes) {
-      if (!node->as<Map>() || !is_read(*node)) continue;
-      // Of two candidates the later is taken: its inputs are the fresher in the cache.
-      Values candidates = node->operands;
-      std::sort(candidates.begin(), candidates.end(),
-                [](Value a, Value b) { return a.storage().id > b.storage().id; });
-      for (const Value operand : candidates) {
-        Node* first = private_producer(*node, operand);
-        if (!first || !first->primitive->takes_epilogue() || !is_whole(operand)) continue;
-        if (!join_in_shape_of(*node, *first)) continue;
-        node->primitive = first->primitive;
-        node->inputs = first->inputs;
-        node->sizes = first->sizes;
-        break;
-      }
-    }
-  }
-
-  Graph& graph_;
-  std::vector<int> reads_;
-};
+  });
+}
 
 }  // namespace
 
-void fuse_elementwise(Graph& graph) { Fusion(graph).run(); }
+// Epilogues go first, so that a bias joins its own product and not the Map that sums two of them. They go
+// last again for results that several Maps read until those were joined, as in x * sigmoid(x).
+void fuse_elementwise(Graph& graph) {
+  attach_epilogues(graph);
+  graph.sweep_backwards([&](const Node& node) {
+    while (absorb_a_map(graph, node)) continue;
+  });
+  attach_epilogues(graph);
+}
 
 }  // namespace sardonyx::passes

@@ -17,11 +17,12 @@ struct Folder {
   std::unordered_map<std::string, std::weak_ptr<const ir::Constant>> results;
 };
 
-void remove_dead_code(ir::Graph& graph);
-// Shares equal nodes, and drops the copies and widening casts that a reader does not need.
+// Shares equal nodes.
 void simplify(ir::Graph& graph);
 // Finds GELU, layer and RMS normalization, rotary embedding and attention where they are spelled out.
 void recognize_patterns(ir::Graph& graph);
+// Drops the casts of 16-bit floats before the kernels that widen on load.
+void skip_widening(ir::Graph& graph);
 void fold_constants(ir::Graph& graph, Folder& folder);
 // Moves per-channel scaling after a Conv, such as BatchNormalization's, into its weights.
 void fold_channel_scales(ir::Graph& graph);
@@ -30,9 +31,22 @@ void fuse_elementwise(ir::Graph& graph);
 // Makes one product of those that share their input and their epilogue. It leaves constants to fold.
 void merge_siblings(ir::Graph& graph);
 
-// All of the above in order, then the target's own; without `optimize`, only dead code and folding.
-// SARDONYX_SKIP_PASSES and SARDONYX_PRINT_PASSES each take a comma-separated list of names, or "all".
-void run_pipeline(ir::Graph& graph, Folder& folder, bool optimize,
-                  const std::function<void(ir::Graph&)>& target_pass);
+// A fault of the engine's own in a pass. The graph is spoilt, but can be built again without that pass.
+struct FailedPass {
+  std::string name;
+  std::string message;
+};
+
+struct Pipeline {
+  Folder& folder;
+  bool optimize;  // if not, it only folds
+  std::function<void(ir::Graph&)> target_pass;
+  std::vector<FailedPass> failed;  // are left out
+
+  // All of the above in order, then the target's own. False if one failed, which is then added to `failed`.
+  // SARDONYX_SKIP_PASSES, SARDONYX_PRINT_PASSES and SARDONYX_FAIL_PASSES each take a comma-separated list of
+  // names, or "all".
+  bool run(ir::Graph& graph);
+};
 
 }  // namespace sardonyx::passes

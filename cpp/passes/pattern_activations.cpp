@@ -1,11 +1,12 @@
 // GELU and SiLU, as exporters spell them out. In a 16-bit type they round once: step by step, 1 + erf(x) and
 // 1 + tanh(x) cancel.
 #include <array>
+#include <cmath>
 #include <numbers>
 #include <optional>
 
 #include "ir/builder.h"
-#include "passes/rewrite.h"
+#include "passes/matching.h"
 
 namespace sardonyx::passes {
 
@@ -18,6 +19,10 @@ namespace {
 using Cubic = std::array<double, 4>;
 // The deepest spelling has a cube in a wider type, and three steps after it.
 constexpr int kDeepestCubic = 7;
+// Its constants are positive and not far from 1, so that no step of it cancels or overflows before the
+// result.
+constexpr double kSmallestConstant = 1.0 / 64;
+constexpr double kLinear = std::numbers::sqrt2 * std::numbers::inv_sqrtpi, kCubic = 0.044715 * kLinear;
 
 Cubic sum_of(Cubic a, const Cubic& b) {
   for (size_t i = 0; i < a.size(); ++i) a[i] += b[i];
@@ -40,10 +45,13 @@ std::optional<Cubic> product_of(const Cubic& a, const Cubic& b) {
 
 std::optional<Cubic> as_cubic(Value y, Value x, int depth = kDeepestCubic) {
   if (same(y, x)) return Cubic{0, 1};
-  if (const auto number = uniform_constant(y)) return Cubic{number->real()};
+  if (const auto number = uniform_constant(y)) {
+    const bool is_moderate = number->real() > kSmallestConstant && number->real() < 1 / kSmallestConstant;
+    return is_moderate ? std::optional(Cubic{number->real()}) : std::nullopt;
+  }
   if (depth == 0) return {};
   if (const Values source = arguments_of(y, Cast); !source.empty()) {
-    const bool is_ours = y.dtype() == x.dtype() || y.dtype() == DType::Float32;
+    const bool is_ours = y.dtype() == DType::Float32 || (y.dtype() == x.dtype() && is_rounded_result(y));
     return is_ours ? as_cubic(source[0], x, depth - 1) : std::nullopt;
   }
   for (const ScalarOp op : {Add, Multiply}) {
@@ -65,7 +73,7 @@ bool is_over_root_two(Value y, Value x) {
       y, Multiply, [&](Value a, Value b) { return same(a, x) && is_constant(b, std::numbers::sqrt2 / 2); });
 }
 
-// x / 2 * gate, if the gate is 1 + erf(x / sqrt 2) or 1 + tanh(a x + b x^3).
+// x / 2 * gate, if the gate is 1 + erf(x / sqrt 2) or 1 + tanh(kLinear x + kCubic x^3).
 Value gated_half(Value x, Value gate) {
   return either_order(gate, Add, [&](Value odd, Value one) -> Value {
     if (!is_constant(one, 1)) return {};
@@ -74,8 +82,12 @@ Value gated_half(Value x, Value gate) {
     const Values argument = arguments_of(odd, Tanh);
     const auto [constant, linear, square, cube] =
         argument.empty() ? Cubic{} : as_cubic(argument[0], x).value_or(Cubic{});
-    const auto is_usual = [](double coefficient) { return coefficient > 0.01 && coefficient < 1; };
-    if (constant != 0 || square != 0 || !is_usual(linear) || !is_usual(cube)) return {};
+    // Each is the product of two constants, which were rounded to the dtype or typed with six digits.
+    const double rounding = x.dtype() == DType::BFloat16  ? 0x1p-8
+                            : x.dtype() == DType::Float16 ? 0x1p-11
+                                                          : 1e-6;
+    const auto is_near = [&](double a, double b) { return std::abs(a - b) <= 2 * rounding * b; };
+    if (constant != 0 || square != 0 || !is_near(linear, kLinear) || !is_near(cube, kCubic)) return {};
     // (1 + tanh u) / 2 is sigmoid 2u.
     const Value wide = widen(x);
     return cast(wide * sigmoid(wide * (wide * wide * (2 * cube) + 2 * linear)), x.dtype(),

@@ -5,7 +5,7 @@
 #include "ir/builder.h"
 #include "ir/fused/attention.h"
 #include "ir/fused/rows.h"
-#include "passes/rewrite.h"
+#include "passes/matching.h"
 
 namespace sardonyx::passes {
 
@@ -14,16 +14,10 @@ using enum ScalarOp;
 
 namespace {
 
-// Looks past casts between float32 and `stored`, the dtype of the attention's own tensors: the primitive
-// rounds once, at its end. A trip through any other dtype is part of the model's result.
+// Looks past an operator's own rounding to `stored`, the dtype of the attention's tensors: the primitive
+// rounds once, at its end. Any other cast is part of the model's result.
 Value unrounded(Value x, DType stored) {
-  const auto is_own = [&](DType dtype) {
-    return dtype == DType::Float32 || (dtype == stored && is_float(dtype) && size_of(dtype) == 2);
-  };
-  for (Values source; is_own(x.dtype()) && !(source = arguments_of(x, Cast)).empty(); x = source[0]) {
-    if (!is_own(source[0].dtype())) break;
-  }
-  return x;
+  return x.dtype() == stored && is_rounded_result(x) ? arguments_of(x, Cast)[0] : x;
 }
 
 bool is_uniform(Value x) {

@@ -1,13 +1,11 @@
 // Products, convolutions and look-ups that read the result of DequantizeLinear read its codes instead.
-#include "passes/pattern_quantized.h"
-
 #include <algorithm>
 
 #include "ir/builder.h"
 #include "ir/fused/quantized_matmul.h"
 #include "ir/zero_points.h"
 #include "ops/nn/quantization.h"
-#include "passes/rewrite.h"
+#include "passes/matching.h"
 
 namespace sardonyx::passes {
 
@@ -34,7 +32,7 @@ Value before_cast(Value x) {
 }
 
 // DequantizeLinear computes in float32, and then rounds to its result's type.
-Value unrounded(Value x) { return is_float(x.dtype()) && size_of(x.dtype()) == 2 ? before_cast(x) : x; }
+Value unrounded(Value x) { return is_narrow_float(x.dtype()) ? before_cast(x) : x; }
 
 Dequantized dequantized(Value x) {
   const Values factors = x.dtype() == DType::Float32 ? arguments_of(x, ScalarOp::Multiply) : Values();
@@ -132,10 +130,11 @@ Value match_integers(const Node& node, int column_axis, Dim depth) {
                                        cast(reshape(scales, {scales.size()}), DType::Float32));
 }
 
-// Weights that were rounded to 16 bits after dequantizing keep their full precision instead.
+// Weights that DequantizeLinear itself rounded to 16 bits keep their full precision instead.
 Value match_weights(const Node& node) {
   Value b = node.inputs[1];
-  if (!producer_of<Map>(b) || b.size() == 0) return {};
+  if (!producer_of<Map>(b) || b.size() == 0 || (is_narrow_float(b.dtype()) && !is_rounded_result(b)))
+    return {};
   while (b.rank() > 2) {
     if (!is_broadcast(b, 0)) return {};
     b = select(b, 0, 0);

@@ -1,6 +1,6 @@
 // The quarter turn in a rotary embedding, concat(-x2, x1), as a view that swaps the two times a sign. It then
 // fuses with the products around it, whether x1 and x2 are halves or alternate elements.
-#include "passes/rewrite.h"
+#include "passes/matching.h"
 
 namespace sardonyx::passes {
 

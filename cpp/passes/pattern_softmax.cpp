@@ -4,7 +4,7 @@
 
 #include "ir/builder.h"
 #include "ir/fused/rows.h"
-#include "passes/rewrite.h"
+#include "passes/matching.h"
 
 namespace sardonyx::passes {
 

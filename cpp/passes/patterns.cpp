@@ -3,9 +3,8 @@
 #include "ir/builder.h"
 #include "ir/fused/attention.h"
 #include "ir/fused/rows.h"
+#include "passes/matching.h"
 #include "passes/passes.h"
-#include "passes/pattern_quantized.h"
-#include "passes/rewrite.h"
 
 namespace sardonyx::passes {
 
@@ -47,8 +46,6 @@ Value normalized(Value deviation, Value root) {
   });
 }
 
-}  // namespace
-
 Value match_normalization(const Node& node) {
   const Value result = node.outputs[0];
   if (!is_float(result.dtype())) return {};
@@ -62,27 +59,32 @@ Value match_normalization(const Node& node) {
   });
 }
 
+Value match(const Node& node) {
+  if (node.as<MatMul>() || node.as<Conv>() || node.as<Gather>()) {
+    if (const Value quantized = match_quantized(node)) return quantized;
+  }
+  if (node.as<MatMul>()) return match_attention(node);
+  // A copy that made some view dense is idle once a pattern has produced it that way.
+  if (node.as<Copy>() && node.inputs.size() == 1 && is_whole(node.inputs[0]) && is_whole(node.outputs[0])) {
+    return try_reshape(node.inputs[0], node.outputs[0].storage().shape);
+  }
+  if (node.as<Copy>()) return match_rotation(node);
+  if (!node.as<Map>()) return {};
+  // Rounding follows Attention's layout, so that it can be the epilogue.
+  if (const Values wide = arguments_of(node.outputs[0], Cast);
+      !wide.empty() && producer_of<Attention>(wide[0]))
+    return cast(wide[0], node.outputs[0].dtype(), node.program.back().mode);
+  if (const Value gelu = match_gelu(node)) return gelu;
+  if (const Value silu = match_silu(node)) return silu;
+  if (const Value softmax = match_softmax(node)) return softmax;
+  return match_normalization(node);
+}
+
+}  // namespace
+
 void recognize_patterns(Graph& graph) {
-  rewrite(graph, [](const Node& node) -> Value {
-    if (node.as<MatMul>() || node.as<Conv>() || node.as<Gather>()) {
-      if (const Value quantized = match_quantized(node)) return quantized;
-    }
-    if (node.as<MatMul>()) return match_attention(node);
-    // A copy that made some view dense is idle once a pattern has produced it that way.
-    if (node.as<Copy>() && node.inputs.size() == 1 && is_whole(node.inputs[0]) && is_whole(node.outputs[0])) {
-      return try_reshape(node.inputs[0], node.outputs[0].storage().shape);
-    }
-    if (node.as<Copy>()) return match_rotation(node);
-    if (!node.as<Map>()) return {};
-    // Rounding follows Attention's layout, so that it can be the epilogue.
-    if (const Values wide = arguments_of(node.outputs[0], Cast);
-        !wide.empty() && producer_of<Attention>(wide[0])) {
-      return cast(wide[0], node.outputs[0].dtype(), node.program.back().mode);
-    }
-    if (const Value gelu = match_gelu(node)) return gelu;
-    if (const Value silu = match_silu(node)) return silu;
-    if (const Value softmax = match_softmax(node)) return softmax;
-    return match_normalization(node);
+  rewrite(graph, [](const Node& node) {
+    if (const Value found = match(node)) replace(node.outputs[0].storage(), found);
   });
 }
 

@@ -5,8 +5,8 @@
 
 #include "ir/builder.h"
 #include "ir/joined_constants.h"
+#include "passes/matching.h"
 #include "passes/passes.h"
-#include "passes/rewrite.h"
 
 namespace sardonyx::passes {
 
@@ -74,28 +74,19 @@ bool allows_wider_rows(Value view) {
   return static_cast<bool>(view_through(view, probe));
 }
 
-// The results of products that would have to be copied out of a wider one.
-std::vector<bool> find_dense_results(const Graph& graph) {
-  std::vector<bool> stays_dense(graph.storage_count());
-  for (const Value output : graph.outputs) stays_dense[output.storage().id] = true;
-  for (const Node* node : graph.nodes) {
-    for (const Values* views : {&node->inputs, &node->operands}) {
-      for (const Value view : *views) {
-        if (view && producer_of<MatMul>(view) && !view.storage().shape.empty() && !allows_wider_rows(view))
-          stays_dense[view.storage().id] = true;
-      }
-    }
-  }
-  return stays_dense;
+// Whether its readers could take it where it lies in a wider result.
+bool can_lie_in_wider_rows(const Graph& graph, const Storage& result) {
+  return !result.is_output() && !result.shape.empty() && std::ranges::all_of(result.reads, [&](Read read) {
+    return allows_wider_rows(graph.value_of(read));
+  });
 }
 
 std::vector<Siblings> find_siblings(const Graph& graph) {
-  const std::vector<bool> stays_dense = find_dense_results(graph);
   std::vector<Siblings> groups;
   std::vector<size_t> starts;
-  for (size_t i = 0; i < graph.nodes.size(); ++i) {
-    const Node& node = *graph.nodes[i];
-    if (!is_projection(node) || stays_dense[node.outputs[0].storage().id]) continue;
+  for (size_t i = 0; i < graph.nodes().size(); ++i) {
+    const Node& node = *graph.nodes()[i];
+    if (!is_projection(node) || !can_lie_in_wider_rows(graph, node.outputs[0].storage())) continue;
     const auto near = std::ranges::lower_bound(starts, i - std::min(i, kFurthestNodes)) - starts.begin();
     const auto group = std::find_if(groups.begin() + near, groups.end(),
                                     [&](const Siblings& siblings) { return can_join(siblings, node); });
@@ -143,19 +134,16 @@ void merge_siblings(Graph& graph) {
   if (groups.empty()) return;
   std::unordered_map<const Node*, const Siblings*> led_by;
   for (const Siblings& group : groups) led_by[group[0]] = &group;
-  std::unordered_map<const Node*, Value> shares;
-  rewrite(graph, [&](const Node& node) -> Value {
-    if (const auto group = led_by.find(&node); group != led_by.end()) {
-      const Value joined = emit_joined(*group->second);
-      Dim column = 0;
-      for (const Node* sibling : *group->second) {
-        const Value result = sibling->outputs[0];
-        shares[sibling] = reshape(slice(joined, -1, column, result.dim(-1)), result.storage().shape);
-        column = column + result.dim(-1);
-      }
+  rewrite(graph, [&](const Node& node) {
+    const auto group = led_by.find(&node);
+    if (group == led_by.end()) return;
+    const Value joined = emit_joined(*group->second);
+    Dim column = 0;
+    for (const Node* sibling : *group->second) {
+      const Value result = sibling->outputs[0];
+      replace(result.storage(), reshape(slice(joined, -1, column, result.dim(-1)), result.storage().shape));
+      column = column + result.dim(-1);
     }
-    const auto share = shares.find(&node);
-    return share == shares.end() ? Value() : share->second;
   });
 }
 

@@ -1,9 +1,10 @@
 // Removes work without changing any result.
-#include "ir/builder.h"
 #include "ir/formula.h"
+#include "ir/fused/attention.h"
+#include "ir/fused/quantized_matmul.h"
 #include "ir/fused/rows.h"
+#include "passes/matching.h"
 #include "passes/passes.h"
-#include "passes/rewrite.h"
 
 namespace sardonyx::passes {
 
@@ -22,28 +23,33 @@ std::string identity_of(const Storage& storage) {
   return text;
 }
 
-// These widen on load, so a 16-bit float need not be cast for them first: its weights stay narrow.
-void skip_widening(Node& node) {
-  if (!node.as<MatMul>() && !node.as<Conv>() && !node.as<Reduce>() && !node.as<Pool>() &&
-      !node.as<Softmax>() && !node.as<Normalize>()) {
-    return;
-  }
-  for (Value& input : node.inputs) {
-    const Values source = input.dtype() == DType::Float32 ? arguments_of(input, ScalarOp::Cast) : Values();
-    if (!source.empty() && is_float(source[0].dtype()) && size_of(source[0].dtype()) == 2) input = source[0];
-  }
+bool widens_on_load(const Node& node, int position) {
+  if (node.as<Attention>()) return position < 3;
+  if (node.as<QuantizedMatMul>()) return position == 0;
+  return node.as<MatMul>() || node.as<Conv>() || node.as<Reduce>() || node.as<Pool>() || node.as<Softmax>() ||
+         node.as<Normalize>();
 }
 
 }  // namespace
 
 void simplify(Graph& graph) {
   std::unordered_map<std::string, Storage*> seen;
-  rewrite(graph, [&](const Node& node) -> Value {
-    if (!node.primitive->is_pure() || written_by(node).size() != 1) return {};
+  rewrite(graph, [&](const Node& node) {
+    if (!node.primitive->is_pure() || node.written().size() != 1) return;
     Storage& storage = node.outputs[0].storage();
-    skip_widening(*storage.producer);
     const auto [entry, is_first] = seen.try_emplace(signature_of(node, identity_of), &storage);
-    return is_first ? Value() : whole_of(*entry->second);
+    if (!is_first) replace(storage, whole_of(*entry->second));
+  });
+}
+
+void skip_widening(Graph& graph) {
+  rewrite(graph, [&](const Node& node) {
+    for (int position = 0; position < std::ssize(node.inputs); ++position) {
+      const Value input = node.inputs[position];
+      if (!widens_on_load(node, position) || input.dtype() != DType::Float32) continue;
+      const Values source = arguments_of(input, ScalarOp::Cast);
+      if (!source.empty() && is_narrow_float(source[0].dtype())) graph.redirect({&node, position}, source[0]);
+    }
   });
 }
 

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <atomic>
-#include <unordered_map>
 
 #include "ir/builder.h"
 #include "ir/layout.h"
 #include "ir/primitives.h"
+#include "ir/rewriting.h"
 
 namespace sardonyx::runtime {
 namespace {
@@ -52,17 +52,14 @@ int appended_axis(Value result) {
 }
 
 // Moves the result to a storage with `axis` outermost. False if some reader cannot follow it there.
-bool relocate(Plan& plan, size_t index, int axis, const std::vector<Value*>& readers) {
-  const Value result = plan.graph.outputs[index];
-  ir::Node& node = *result.storage().producer;
+bool relocate(Plan& plan, size_t index, int axis) {
+  const Value result = plan.graph.outputs()[index];
   const Value stored = ir::Builder::current().result(result.dtype(), ir::move_axis(result, axis, 0).shape());
   const Value contents = ir::move_axis(stored, 0, axis);
-  ir::Values moved;
-  for (const Value* reader : readers) {
-    if (!moved.emplace_back(ir::view_through(*reader, contents))) return false;
-  }
-  for (size_t i = 0; i < readers.size(); ++i) *readers[i] = moved[i];
+  if (!ir::try_move_readers(result.storage(), contents)) return false;
+  plan.graph.redirect({nullptr, static_cast<int>(index)}, contents);
 
+  ir::Node node = *result.storage().producer;
   plan.exports[index].extends = node.inputs[0].storage().input;
   plan.exports[index].grown_axis = axis;
   ir::Dim start = 0;
@@ -73,30 +70,22 @@ bool relocate(Plan& plan, size_t index, int axis, const std::vector<Value*>& rea
   }
   node.inputs.erase(node.inputs.begin());
   node.outputs.erase(node.outputs.begin());
-  stored.storage().producer = &node;
-  plan.graph.outputs[index] = contents;
+  plan.graph.update(*result.storage().producer, std::move(node));
   return true;
+}
+
+bool is_exported_once(const ir::Storage& storage) {
+  return storage.reads.size() == 1 || std::next(storage.reads.begin())->node;
 }
 
 }  // namespace
 
 bool plan_appending(Plan& plan, bool apply) {
-  std::unordered_map<const ir::Storage*, std::vector<Value*>> readers;
-  std::unordered_map<const ir::Storage*, int> times_exported;
-  for (ir::Node* node : plan.graph.nodes) {
-    for (ir::Values* values : {&node->inputs, &node->operands}) {
-      for (Value& value : *values) {
-        if (value) readers[&value.storage()].push_back(&value);
-      }
-    }
-  }
-  for (const Value output : plan.graph.outputs) ++times_exported[&output.storage()];
-
   bool found = false;
   for (size_t i = 0; i < plan.exports.size(); ++i) {
-    const Value result = plan.graph.outputs[i];
-    const int axis = times_exported[&result.storage()] == 1 ? appended_axis(result) : -1;
-    if (axis >= 0) found |= !apply || relocate(plan, i, axis, readers[&result.storage()]);
+    const Value result = plan.graph.outputs()[i];
+    const int axis = is_exported_once(result.storage()) ? appended_axis(result) : -1;
+    if (axis >= 0) found |= !apply || relocate(plan, i, axis);
   }
   return found;
 }

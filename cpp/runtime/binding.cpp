@@ -73,9 +73,9 @@ void find_dependences(const Plan& plan, Binding& binding) {
   binding.place_formulas.assign(plan.places.size(), {});
   for (size_t i = 0; i < plan.places.size(); ++i)
     note_formulas(plan.places[i].storage->shape, binding.place_formulas[i]);
-  binding.launch_formulas.assign(plan.graph.nodes.size(), {});
-  for (size_t i = 0; i < plan.graph.nodes.size(); ++i) {
-    const ir::Node& node = *plan.graph.nodes[i];
+  binding.launch_formulas.assign(plan.graph.nodes().size(), {});
+  for (size_t i = 0; i < plan.graph.nodes().size(); ++i) {
+    const ir::Node& node = *plan.graph.nodes()[i];
     std::vector<int>& ids = binding.launch_formulas[i];
     note_formulas(node.sizes, ids);
     for (const ir::Values* views : {&node.inputs, &node.outputs, &node.operands}) {
@@ -147,14 +147,14 @@ bool Binding::resize(const Plan& plan) {
   lay_out(plan, *this, afresh);
 
   if (afresh) patches.clear();
-  first_patch.resize(plan.graph.nodes.size());
-  launches.resize(plan.graph.nodes.size());
+  first_patch.resize(plan.graph.nodes().size());
+  launches.resize(plan.graph.nodes().size());
   is_empty.resize(launches.size());
   for (size_t i = 0; i < launches.size(); ++i) {
     if (!afresh && !has_changed(*this, launch_formulas[i])) continue;
     if (afresh) first_patch[i] = patches.size();
     size_t patch = first_patch[i];
-    fill_launch(*plan.graph.nodes[i], values, launches[i],
+    fill_launch(*plan.graph.nodes()[i], values, launches[i],
                 [&](Argument& argument, const ir::Storage& storage) {
                   const int place = plan.place_of[storage.id];
                   check_bounds(argument, bytes[place]);
@@ -165,9 +165,9 @@ bool Binding::resize(const Plan& plan) {
     is_empty[i] = std::all_of(launches[i].outputs.begin(), launches[i].outputs.end(),
                               [](const Argument& output) { return element_count(output.shape) == 0; });
   }
-  export_shapes.resize(plan.graph.outputs.size());
+  export_shapes.resize(plan.graph.outputs().size());
   for (size_t i = 0; i < export_shapes.size(); ++i)
-    evaluate_dims(plan.graph.outputs[i].shape(), values, export_shapes[i]);
+    evaluate_dims(plan.graph.outputs()[i].shape(), values, export_shapes[i]);
   addresses.resize(plan.places.size());
   held.resize(plan.places.size());
   is_complete = true;

@@ -163,7 +163,8 @@ Executor::BoundPlan Executor::find_plan(Routine& routine, Position position, con
   const TraceOptions options{.optimize = session_.options_.optimize,
                              .precision = session_.options_.precision,
                              .appends_in_place = options_.leave_on_target,
-                             .restores_outputs = &routine.graph() == &session_.graph()};
+                             .restores_outputs = &routine.graph() == &session_.graph(),
+                             .warnings = options_.warnings};
   std::shared_ptr<const Plan> plan =
       trace(routine, position, frame, options, *this, target_, stream_, session_.folder_);
   ++session_.lowerings_;

@@ -133,7 +133,7 @@ void Executor::launch_kernels(const Plan& plan, const Binding& binding) {
   for (size_t i = 0; i < plan.kernels.size(); ++i) {
     if (binding.is_empty[i]) continue;
     if (i % kLaunchesPerCheck == kLaunchesPerCheck - 1) notice_interrupt();
-    const ir::Node& node = *plan.graph.nodes[i];
+    const ir::Node& node = *plan.graph.nodes()[i];
     const Kernel* kernel = plan.kernels[i].get();
     const auto start = options_.profile ? Profile::Clock::now() : Profile::Clock::time_point();
     if (kPoisons && device_.is_host()) mark_storages(plan, binding, node, unpoison);
@@ -172,7 +172,7 @@ void Executor::run_on_host(const ir::Node& node, const Launch& launch) {
 Slot Executor::exported(const Plan& plan, const Binding& binding, const Frame& frame, size_t index) {
   const Export& how = plan.exports[index];
   if (how.constant) return {.constant = how.constant};
-  const ir::Value value = plan.graph.outputs[index];
+  const ir::Value value = plan.graph.outputs()[index];
   const Shape& shape = binding.export_shapes[index];
   const int place = plan.place_of[value.storage().id];
   switch (plan.places[place].kind) {

@@ -95,7 +95,7 @@ void Importer::add_export(ir::Value value, int slot) {
   }
   // A constant in a shape that varies is no longer one.
   if (value.storage().constant && !ir::is_static(value)) value = ir::copy(value);
-  plan_.graph.outputs.push_back(value);
+  plan_.graph.add_output(value);
   plan_.exports.push_back({slot});
 }
 
@@ -110,7 +110,7 @@ int64_t Importer::tag_of(ir::Dim extent) {
 
 void Importer::finish_exports() {
   for (size_t i = 0; i < plan_.exports.size(); ++i) {
-    const ir::Value value = plan_.graph.outputs[i];
+    const ir::Value value = plan_.graph.outputs()[i];
     if (value.storage().constant && ir::is_static(value)) {
       plan_.exports[i].constant = std::make_shared<ConstantView>(
           ConstantView{value.storage().constant, value.dtype(), ir::hints(value.shape()),
@@ -118,7 +118,7 @@ void Importer::finish_exports() {
       continue;
     }
     // Folding made it constant, but this view of it has sizes that vary.
-    if (value.storage().constant) plan_.graph.outputs[i] = ir::copy(value);
+    if (value.storage().constant) plan_.graph.redirect({nullptr, static_cast<int>(i)}, ir::copy(value));
     auto tags = std::make_shared<AxisTags>();
     for (const ir::Dim extent : value.shape()) tags->push_back(tag_of(extent));
     plan_.exports[i].tags = std::move(tags);

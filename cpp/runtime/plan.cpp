@@ -29,13 +29,13 @@ Tensor on_target(const ir::Constant& constant, Target& target, Stream& stream) {
 
 std::vector<std::unique_ptr<Kernel>> compile_kernels(const ir::Graph& graph, Target& target) {
   std::vector<const ir::Node*> on_device;
-  for (const ir::Node* node : graph.nodes) {
+  for (const ir::Node* node : graph.nodes()) {
     if (!node->as<ir::Host>()) on_device.push_back(node);
   }
   std::vector<std::unique_ptr<Kernel>> compiled = target.compile(on_device);
   std::vector<std::unique_ptr<Kernel>> kernels;
   size_t next = 0;
-  for (const ir::Node* node : graph.nodes)
+  for (const ir::Node* node : graph.nodes())
     kernels.push_back(node->as<ir::Host>() ? nullptr : std::move(compiled.at(next++)));
   return kernels;
 }
@@ -48,7 +48,7 @@ Plan::~Plan() = default;
 void Plan::compile(Target& target, Stream& stream) {
   // An embedding that is also a MatMul's weight is held here, so that packing does not release it.
   std::vector<Tensor> tables;
-  for (const ir::Node* node : graph.nodes) {
+  for (const ir::Node* node : graph.nodes()) {
     if (!node->as<ir::Gather>()) continue;
     if (const auto& table = node->inputs[0].storage().constant) tables.push_back(table->tensor());
   }
@@ -64,14 +64,14 @@ void Plan::compile(Target& target, Stream& stream) {
     }
     return places[place_of[storage.id]];
   };
-  for (const ir::Value output : graph.outputs) {
+  for (const ir::Value output : graph.outputs()) {
     if (Place& exported = place(output); exported.kind == Place::Kind::Arena)
       exported.kind = Place::Kind::Heap;
   }
   for (int i = 0; i < std::ssize(exports); ++i) {
-    if (exports[i].extends >= 0) place(graph.outputs[i]).appending_export = i;
+    if (exports[i].extends >= 0) place(graph.outputs()[i]).appending_export = i;
   }
-  for (int i = 0; i < std::ssize(graph.nodes); ++i) {
+  for (int i = 0; i < std::ssize(graph.nodes()); ++i) {
     const auto use = [&](ir::Value value) {
       Place& used = place(value);
       used.is_used_by_kernel = true;
@@ -84,7 +84,7 @@ void Plan::compile(Target& target, Stream& stream) {
       }
       blocks[used.block].last_step = i;
     };
-    const ir::Node& node = *graph.nodes[i];
+    const ir::Node& node = *graph.nodes()[i];
     for (size_t k = 0; k < node.inputs.size(); ++k) {
       if (!node.inputs[k]) continue;
       place(node.inputs[k]);

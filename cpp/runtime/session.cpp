@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "passes/rewrite.h"
 #include "runtime/binding.h"
 #include "runtime/executor.h"
 
@@ -13,7 +12,7 @@ namespace {
 constexpr size_t kMaxOtherRoutines = 16;
 
 std::vector<Tensor> evaluate_on(Target& cpu, const ir::Node& node) {
-  const std::vector<ir::Storage*> storages = passes::written_by(node);
+  const std::vector<ir::Storage*> storages = node.written();
   std::vector<Tensor> results;
   for (const ir::Storage* storage : storages)
     results.push_back(Tensor::empty(storage->dtype, ir::hints(storage->shape)));

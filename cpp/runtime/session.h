@@ -31,7 +31,8 @@ struct RunOptions {
   bool leave_on_target = false;
   bool plan_only = false;  // builds the first plan, and runs nothing
   Profile* profile = nullptr;
-  void (*check_interrupt)() = nullptr;  // called now and then; it stops the run by throwing
+  std::vector<std::string>* warnings = nullptr;  // gets one for each pass that a new plan had to do without
+  void (*check_interrupt)() = nullptr;           // called now and then; it stops the run by throwing
 };
 
 struct Feed {

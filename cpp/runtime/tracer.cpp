@@ -236,22 +236,30 @@ class PlanTracer final : public ops::Tracer {
 
 std::shared_ptr<Plan> trace(Routine& routine, Position start, const Frame& frame, const TraceOptions& options,
                             ops::Run& run, Target& target, Stream& stream, passes::Folder& folder) {
-  auto plan = std::make_shared<Plan>();
-  plan->start = start;
   const auto accepts = [&](const ir::Primitive& primitive, const Values& inputs) {
     return target.accepts(primitive, inputs);
   };
-  ir::Builder builder(plan->graph, {.follow_layout = options.optimize, .accepts = accepts});
-  PlanTracer tracer(*plan, routine, frame, options, run);
-  tracer.lower_nodes();
-  passes::run_pipeline(plan->graph, folder, options.optimize,
-                       [&](ir::Graph& graph) { target.rewrite(graph); });
-  tracer.importer().finish_exports();
-  if (options.optimize && !plan->step && plan_appending(*plan, options.appends_in_place)) {
-    plan->appends_in_place = options.appends_in_place;
+  passes::Pipeline pipeline{folder, options.optimize, [&](ir::Graph& graph) { target.rewrite(graph); }};
+  while (true) {
+    auto plan = std::make_shared<Plan>();
+    plan->start = start;
+    ir::Builder builder(plan->graph, {.follow_layout = options.optimize, .accepts = accepts});
+    PlanTracer tracer(*plan, routine, frame, options, run);
+    tracer.lower_nodes();
+    if (!pipeline.run(plan->graph)) continue;
+    tracer.importer().finish_exports();
+    if (options.optimize && !plan->step && plan_appending(*plan, options.appends_in_place)) {
+      plan->appends_in_place = options.appends_in_place;
+    }
+    plan->compile(target, stream);
+    for (const auto& [name, message] : pipeline.failed) {
+      if (!options.warnings) break;
+      options.warnings->push_back(cat("the pass '", name,
+                                      "' failed, so the model runs without it, perhaps more ",
+                                      "slowly. This is a fault in Sardonyx: ", message));
+    }
+    return plan;
   }
-  plan->compile(target, stream);
-  return plan;
 }
 
 }  // namespace sardonyx::runtime

@@ -18,6 +18,7 @@ struct TraceOptions {
   DType precision = DType::Undefined;
   bool appends_in_place = false;
   bool restores_outputs = false;  // to their declared dtypes, after `precision`
+  std::vector<std::string>* warnings = nullptr;
 };
 
 std::shared_ptr<Plan> trace(Routine& routine, Position start, const Frame& frame, const TraceOptions& options,

@@ -1,7 +1,6 @@
 // Has the producers of a concatenation's pieces write them where they belong, so that nothing is copied.
-#include <algorithm>
-
 #include "ir/layout.h"
+#include "ir/rewriting.h"
 #include "targets/cpu/conv/separable.h"
 
 namespace sardonyx::cpu {
@@ -24,77 +23,41 @@ bool can_write(const ir::Node& node, Value place) {
   return (node.as<ir::Conv>() || node.as<ir::MatMul>() || node.as<SeparableConv>()) && has_even_rows(place);
 }
 
-class Relocation {
- public:
-  explicit Relocation(ir::Graph& graph) : views_(graph.storage_count()), is_fixed_(graph.storage_count()) {
-    for (ir::Node* node : graph.nodes) {
-      for (ir::Values* values : {&node->inputs, &node->operands, &node->outputs}) {
-        for (Value& value : *values) {
-          if (value) views_[value.storage().id].push_back(&value);
-        }
-      }
-    }
-    for (const Value output : graph.outputs) is_fixed_[output.storage().id] = true;
+// Has the producer of `piece` write it at `place`, and its readers find it there.
+bool move_piece(ir::Graph& graph, Value piece, Value place) {
+  ir::Storage& storage = piece.storage();
+  // What the plan hands on must stay dense and its own.
+  if (!storage.producer || storage.is_output() || storage.has_several_writers) return false;
+  if (!is_whole(piece) || piece.dtype() != storage.dtype || place.dtype() != place.storage().dtype)
+    return false;
+  const Value contents = try_reshape(place, storage.shape);
+  if (!contents || storage.producer->written().size() != 1) return false;
+
+  ir::Node moved = *storage.producer;
+  for (Value& output : moved.outputs) {
+    if (!(output = view_through(output, contents))) return false;
   }
-
-  // Takes out of the Copy each piece that can be made in its place.
-  void empty_out(ir::Node& copy) {
-    ir::Storage& whole = copy.outputs[0].storage();
-    if (is_fixed_[whole.id]) return;
-    for (size_t i = 0; i < copy.inputs.size(); ++i) {
-      if (!move(copy.inputs[i], copy.outputs[i])) continue;
-      whole.has_several_writers = true;
-      moved_.emplace_back(&copy, i);
-    }
-  }
-
-  // Afterwards, since the index points into the nodes' lists.
-  void drop_moved_pieces() const {
-    for (auto piece = moved_.rbegin(); piece != moved_.rend(); ++piece) {
-      const auto [copy, index] = *piece;
-      copy->inputs.erase(copy->inputs.begin() + index);
-      copy->outputs.erase(copy->outputs.begin() + index);
-    }
-  }
-
- private:
-  bool move(Value piece, Value place) {
-    const ir::Storage& storage = piece.storage();
-    if (storage.kind != ir::Storage::Kind::Computed || is_fixed_[storage.id] || storage.has_several_writers)
-      return false;
-    if (!is_whole(piece) || piece.dtype() != storage.dtype || place.dtype() != place.storage().dtype)
-      return false;
-    const Value contents = try_reshape(place, storage.shape);
-    if (!contents) return false;
-
-    const ir::Node& producer = *storage.producer;
-    if (&producer.outputs[0].storage() != &storage) return false;
-    ir::Values relocated;
-    for (const Value* view : views_[storage.id]) {
-      relocated.push_back(view_through(*view, contents));
-      if (!relocated.back()) return false;
-      if (view == producer.outputs.data() && !can_write(producer, relocated.back())) return false;
-    }
-    for (size_t i = 0; i < relocated.size(); ++i) *views_[storage.id][i] = relocated[i];
-    return true;
-  }
-
-  std::vector<std::vector<Value*>> views_;  // by storage, written or read
-  std::vector<bool> is_fixed_;              // the plan hands it on, and so it must stay dense and its own
-  std::vector<std::pair<ir::Node*, std::ptrdiff_t>> moved_;
-};
+  if (!can_write(moved, moved.outputs[0]) || !try_move_readers(storage, contents)) return false;
+  place.storage().has_several_writers = true;
+  graph.update(*storage.producer, std::move(moved));
+  return true;
+}
 
 void concatenate_in_place(ir::Graph& graph, const Machine&) {
-  const auto is_concatenation = [](const ir::Node* node) {
-    return node->as<ir::Copy>() && node->inputs.size() > 1;
-  };
-  if (std::ranges::none_of(graph.nodes, is_concatenation)) return;
-  Relocation relocation(graph);
-  for (ir::Node* node : graph.nodes) {
-    if (is_concatenation(node)) relocation.empty_out(*node);
-  }
-  relocation.drop_moved_pieces();
-  std::erase_if(graph.nodes, [](const ir::Node* node) { return node->outputs.empty(); });
+  graph.sweep([&](const ir::Node& copy) {
+    if (!copy.as<ir::Copy>() || copy.inputs.size() < 2 || copy.outputs[0].storage().is_output()) return;
+    std::vector<size_t> kept;
+    for (size_t i = 0; i < copy.inputs.size(); ++i) {
+      if (!move_piece(graph, copy.inputs[i], copy.outputs[i])) kept.push_back(i);
+    }
+    // Afterwards, since a piece that stays may be part of one that moves.
+    ir::Node rest{.primitive = copy.primitive, .origins = copy.origins};
+    for (const size_t i : kept) {
+      rest.inputs.push_back(copy.inputs[i]);
+      rest.outputs.push_back(copy.outputs[i]);
+    }
+    rest.inputs.empty() ? graph.erase(copy) : graph.update(copy, std::move(rest));
+  });
 }
 
 // Last: the other rewrites expect dense results with one writer each.

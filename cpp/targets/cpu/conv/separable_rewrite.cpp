@@ -39,8 +39,9 @@ bool is_stem(const ir::Node& node) {
 
 bool is_depthwise(const ir::Node& node) {
   const ir::Conv* conv = candidate(node);
+  if (!conv) return false;
   const ir::Value weights = node.inputs[1];
-  return conv && conv->groups >= kFewestChannels && weights.dim(0).is(conv->groups) && weights.dim(3).is(1) &&
+  return conv->groups >= kFewestChannels && weights.dim(0).is(conv->groups) && weights.dim(3).is(1) &&
          conv->dilations == Shape{1, 1} && conv->strides[0] <= weights.dim(1).hint();
 }
 
@@ -61,51 +62,55 @@ bool to_inner(const ir::Node& node, SeparableConv::Inner& inner, ir::Value& bias
   return true;
 }
 
-void fuse_separable(ir::Graph& graph, const Machine&) {
-  const std::vector<int> reads = graph.count_reads();
-  const auto private_producer = [&](const ir::Node& reader) -> ir::Node* {
-    const ir::Value input = reader.inputs[0];
-    ir::Node* producer = input.storage().producer;
-    return producer && reads[input.storage().id] == 1 && same(input, producer->outputs[0]) ? producer
-                                                                                           : nullptr;
-  };
-  std::vector<const ir::Node*> absorbed;
-  const auto absorb = [&](ir::Node& node, const ir::Node& first, SeparableConv block, ir::Values inputs) {
-    node.primitive = std::make_shared<SeparableConv>(std::move(block));
-    node.inputs = std::move(inputs);
-    node.origins.insert(node.origins.begin(), first.origins.begin(), first.origins.end());
-    absorbed.push_back(&first);
-  };
+// The node whose result is `reader`'s first input, if nothing else reads that.
+const ir::Node* private_producer(const ir::Node& reader) {
+  const ir::Value input = reader.inputs[0];
+  const ir::Node* producer = input.storage().producer;
+  return producer && input.storage().reads.size() == 1 && same(input, producer->outputs[0]) ? producer
+                                                                                            : nullptr;
+}
 
-  // Expansions go first: a pointwise convolution between two depthwise ones saves more as the earlier stage.
-  for (ir::Node* node : graph.nodes) {
-    const ir::Node* first = node->as<ir::Conv>() && is_depthwise(*node) ? private_producer(*node) : nullptr;
-    if (!first || !(is_pointwise(*first) || is_stem(*first))) continue;
-    SeparableConv block;
-    block.strides = node->as<ir::Conv>()->strides;
-    ir::Values inputs{first->inputs[0], first->inputs[1], node->inputs[1]};
-    inputs.resize(SeparableConv::Count);
-    if (!to_inner(*first, block.expand, inputs[SeparableConv::ExpandBias])) continue;
-    if (is_stem(*first)) {
-      block.stem_strides = first->as<ir::Conv>()->strides;
-      const ir::Value result = first->outputs[0];
-      node->sizes.insert(node->sizes.end(), {first->sizes[0], first->sizes[1], result.dim(1), result.dim(2)});
-    }
-    absorb(*node, *first, block, inputs);
+void absorb(ir::Graph& graph, const ir::Node& node, const ir::Node& first, SeparableConv block,
+            ir::Values inputs, ir::Dims sizes) {
+  ir::Node merged = node;
+  merged.primitive = std::make_shared<SeparableConv>(std::move(block));
+  merged.inputs = std::move(inputs);
+  merged.sizes = std::move(sizes);
+  merged.origins.insert(merged.origins.begin(), first.origins.begin(), first.origins.end());
+  graph.absorb(node, first, std::move(merged));
+}
+
+void absorb_expansion(ir::Graph& graph, const ir::Node& node) {
+  const ir::Node* first = is_depthwise(node) ? private_producer(node) : nullptr;
+  if (!first || !(is_pointwise(*first) || is_stem(*first))) return;
+  SeparableConv block;
+  block.strides = node.as<ir::Conv>()->strides;
+  ir::Values inputs{first->inputs[0], first->inputs[1], node.inputs[1]};
+  inputs.resize(SeparableConv::Count);
+  if (!to_inner(*first, block.expand, inputs[SeparableConv::ExpandBias])) return;
+  ir::Dims sizes = node.sizes;
+  if (is_stem(*first)) {
+    block.stem_strides = first->as<ir::Conv>()->strides;
+    const ir::Value result = first->outputs[0];
+    sizes.insert(sizes.end(), {first->sizes[0], first->sizes[1], result.dim(1), result.dim(2)});
   }
-  for (ir::Node* node : graph.nodes) {
-    const ir::Node* first = is_pointwise(*node) ? private_producer(*node) : nullptr;
-    if (!first || !first->as<SeparableConv>() || first->inputs[SeparableConv::ProjectWeights]) continue;
-    SeparableConv block = *first->as<SeparableConv>();
-    ir::Values inputs = first->inputs;
-    inputs[SeparableConv::ProjectWeights] = node->inputs[1];
-    if (!to_inner(*first, block.depthwise, inputs[SeparableConv::DepthwiseBias])) continue;
-    node->sizes = first->sizes;
-    absorb(*node, *first, block, inputs);
-  }
-  std::ranges::sort(absorbed);
-  std::erase_if(graph.nodes,
-                [&](const ir::Node* node) { return std::ranges::binary_search(absorbed, node); });
+  absorb(graph, node, *first, block, inputs, sizes);
+}
+
+void absorb_block(ir::Graph& graph, const ir::Node& projection) {
+  const ir::Node* first = is_pointwise(projection) ? private_producer(projection) : nullptr;
+  if (!first || !first->as<SeparableConv>() || first->inputs[SeparableConv::ProjectWeights]) return;
+  SeparableConv block = *first->as<SeparableConv>();
+  ir::Values inputs = first->inputs;
+  inputs[SeparableConv::ProjectWeights] = projection.inputs[1];
+  if (!to_inner(*first, block.depthwise, inputs[SeparableConv::DepthwiseBias])) return;
+  absorb(graph, projection, *first, block, inputs, first->sizes);
+}
+
+// Expansions go first: a pointwise convolution between two depthwise ones saves more as the earlier stage.
+void fuse_separable(ir::Graph& graph, const Machine&) {
+  graph.sweep([&](const ir::Node& node) { absorb_expansion(graph, node); });
+  graph.sweep([&](const ir::Node& node) { absorb_block(graph, node); });
 }
 
 const RewriteRegistration registration(50, fuse_separable);

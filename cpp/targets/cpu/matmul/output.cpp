@@ -4,27 +4,10 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "ir/epilogue.h"
 
 namespace sardonyx::cpu {
 namespace {
-
-bool is_leaf(const ir::Instruction& instruction) { return instruction.op <= ScalarOp::Accumulator; }
-int argument_count(const ir::Instruction& instruction) {
-  return is_leaf(instruction) ? 0 : arity(instruction.op);
-}
-
-// The one instruction that reads `value`, once, or -1.
-int only_reader(const ir::Program& program, int value) {
-  int reader = -1;
-  for (int i = value + 1; i < std::ssize(program); ++i) {
-    for (int a = 0; a < argument_count(program[i]); ++a) {
-      if (program[i].arguments[a] != value) continue;
-      if (reader >= 0) return -1;
-      reader = i;
-    }
-  }
-  return reader;
-}
 
 // Makes `finish` do the step too, if that is a Minimum or a Maximum with a constant.
 bool add_bound(const ir::Instruction& step, const ir::Instruction& other, Finish& finish) {
@@ -39,46 +22,14 @@ bool add_bound(const ir::Instruction& step, const ir::Instruction& other, Finish
   return true;
 }
 
-// The program in which instruction `value` is the accumulator, or its rounding, less what that leaves unread.
-ir::Program program_after(ir::Program program, int value, const std::optional<ir::Instruction>& rounding) {
-  if (rounding) program[value] = *rounding;
-  program[rounding ? rounding->arguments[0] : value] = {ScalarOp::Accumulator, DType::Float32};
-  std::vector<bool> read(program.size());
-  read.back() = true;
-  for (size_t i = program.size(); i-- > 0;) {
-    for (int a = 0; read[i] && a < argument_count(program[i]); ++a) read[program[i].arguments[a]] = true;
-  }
-  ir::Program kept;
-  std::vector<int> renamed(program.size());
-  for (size_t i = 0; i < program.size(); ++i) {
-    if (!read[i]) continue;
-    for (int a = 0; a < argument_count(program[i]); ++a)
-      program[i].arguments[a] = renamed[program[i].arguments[a]];
-    renamed[i] = static_cast<int>(kept.size());
-    kept.push_back(program[i]);
-  }
-  return kept;
-}
-
 bool is_narrowing(const ir::Instruction& step) {
   return step.op == ScalarOp::Cast && (step.dtype == DType::BFloat16 || step.dtype == DType::Float16);
-}
-
-const ir::Instruction& other_argument(const ir::Program& program, const ir::Instruction& step, int value) {
-  return program[step.arguments[step.arguments[0] == value ? 1 : 0]];
 }
 
 bool adds_dense_rows(const ir::Instruction& step, const ir::Instruction& other, const ir::Values& operands) {
   if (step.op != ScalarOp::Add || other.op != ScalarOp::Load) return false;
   const ir::Value addend = operands[other.arguments[0]];
   return addend.strides().back().is(1) || addend.shape().back().is(1);
-}
-
-// The position of a program's only Accumulator, or -1.
-int find_accumulator(const ir::Program& program) {
-  const auto found = std::ranges::find(program, ScalarOp::Accumulator, &ir::Instruction::op);
-  const bool once = std::ranges::count(program, ScalarOp::Accumulator, &ir::Instruction::op) == 1;
-  return once ? static_cast<int>(found - program.begin()) : -1;
 }
 
 // From one row to the next, if that is always the same.
@@ -109,7 +60,7 @@ ProgramSplit::ProgramSplit(const ir::Program& program, const ir::Values& operand
       rounding = step;
       continue;
     }
-    if (argument_count(step) != 2) break;
+    if (arity(step.op) != 2) break;
     const ir::Instruction& other = other_argument(program, step, value);
     if (adds_dense_rows(step, other, operands)) {
       if (rounding || finish.clamps || finish.addend_count == Finish::kMaxAddends) break;
@@ -118,8 +69,9 @@ ProgramSplit::ProgramSplit(const ir::Program& program, const ir::Values& operand
       break;
     }
   }
-  rest =
-      value + 1 == std::ssize(program) && !rounding ? ir::Program{} : program_after(program, value, rounding);
+  if (rounding) rest[value] = *rounding;
+  if (!rounding && value + 1 == std::ssize(program)) rest.clear();
+  if (!rest.empty()) rest = program_after(rest, rounding ? rounding->arguments[0] : value);
 }
 
 std::optional<RoundedEnding> RoundedEnding::match(const ir::Program& program, const ir::Values& operands,
@@ -132,7 +84,7 @@ std::optional<RoundedEnding> RoundedEnding::match(const ir::Program& program, co
   RoundedEnding ending{program[value].dtype == DType::BFloat16 ? table.bfloat16 : table.float16};
   for (int reader; (reader = only_reader(program, value)) >= 0; value = reader) {
     const ir::Instruction& step = program[reader];
-    if (argument_count(step) != 2) return {};
+    if (arity(step.op) != 2) return {};
     const ir::Instruction& other = other_argument(program, step, value);
     if (ending.residual >= 0 ? !add_bound(step, other, ending.bounds)
                              : !adds_dense_rows(step, other, operands))

@@ -233,9 +233,12 @@ bool suits(const ir::Node& node) {
 }
 
 void choose_integer_winograd(ir::Graph& graph, const Machine&) {
-  for (ir::Node* node : graph.nodes) {
-    if (suits(*node)) node->primitive = std::make_shared<IntegerWinograd>();
-  }
+  graph.sweep([&](const ir::Node& node) {
+    if (!suits(node)) return;
+    ir::Node changed = node;
+    changed.primitive = std::make_shared<IntegerWinograd>();
+    graph.update(node, std::move(changed));
+  });
 }
 
 const RewriteRegistration rewrite_registration(50, choose_integer_winograd);

@@ -1,10 +1,8 @@
-#include "passes/rewrite.h"
+#include "passes/matching.h"
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
 
-#include "ir/builder.h"
 #include "ir/formula.h"
 
 namespace sardonyx::passes {
@@ -25,48 +23,6 @@ std::string signature_of(Value view) {
 }
 
 }  // namespace
-
-void rewrite(Graph& graph, const std::function<Value(const Node&)>& rule) {
-  Builder& builder = Builder::current();
-  Values replacements(graph.storage_count());
-  const auto redirect = [&](Value& value) {
-    if (!value || !replacements[value.storage().id]) return;
-    Value& contents = replacements[value.storage().id];
-    if (const Value direct = view_through(value, contents)) {
-      value = direct;
-      return;
-    }
-    if (!is_whole(contents)) contents = copy(contents);
-    value =
-        graph.add_view({&contents.storage(), value.dtype(), value.shape(), value.strides(), value.offset()});
-  };
-
-  for (Node* node : std::exchange(graph.nodes, {})) {
-    builder.origins = node->origins;
-    for (Value& input : node->inputs) redirect(input);
-    for (Value& operand : node->operands) redirect(operand);
-    graph.nodes.push_back(node);
-    replacements[node->outputs[0].storage().id] = rule(*node);
-  }
-  for (Value& output : graph.outputs) {
-    const bool is_replaced = static_cast<bool>(replacements[output.storage().id]);
-    redirect(output);
-    if (is_replaced && !is_whole(output)) output = copy(output);
-  }
-}
-
-std::vector<Storage*> written_by(const Node& node) {
-  std::vector<Storage*> storages;
-  for (const Value output : node.outputs) {
-    if (storages.empty() || storages.back() != &output.storage()) storages.push_back(&output.storage());
-  }
-  return storages;
-}
-
-Value whole_of(Storage& storage) {
-  return Builder::current().graph().add_view(
-      {&storage, storage.dtype, storage.shape, row_major_strides(storage.shape), 0});
-}
 
 std::string signature_of(const Node& node, const std::function<std::string(const Storage&)>& name) {
   std::string text =
@@ -104,6 +60,13 @@ bool is_constant(Value x, double number) {
   if (!is_float(x.dtype()) || !std::isfinite(number)) return false;
   const double rounded = convert(Number::of(number), x.dtype()).real();
   return std::abs(known->real() - rounded) <= 2e-7 * std::abs(number);
+}
+
+bool is_rounded_result(Value x) {
+  const Values wide = is_narrow_float(x.dtype()) ? arguments_of(x, ScalarOp::Cast) : Values();
+  const Node* source = wide.empty() ? nullptr : wide[0].storage().producer;
+  return source && wide[0].dtype() == DType::Float32 &&
+         source->origins.at(0) == x.storage().producer->origins.at(0);
 }
 
 }  // namespace sardonyx::passes

@@ -1,5 +1,5 @@
-// What the rewriting passes share: replacing a node, and reading the graph as algebra. They run before
-// elementwise fusion, while each Map is one scalar function.
+// What the passes share: reading the graph as algebra. They do so before elementwise fusion, while each Map
+// is one scalar function.
 #pragma once
 
 #include <functional>
@@ -7,16 +7,9 @@
 
 #include "ir/layout.h"
 #include "ir/primitives.h"
+#include "ir/rewriting.h"
 
 namespace sardonyx::passes {
-
-// Visits the nodes in order. Where `rule` returns a value, with the shape of the node's only storage and
-// any strides, later nodes read that instead.
-void rewrite(ir::Graph& graph, const std::function<ir::Value(const ir::Node&)>& rule);
-
-// The storages that a node writes, in order.
-std::vector<ir::Storage*> written_by(const ir::Node& node);
-ir::Value whole_of(ir::Storage& storage);
 
 // A text that is equal for two nodes only if they compute the same, given such a text for each storage.
 std::string signature_of(const ir::Node& node, const std::function<std::string(const ir::Storage&)>& name);
@@ -28,6 +21,8 @@ const ir::Node* producer_of(ir::Value x) {
   const bool is_plain = storage.kind == ir::Storage::Kind::Computed && x.dtype() == storage.dtype;
   return is_plain && storage.producer->as<P>() ? storage.producer : nullptr;
 }
+
+inline bool is_narrow_float(DType dtype) { return is_float(dtype) && size_of(dtype) == 2; }
 
 // If x is `op` of something, the arguments, seen through the same view as x; otherwise empty.
 ir::Values arguments_of(ir::Value x, ScalarOp op);
@@ -44,12 +39,16 @@ auto either_order(ir::Value x, ScalarOp op, Match match) -> decltype(match(x, x)
 // Whether every element is this number, as near as its dtype or float32 can hold it.
 bool is_constant(ir::Value x, double number);
 
-// The root of each pattern, as a rule for rewrite().
+// Whether x is an operator's result that it rounded to a 16-bit float itself. A pattern may leave that out,
+// and round once at its end. What a Cast operator rounds, the model means to lose.
+bool is_rounded_result(ir::Value x);
+
+// Each takes the root of a pattern, and gives what replaces its result, or nothing.
 ir::Value match_gelu(const ir::Node& node);
 ir::Value match_silu(const ir::Node& node);
-ir::Value match_normalization(const ir::Node& node);
 ir::Value match_softmax(const ir::Node& node);
 ir::Value match_rotation(const ir::Node& node);
 ir::Value match_attention(const ir::Node& node);
+ir::Value match_quantized(const ir::Node& node);  // a MatMul, a Conv or a Gather
 
 }  // namespace sardonyx::passes
