@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+import sardonyx as sx
+
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 pytest_plugins = ["sardonyx.testing.plugin", "pytester"]
@@ -17,3 +19,11 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker(mark) and not config.getoption(mark):
                 item.add_marker(pytest.mark.skip(reason=f"{mark}: run with --{mark}"))
+
+
+@pytest.fixture(params=["baseline", "avx2", "avx512"])
+def isa(request, monkeypatch):
+    monkeypatch.setenv("SARDONYX_ISA", request.param)
+    if not sx.targets()[0].available:
+        pytest.skip(f"this machine has no {request.param}")
+    return request.param

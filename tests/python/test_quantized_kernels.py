@@ -17,14 +17,6 @@ FLOAT8S = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
 ROWS = [(1, 1), (2, 3), (1, 17), (2, 80)]
 
 
-@pytest.fixture(params=["baseline", "avx2", "avx512"])
-def isa(request, monkeypatch):
-    monkeypatch.setenv("SARDONYX_ISA", request.param)
-    if not sx.targets()[0].available:
-        pytest.skip(f"this machine has no {request.param}")
-    return request.param
-
-
 def build(nodes, constants, example, outputs=("y",), opset=25):
     """A model whose input x has the dtype and the last axis of `example`."""
     shape = [None] * (example.ndim - 1) + [example.shape[-1] if example.dtype.kind != "i" else None]

@@ -181,6 +181,18 @@ class DecodingAttention::Run {
               -INFINITY);
   }
 
+  // Zero, but for NaN where a value is not finite.
+  void mix_with_zeros(int64_t batch, int64_t group, float* result) const {
+    float* const values = result + padded_width_;
+    std::fill_n(result, width_, 0.0f);
+    for (int64_t key = 0; key < keys_; ++key) {
+      const int64_t offset = batch * value_.strides[0] + group * value_.strides[1] + key * value_.strides[2];
+      kernel_.value_reader_.copy(value_.data, offset, {0, value_.strides[3]}, 1, width_, bytes(values),
+                                 width_);
+      for (int64_t i = 0; i < width_; ++i) result[i] += 0 * values[i];
+    }
+  }
+
   // `index` counts the rows of all batches and heads.
   void merge(int64_t index, float* result, const Epilogue& epilogue) const {
     const int64_t batch = index / rows_ / groups_, group = index / rows_ % groups_, row = index % rows_;
@@ -195,7 +207,7 @@ class DecodingAttention::Run {
       for (int64_t i = 0; i < width_; ++i) result[i] += weight * values[i];
     }
     if (kernel_.zero_nan_rows_ && std::isnan(total)) {
-      std::fill_n(result, width_, 0.0f);
+      mix_with_zeros(batch, group, result);
     } else if (spans_ > 0) {
       kernel_.loops_.scale(result, 1 / total, width_, result);
     }

@@ -28,18 +28,6 @@ Isa detect() {
   return Isa::Baseline;
 }
 
-// AMD's cores from Zen 3 on, whose two adders share no port with the multipliers.
-bool has_separate_adders() {
-#ifdef __x86_64__
-  constexpr unsigned kZen3 = 0x19;
-  unsigned version = 0, b = 0, c = 0, d = 0;
-  __get_cpuid(1, &version, &b, &c, &d);
-  return __builtin_cpu_is("amd") && (version >> 8 & 0xf) + (version >> 20 & 0xff) >= kZen3;
-#else
-  return false;
-#endif
-}
-
 }  // namespace
 
 const char* name_of(Isa isa) {
@@ -69,15 +57,6 @@ Isa chosen_isa() {
   }
   fail(ErrorKind::Target, "SARDONYX_ISA must name an instruction set that this machine has, one of ", names,
        ", got '", wanted, "'");
-}
-
-bool pairs_products(Isa isa) {
-  static const bool pays = has_separate_adders();
-  const char* setting = std::getenv("SARDONYX_PAIRING");
-  const std::string_view wanted = setting ? setting : "";
-  if (!wanted.empty() && wanted != "0" && wanted != "1")
-    fail(ErrorKind::Target, "SARDONYX_PAIRING must be 0 or 1, got '", wanted, "'");
-  return isa == Isa::Avx2 && (wanted.empty() ? pays : wanted == "1");
 }
 
 }  // namespace sardonyx::cpu

@@ -15,9 +15,6 @@ const char* name_of(Isa isa);
 Isa best_isa();  // of this machine
 // best_isa(), or the lower one that SARDONYX_ISA names now. TargetError if it names none that runs here.
 Isa chosen_isa();
-// Whether to use paired products (matmul/paired.h): where they are known to be quicker, or as
-// SARDONYX_PAIRING says now.
-bool pairs_products(Isa isa);
 
 template <class Loops, Isa isa>
 const Loops& exported_loops();

@@ -253,7 +253,7 @@ class RecurrentKernel final : public Kernel {
         panel_width_(kPanelVectors * types_.packed_loop->lanes) {
     if (const std::optional<Argument> view = static_view(node.inputs[kWeights])) {
       packed_ = pack_constant(node.inputs[kWeights], layout_of(*view, layer_.cell), types_, panel_width_,
-                              /*may_pair=*/false, *machine.pool);
+                              *machine.pool);
     }
   }
 

@@ -51,6 +51,7 @@ struct Convolution {
   std::byte* x;
   std::byte* weights;
   std::byte* result;
+  bool accumulates;  // adds to what `result` holds, before rounding
 };
 
 // A stream. Calls return before their work is done, so host memory must be pinned, and left alone until then.

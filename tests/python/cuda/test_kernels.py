@@ -27,9 +27,7 @@ def test_kernel(target, name, mode, monkeypatch):
     source, feeds = case.build(seed=list(MODES).index(mode))
     model = sx.load(source, target=target)
     got = model.run(feeds)
-    # In float32 the CPU may convolve by Winograd, whose rounding is no oracle for a sum that is exactly zero.
-    wide = name.startswith("conv") and all(feed.dtype == "float32" for feed in feeds.values())
-    for output, want in sx.load(source, precision="float64" if wide else None).run(feeds).items():
+    for output, want in sx.load(source).run(feeds).items():
         sx.testing.assert_close(got[output], want)
     explanation = model.explain(feeds)
     kernels = ["Multiply"] if mode == "64-bit" and "cuDNN" in case.kernels else case.kernels.split()

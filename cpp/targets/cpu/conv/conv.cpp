@@ -8,7 +8,6 @@
 #include "targets/cpu/conv/window_rows.h"
 #include "targets/cpu/conv/winograd.h"
 #include "targets/cpu/isa/depthwise.h"
-#include "targets/cpu/matmul/paired.h"
 
 namespace sardonyx::cpu {
 namespace {
@@ -17,6 +16,12 @@ namespace {
 constexpr int64_t kManyFilters = 8;
 
 enum class Algorithm : uint8_t { Empty, Pointwise, Direct, Winograd, LineWinograd, Depthwise };
+
+struct Choice {
+  Algorithm algorithm;
+  int tile = 0;  // Winograd's outputs along an axis
+  TileCheck check{};
+};
 
 // The channels that each filter reads, if the depthwise loops suit the node, and otherwise 0.
 int depthwise_group(const ir::Node& node, Isa isa) {
@@ -29,13 +34,6 @@ int depthwise_group(const ir::Node& node, Isa isa) {
     if (weights.dim(-1).is(group) && weights.dim(0).is(groups * group)) return group;
   }
   return 0;
-}
-
-// Whether it is likely to be one product, since Winograd's transforms need windows that overlap.
-bool is_plain_product(const ir::Node& node) {
-  const ir::Dims& shape = node.inputs[1].shape();
-  return std::all_of(shape.begin() + 1, shape.end() - 1, [](ir::Dim taps) { return taps.is(1); }) ||
-         std::ranges::any_of(node.as<ir::Conv>()->strides, [](int64_t stride) { return stride > 1; });
 }
 
 // Zero times a weight is zero unless that is infinite or NaN.
@@ -66,42 +64,60 @@ class ConvKernel final : public Kernel {
         input_converter_(node.inputs[0].dtype(), types_.operand, machine.isa),
         weight_converter_(types_.packed, types_.operand, machine.isa),
         epilogue_(node, types_.sum, machine.isa),
-        panels_(pack_constant_weights(node.inputs[1], conv_.groups, depthwise_, types_,
-                                      !depthwise_ && is_plain_product(node), *machine.pool)),
+        panels_(pack_constant_weights(node.inputs[1], conv_.groups, depthwise_, types_, *machine.pool)),
         skips_padding_(panels_ && !depthwise_ &&
                        std::ranges::any_of(conv_.dilations, [](int64_t step) { return step > 1; }) &&
-                       are_finite(*panels_, types_)) {}
+                       are_finite(*panels_, types_)) {
+    if (conv_.allows_transforms) guard_transforms(node.inputs[1], *machine.pool);
+  }
 
   bool holds_input(size_t index) const override { return index == 1 && panels_; }
 
   std::string describe(const Launch& launch) const override {
-    const Geometry geometry(conv_, launch);
-    const int64_t pixels = geometry.output_lines() * geometry.last().positions;
-    const char* const pairing = is_paired(panels_.get(), pixels) ? ", paired" : "";
-    switch (choose(geometry)) {
+    const Choice choice = choose(Geometry(conv_, launch));
+    switch (choice.algorithm) {
       case Algorithm::Empty: return "";
-      case Algorithm::Pointwise: return cat("pointwise", pairing);
-      case Algorithm::Direct: return cat("direct", pairing);
-      case Algorithm::Winograd: return cat("Winograd F(", winograd_tile(geometry, types_), ")");
-      case Algorithm::LineWinograd:
-        return cat("Winograd F(", line_winograd_outputs(geometry, types_), ") along lines");
+      case Algorithm::Pointwise: return "pointwise";
+      case Algorithm::Direct: return "direct";
+      case Algorithm::Winograd: return cat("Winograd F(", choice.tile, ")");
+      case Algorithm::LineWinograd: return cat("Winograd F(", choice.tile, ") along lines");
       case Algorithm::Depthwise: return "depthwise";
     }
     return "";
   }
 
  private:
-  Algorithm choose(const Geometry& geometry) const {
-    if (geometry.channels * geometry.outer_taps() * geometry.last().taps == 0) return Algorithm::Empty;
-    if (depthwise_) return Algorithm::Depthwise;
-    if (winograd_tile(geometry, types_) != 0) return Algorithm::Winograd;
-    if (line_winograd_outputs(geometry, types_) != 0) return Algorithm::LineWinograd;
+  // Weights that change from run to run would take as long to examine as the transforms save.
+  void guard_transforms(ir::Value weights, ThreadPool& pool) {
+    if (!panels_ || panels_->bytes() == 0 || conv_.groups != 1) return;
+    if (types_.arithmetic != Arithmetic::Float32 || !types_.packed_loop->multiply) return;
+    const Shape shape = ir::hints(weights.shape());
+    size_t axis = shape.size() - 2;
+    while (axis > 1 && shape[axis] == 1) --axis;
+    const int64_t taps = shape[axis], stride = conv_.strides[axis - 1], channels = shape.back();
+    if (taps <= 2 * stride) return;
+    guard_ = weights.storage().constant->derived<WinogradGuard>(
+        cat("Winograd's guard for ", name_of(types_.isa), weights, weights.strides(), weights.offset()),
+        [&] { return std::make_shared<WinogradGuard>(*panels_, types_, pool); });
+    const int64_t lines = element_count(shape) / (shape[0] * taps * channels);
+    if (lines == 3 && taps == 3) square_check_ = winograd_check(*guard_, channels);
+    line_checks_ = line_winograd_checks(*guard_, lines, taps, stride, channels);
+  }
+
+  Choice choose(const Geometry& geometry) const {
+    if (geometry.channels * geometry.outer_taps() * geometry.last().taps == 0) return {Algorithm::Empty};
+    if (depthwise_) return {Algorithm::Depthwise};
+    if (const int tile = square_check_ ? winograd_tile(geometry, types_) : 0)
+      return {Algorithm::Winograd, tile, *square_check_};
+    const int outputs = guard_ ? line_winograd_outputs(geometry, types_, line_checks_) : 0;
+    if (const std::optional<TileCheck>& check = line_checks_[outputs])
+      return {Algorithm::LineWinograd, outputs, *check};
     bool pointwise = geometry.groups == 1;
     for (int i = 0; i < geometry.rank; ++i) {
       const SlidingAxis& axis = geometry.axes[i];
       pointwise &= axis.taps == 1 && axis.stride == 1 && axis.pad == 0 && axis.positions <= axis.extent;
     }
-    return pointwise ? Algorithm::Pointwise : Algorithm::Direct;
+    return {pointwise ? Algorithm::Pointwise : Algorithm::Direct};
   }
 
   std::optional<Staging> staging_for(const Geometry& geometry, Algorithm algorithm) const {
@@ -120,7 +136,7 @@ class ConvKernel final : public Kernel {
 
   void execute(const Launch& launch, Stream& stream) const override {
     Geometry geometry(conv_, launch);
-    const Algorithm algorithm = choose(geometry);
+    const auto [algorithm, tile, check] = choose(geometry);
     const std::optional<Staging> staging = staging_for(geometry, algorithm);
     const bool whole_windows = staging && staging->pads_lines;
     const WeightLayout layout(launch.inputs[1], conv_.groups, depthwise_, types_);
@@ -130,12 +146,13 @@ class ConvKernel final : public Kernel {
     const int element_bytes = input_converter_.to_width();
     const size_t staged_bytes = staging ? staging->bytes(geometry, element_bytes) : 0;
     const size_t packed_bytes = panels_ ? 0 : round_up(static_cast<int64_t>(packed_now.bytes()), kAlignment);
-    const int tile = algorithm == Algorithm::Winograd ? winograd_tile(geometry, types_) : 0;
-    const int line_tile = algorithm == Algorithm::LineWinograd ? line_winograd_outputs(geometry, types_) : 0;
-    size_t winograd_bytes = line_tile ? line_winograd_shared_bytes(geometry, line_tile, panels) : 0;
-    if (tile) winograd_bytes = winograd_shared_bytes(geometry, tile, panels, stream.pool().threads());
+    size_t winograd_bytes = 0;
+    if (algorithm == Algorithm::LineWinograd)
+      winograd_bytes = line_winograd_shared_bytes(geometry, tile, panels);
+    if (algorithm == Algorithm::Winograd)
+      winograd_bytes = winograd_shared_bytes(geometry, tile, panels, stream.pool().threads());
     const int64_t zero_runs = whole_windows ? geometry.last().taps : geometry.groups;
-    const size_t zero_bytes = algorithm == Algorithm::Direct || tile || line_tile
+    const size_t zero_bytes = algorithm == Algorithm::Direct || tile
                                   ? zero_runs * types_.steps(geometry.channels) * types_.width
                                   : 0;
     std::byte* const scratch =
@@ -153,17 +170,16 @@ class ConvKernel final : public Kernel {
     switch (algorithm) {
       case Algorithm::Empty: return store_zeros(geometry, output, stream);
       case Algorithm::Pointwise: return convolve_pointwise(geometry, weights, output, stream);
-      case Algorithm::LineWinograd:
-        if (convolve_line_winograd(geometry, line_tile, zeros, types_, panels, output, zeros - winograd_bytes,
-                                   stream))
-          return;
-        [[fallthrough]];
       case Algorithm::Direct:
         return convolve_direct(geometry, whole_windows, zeros, skips_padding_, types_, weights, output,
                                stream);
       case Algorithm::Winograd:
-        return convolve_winograd(geometry, tile, zeros, types_, panels, output, zeros - winograd_bytes,
-                                 stream);
+      case Algorithm::LineWinograd: {
+        const auto convolve = algorithm == Algorithm::Winograd ? convolve_winograd : convolve_line_winograd;
+        const std::vector<PixelRun> failed =
+            convolve(geometry, tile, check, zeros, types_, panels, output, zeros - winograd_bytes, stream);
+        return convolve_runs(geometry, failed, zeros, types_, panels, output, stream);
+      }
       case Algorithm::Depthwise: return convolve_depthwise(geometry, types_, panels, group_, output, stream);
     }
   }
@@ -199,8 +215,23 @@ class ConvKernel final : public Kernel {
   SplitEpilogue epilogue_;
   std::shared_ptr<const Panels> panels_;
   bool skips_padding_;  // of which a dilated kernel may see more than of the image
+  std::shared_ptr<const WinogradGuard> guard_;
+  std::optional<TileCheck> square_check_;
+  LineChecks line_checks_;
 };
 
+void allow_transforms(ir::Graph& graph, const Machine&) {
+  graph.sweep([&](const ir::Node& node) {
+    if (!node.as<ir::Conv>()) return;
+    auto conv = std::make_shared<ir::Conv>(*node.as<ir::Conv>());
+    conv->allows_transforms = true;
+    ir::Node changed = node;
+    changed.primitive = std::move(conv);
+    graph.update(node, std::move(changed));
+  });
+}
+
+const RewriteRegistration rewrite_registration(100, allow_transforms);
 const KernelRegistration registration(typeid(ir::Conv), make_kernel<ConvKernel>);
 
 }  // namespace

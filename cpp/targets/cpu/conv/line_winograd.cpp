@@ -1,9 +1,6 @@
 #include "targets/cpu/conv/line_winograd.h"
 
-#include <atomic>
 #include <numeric>
-
-#include "targets/cpu/isa/line_winograd.h"
 
 namespace sardonyx::cpu {
 namespace {
@@ -22,14 +19,31 @@ constexpr double kMostWeightBytes = 12 << 20;
 constexpr int64_t kBlockBytes = 192 << 10;
 constexpr int64_t kFewestBlockTiles = 4 * kRowMultiple;
 constexpr int64_t kFewBlocks = 3;  // for each thread
+constexpr int kFewestOutputs = 3;
+// For WinogradGuard::check_for. With it, the worst errors that tests find are about half of the bound.
+constexpr double kGain = 72;
 
-// A group is the `dilation` tiles that lie between one another, and so covers consecutive outputs. The taps
-// of a piece lie `stride` apart, so that it slides over every stride-th pixel one step at a time.
-struct Layout {
-  Layout(const Geometry& geometry, int outputs)
+// The taps of a piece lie `stride` apart, so that it slides over every stride-th pixel one step at a time.
+struct Pieces {
+  Pieces(int64_t taps, int64_t stride, int outputs)
       : piece_taps(kLinePoints + 1 - outputs),
-        stride(geometry.last().stride),
-        pieces(divide_up(geometry.last().taps, piece_taps * stride) * stride),
+        stride(stride),
+        pieces(divide_up(taps, piece_taps * stride) * stride) {
+    while (core_pieces < pieces && first_tap(core_pieces) + 2 * stride < taps) ++core_pieces;
+  }
+
+  int64_t first_tap(int64_t piece) const { return piece / stride * piece_taps * stride + piece % stride; }
+
+  int64_t piece_taps;
+  int64_t stride;
+  int64_t pieces;
+  int64_t core_pieces = 0;  // the first so many have the three taps that meet a core
+};
+
+// A group is the `dilation` tiles that lie between one another, and so covers consecutive outputs.
+struct Layout : Pieces {
+  Layout(const Geometry& geometry, int outputs)
+      : Pieces(geometry.last().taps, geometry.last().stride, outputs),
         depth(geometry.outer_taps() * pieces * geometry.channels),
         group_pixels(outputs * geometry.last().dilation),
         groups_per_line(divide_up(geometry.last().positions, group_pixels)),
@@ -39,11 +53,6 @@ struct Layout {
     return weights.count * depth * weights.width + kSkew;
   }
 
-  int64_t first_tap(int64_t piece) const { return piece / stride * piece_taps * stride + piece % stride; }
-
-  int64_t piece_taps;
-  int64_t stride;
-  int64_t pieces;
   int64_t depth;
   int64_t group_pixels;
   int64_t groups_per_line;
@@ -52,11 +61,12 @@ struct Layout {
 
 class LineWinograd {
  public:
-  LineWinograd(const Geometry& geometry, int outputs, const std::byte* zeros, const FactorTypes& types,
-               const Panels& weights, const Output& output, float* transformed)
+  LineWinograd(const Geometry& geometry, int outputs, const TileCheck& check, const std::byte* zeros,
+               const FactorTypes& types, const Panels& weights, const Output& output, float* transformed)
       : geometry_(geometry),
         axis_(geometry.last()),
         outputs_(outputs),
+        check_(check),
         zeros_(reinterpret_cast<const float*>(zeros)),
         types_(types),
         weights_(weights),
@@ -66,7 +76,7 @@ class LineWinograd {
         loops_(loops<LineWinogradLoops>(types.isa)),
         input_pitch_(round_up(layout_.depth, 2 * kSkew) + kSkew) {}
 
-  bool run(Stream& stream) {
+  std::vector<PixelRun> run(Stream& stream) {
     ThreadPool& pool = stream.pool();
     transform_weights(pool);
 
@@ -89,20 +99,27 @@ class LineWinograd {
     const int64_t results =
         output_.is_direct() ? 0 : round_up(groups * layout_.group_pixels * geometry_.filters, kSkew);
     const int64_t floats = kLinePoints * (input_point_pitch_ + sum_point_pitch_) + results;
-    const Scratch scratch = stream.thread_scratch(floats * kFloat + geometry_.outer_taps() * sizeof(void*));
+    const Scratch scratch =
+        stream.thread_scratch(floats * kFloat + (geometry_.outer_taps() + layout_.pieces) * sizeof(int64_t));
 
-    std::atomic<bool> finite = true;
+    bool* const passed =
+        reinterpret_cast<bool*>(transformed_ + kLinePoints * layout_.weight_point_pitch(weights_));
     pool.run(blocks * parts, [&](int64_t task, int thread) {
       const int64_t index = task / parts, part = task % parts;
       const Block block{index * groups, std::min((index + 1) * groups, layout_.groups),
                         weights_.count * part / parts, weights_.count * (part + 1) / parts};
       float* const inputs = scratch.of<float>(thread);
       float* const sums = inputs + kLinePoints * input_point_pitch_;
-      transform_inputs(block, reinterpret_cast<const std::byte**>(inputs + floats), inputs);
+      if (!transform_inputs(block, inputs + floats, inputs, part == 0 ? passed : nullptr)) return;
       multiply(block, inputs, sums);
-      if (!finish(block, sums, sums + kLinePoints * sum_point_pitch_)) finite = false;
+      finish(block, sums, sums + kLinePoints * sum_point_pitch_);
     });
-    return finite;
+    std::vector<PixelRun> runs;
+    for (int64_t group = 0; group < layout_.groups; ++group) {
+      if (!passed[group])
+        append_run(runs, {first_pixel_of(group), first_pixel_of(group + 1) - first_pixel_of(group)});
+    }
+    return runs;
   }
 
  private:
@@ -148,38 +165,47 @@ class LineWinograd {
     return group / layout_.groups_per_line * axis_.positions + position_of(group);
   }
 
-  void transform_inputs(const Block& block, const std::byte** lines, float* row) const {
-    const int64_t outer_taps = geometry_.outer_taps();
-    LineInput input{.channels = geometry_.channels, .point_pitch = input_point_pitch_};
+  // Notes in `passed`, if that is given, which groups pass the check. Returns whether any does.
+  bool transform_inputs(const Block& block, void* lists, float* row, bool* passed) const {
+    auto* const piece_starts = static_cast<int64_t*>(lists);
+    auto** const lines = reinterpret_cast<const std::byte**>(piece_starts + layout_.pieces);
+    for (int64_t piece = 0; piece < layout_.pieces; ++piece)
+      piece_starts[piece] = layout_.first_tap(piece) * axis_.dilation;
+    LineInput input{.lines = reinterpret_cast<const float* const*>(lines),
+                    .line_count = geometry_.outer_taps(),
+                    .extent = axis_.extent,
+                    .pixel_pitch = axis_.pitch,
+                    .zeros = zeros_,
+                    .piece_starts = piece_starts,
+                    .pieces = layout_.pieces,
+                    .step = axis_.stride * axis_.dilation,
+                    .channels = geometry_.channels,
+                    .point_pitch = input_point_pitch_,
+                    .core_pieces = layout_.core_pieces,
+                    .check = check_};
+    bool any_passes = false;
     for (int64_t group = block.first_group; group < block.end_group; ++group) {
       const int64_t position = position_of(group);
       if (position == 0 || group == block.first_group)
         geometry_.find_lines(group / layout_.groups_per_line, kFloat, lines);
+      bool passes = true;
       for (int64_t phase = 0; phase < axis_.dilation; ++phase, row += input_pitch_) {
+        const int pixels = pixels_of(position + phase);
+        for (int i = 0; i < std::ssize(input.cores); ++i) input.cores[i] = core_start(i, std::max(pixels, 1));
         input.points = row;
-        const int64_t origin = (position + phase) * axis_.stride - axis_.pad;
-        for (int64_t outer = 0; outer < outer_taps; ++outer) {
-          transform_line(reinterpret_cast<const float*>(lines[outer]), origin, input);
-        }
+        input.origin = (position + phase) * axis_.stride - axis_.pad;
+        passes &= loops_.transform_input(input) || pixels == 0;
       }
+      if (passed) passed[group] = passes;
+      any_passes |= passes;
     }
+    return any_passes;
   }
 
-  // Each piece of one tile, from a line that is null in the padding.
-  void transform_line(const float* line, int64_t origin, LineInput& input) const {
-    const auto extent = static_cast<uint64_t>(line ? axis_.extent : 0);
-    const int64_t stride = axis_.stride, step = stride * axis_.dilation, pitch = axis_.pitch;
-    for (int64_t first = 0; first < axis_.taps; first += layout_.piece_taps * stride) {
-      for (int64_t tap = first; tap < first + stride; ++tap, input.points += input.channels) {
-        int64_t x = origin + tap * axis_.dilation;
-#pragma GCC unroll 8
-        for (const float*& pixel : input.pixels) {
-          pixel = static_cast<uint64_t>(x) < extent ? line + x * pitch : zeros_;
-          x += step;
-        }
-        loops_.transform_input(input);
-      }
-    }
+  // The outputs that exist, of the tile that starts at this position.
+  int pixels_of(int64_t position) const {
+    const int64_t left = std::max<int64_t>(axis_.positions - position, 0);
+    return left >= layout_.group_pixels ? outputs_ : static_cast<int>(divide_up(left, axis_.dilation));
   }
 
   void multiply(const Block& block, const float* inputs, float* sums) const {
@@ -224,7 +250,7 @@ class LineWinograd {
     return std::min(block.end_panel * weights_.width, geometry_.filters) - block.first_panel * weights_.width;
   }
 
-  bool finish(const Block& block, const float* sums, float* results) const {
+  void finish(const Block& block, const float* sums, float* results) const {
     const int64_t column = block.first_panel * weights_.width, columns = columns_in(block);
     const int64_t first = first_pixel_of(block.first_group);
     const bool direct = output_.is_direct();
@@ -235,29 +261,26 @@ class LineWinograd {
                     .columns = columns,
                     .outputs = outputs_,
                     .pixel_pitch = pitch * axis_.dilation};
-    bool finite = true;
     for (int64_t group = block.first_group; group < block.end_group; ++group) {
-      const int64_t pixel = first_pixel_of(group), left = axis_.positions - position_of(group);
+      const int64_t pixel = first_pixel_of(group), position = position_of(group);
       for (int64_t phase = 0; phase < axis_.dilation; ++phase) {
-        if (phase < left) {
-          tile.pixels = left >= layout_.group_pixels
-                            ? outputs_
-                            : static_cast<int>(divide_up(left - phase, axis_.dilation));
+        tile.pixels = pixels_of(position + phase);
+        if (tile.pixels > 0) {
           tile.output = start + (pixel + phase - first) * pitch;
           tile.finish = output_.finish_at(pixel + phase, column);
           for (int i = 0; i < tile.finish.addend_count; ++i) tile.finish.addends[i].pitch *= axis_.dilation;
-          finite &= loops_.transform_output(tile);
+          loops_.transform_output(tile);
         }
         tile.sums += (block.end_panel - block.first_panel) * weights_.width;
       }
     }
     output_.store(start, pitch, first, first_pixel_of(block.end_group) - first, column, columns);
-    return finite;
   }
 
   const Geometry& geometry_;
   const SlidingAxis axis_;
   const int outputs_;
+  const TileCheck check_;
   const float* const zeros_;
   const FactorTypes& types_;
   const Panels& weights_;
@@ -272,10 +295,27 @@ class LineWinograd {
 
 }  // namespace
 
-int line_winograd_outputs(const Geometry& geometry, const FactorTypes& types) {
+LineChecks line_winograd_checks(const WinogradGuard& guard, int64_t lines, int64_t taps, int64_t stride,
+                                int64_t channels) {
+  LineChecks checks;
+  for (int outputs = kFewestOutputs; outputs <= kMostLineOutputs; ++outputs) {
+    const Pieces cut(taps, stride, outputs);
+    CoreTaps cores[2];
+    for (int64_t line = 0; line < lines; ++line) {
+      for (int64_t piece = 0; piece < cut.core_pieces; ++piece) {
+        const int64_t first = line * taps + cut.first_tap(piece);
+        cores[0].insert(cores[0].end(), {first, first + stride});
+        cores[1].insert(cores[1].end(), {first + stride, first + 2 * stride});
+      }
+    }
+    checks[outputs] = guard.check_for(cores, lines * cut.pieces * channels, kGain);
+  }
+  return checks;
+}
+
+int line_winograd_outputs(const Geometry& geometry, const FactorTypes& types, const LineChecks& checks) {
   const SlidingAxis& axis = geometry.last();
-  if (types.arithmetic != Arithmetic::Float32 || !types.packed_loop->multiply) return 0;
-  if (geometry.groups != 1 || geometry.filters < kFewestFilters) return 0;
+  if (geometry.filters < kFewestFilters) return 0;
   if (axis.taps <= axis.stride || axis.dilation > kFewestBlockTiles) return 0;
 
   // In multiply-adds. Making or using one point costs about as much as these many.
@@ -286,7 +326,8 @@ int line_winograd_outputs(const Geometry& geometry, const FactorTypes& types) {
   double least = static_cast<double>(geometry.output_lines() * axis.positions) *
                  static_cast<double>(geometry.outer_taps() * axis.taps * geometry.channels) * filters;
   int best = 0;
-  for (int outputs = 3; outputs <= kMostLineOutputs; ++outputs) {
+  for (int outputs = kFewestOutputs; outputs <= kMostLineOutputs; ++outputs) {
+    if (!checks[outputs]) continue;
     const Layout layout(geometry, outputs);
     const auto tiles = static_cast<double>(layout.groups * axis.dilation);
     const auto depth = static_cast<double>(layout.depth);
@@ -303,13 +344,16 @@ int line_winograd_outputs(const Geometry& geometry, const FactorTypes& types) {
 }
 
 size_t line_winograd_shared_bytes(const Geometry& geometry, int outputs, const Panels& weights) {
-  return kLinePoints * Layout(geometry, outputs).weight_point_pitch(weights) * kFloat;
+  const Layout layout(geometry, outputs);
+  return kLinePoints * layout.weight_point_pitch(weights) * kFloat + round_up(layout.groups, kAlignment);
 }
 
-bool convolve_line_winograd(const Geometry& geometry, int outputs, const std::byte* zeros,
-                            const FactorTypes& types, const Panels& weights, const Output& output,
-                            std::byte* shared, Stream& stream) {
-  return LineWinograd(geometry, outputs, zeros, types, weights, output, reinterpret_cast<float*>(shared))
+std::vector<PixelRun> convolve_line_winograd(const Geometry& geometry, int outputs, const TileCheck& check,
+                                             const std::byte* zeros, const FactorTypes& types,
+                                             const Panels& weights, const Output& output, std::byte* shared,
+                                             Stream& stream) {
+  return LineWinograd(geometry, outputs, check, zeros, types, weights, output,
+                      reinterpret_cast<float*>(shared))
       .run(stream);
 }
 

@@ -29,7 +29,7 @@ using Input = SeparableConv::Input;
 struct Stage {
   Stage(ir::Value weights, bool depthwise, const SeparableConv::Inner& inner, const Machine& machine)
       : types(DType::Float32, weights.dtype(), machine.isa, /*plain=*/true),
-        panels(pack_constant_weights(weights, 1, depthwise, types, /*may_pair=*/false, *machine.pool)),
+        panels(pack_constant_weights(weights, 1, depthwise, types, *machine.pool)),
         finish(inner.finish) {
     if (inner.rest.empty()) return;
     ir::Program program = inner.rest;

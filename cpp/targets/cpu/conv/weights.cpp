@@ -16,12 +16,11 @@ WeightLayout::WeightLayout(const Argument& weights, int64_t groups, bool depthwi
 }
 
 std::shared_ptr<const Panels> pack_constant_weights(ir::Value weights, int64_t groups, bool depthwise,
-                                                    const FactorTypes& types, bool may_pair,
-                                                    ThreadPool& pool) {
+                                                    const FactorTypes& types, ThreadPool& pool) {
   const std::optional<Argument> view = static_view(weights);
   if (!view) return nullptr;
   const WeightLayout layout(*view, groups, depthwise, types);
-  return pack_constant(weights, layout, types, layout.panel_width, may_pair, pool);
+  return pack_constant(weights, layout, types, layout.panel_width, pool);
 }
 
 }  // namespace sardonyx::cpu

@@ -14,7 +14,6 @@ struct WeightLayout : MatrixLayout {
 
 // Null unless they have a static_view.
 std::shared_ptr<const Panels> pack_constant_weights(ir::Value weights, int64_t groups, bool depthwise,
-                                                    const FactorTypes& types, bool may_pair,
-                                                    ThreadPool& pool);
+                                                    const FactorTypes& types, ThreadPool& pool);
 
 }  // namespace sardonyx::cpu

@@ -6,6 +6,8 @@ namespace sardonyx::cpu {
 namespace {
 
 constexpr int kTaps = 9;
+// For WinogradGuard::check_for. With it, the worst errors that tests find are about half of the bound.
+constexpr double kGain = 48;
 // With fewer channels the transforms cost more than they save.
 constexpr int64_t kFewestChannels = 8;
 // Keeps arrays that are walked together out of each other's cache sets.
@@ -57,6 +59,9 @@ struct Layout {
 
   int64_t input_floats() const { return chunks * points * input_pitch; }
   int64_t panel_floats() const { return chunks * points * weight_pitch; }
+  int64_t shared_floats(const Panels& weights) const {
+    return shares_weights ? weights.count * panel_floats() : input_floats();
+  }
 
   int side;
   int points;
@@ -76,10 +81,11 @@ struct Layout {
 
 class Winograd {
  public:
-  Winograd(const Geometry& geometry, int tile, const std::byte* zeros, const FactorTypes& types,
-           const Panels& weights, const Output& output, int threads)
+  Winograd(const Geometry& geometry, int tile, const TileCheck& check, const std::byte* zeros,
+           const FactorTypes& types, const Panels& weights, const Output& output, int threads)
       : geometry_(geometry),
         tile_(tile),
+        check_(check),
         zeros_(reinterpret_cast<const float*>(zeros)),
         types_(types),
         weights_(weights),
@@ -91,7 +97,8 @@ class Winograd {
                                                    : types.packed == DType::BFloat16 ? 1
                                                                                      : 2]) {}
 
-  void run(float* shared, Stream& stream) const {
+  std::vector<PixelRun> run(float* shared, Stream& stream) const {
+    bool* const passed = reinterpret_cast<bool*>(shared + layout_.shared_floats(weights_));
     const int64_t sums = layout_.points * layout_.sum_pitch;
     const int64_t results =
         output_.is_direct() ? 0 : round_up(tile_ * tile_ * layout_.block * weights_.width, kSkew);
@@ -101,7 +108,7 @@ class Winograd {
     ThreadPool& pool = stream.pool();
     const auto block_at = [&](int64_t index) {
       const int64_t first = layout_.tiles * index / layout_.blocks;
-      return Block{first, layout_.tiles * (index + 1) / layout_.blocks - first};
+      return Block{first, layout_.tiles * (index + 1) / layout_.blocks - first, passed + first};
     };
 
     if (layout_.shares_weights) {
@@ -118,29 +125,35 @@ class Winograd {
         float* const memory = scratch.of<float>(thread);
         const Block block = block_at(index);
         transform_inputs(block, 0, block.count, memory + sums + results);
+        if (block.has_failed()) return;
         for (int64_t panel = 0; panel < weights_.count; ++panel) {
           multiply_by_shared(block, memory + sums + results, shared, panel, memory);
           finish(block, panel, memory, memory + sums);
         }
       });
-      return;
+      return failed_pixels(passed);
     }
     for (int64_t index = 0; index < layout_.blocks; ++index) {
       const Block block = block_at(index);
       pool.split(block.count, divide_up(kGrainChannels, geometry_.channels),
                  [&](int64_t begin, int64_t end, int) { transform_inputs(block, begin, end, shared); });
+      if (block.has_failed()) continue;
       pool.run(weights_.count, [&](int64_t panel, int thread) {
         float* const memory = scratch.of<float>(thread);
         transform_and_multiply(block, shared, panel, memory + sums + results, memory);
         finish(block, panel, memory, memory + sums);
       });
     }
+    return failed_pixels(passed);
   }
 
  private:
   struct Block {
     int64_t first;
     int64_t count;
+    bool* passed;  // by tile
+
+    bool has_failed() const { return std::count(passed, passed + count, true) == 0; }
   };
   // Of a tile's first output.
   struct Place {
@@ -154,14 +167,26 @@ class Winograd {
     return {line / layout_.down, line % layout_.down * tile_, tile % layout_.across * tile_};
   }
 
-  // The input that tap (0, 0) of output (y, x) reads.
-  const float* pixel(int64_t image, int64_t y, int64_t x) const {
+  // Points `input` at the pixels that a tile's outputs read, and at zeros for the others.
+  void find_pixels(Place place, WinogradInput& input) const {
     const SlidingAxis &rows = geometry_.axes[0], &columns = geometry_.axes[1];
-    y -= rows.pad;
-    x -= columns.pad;
-    if (y < 0 || y >= rows.extent || x < 0 || x >= columns.extent) return zeros_;
-    return reinterpret_cast<const float*>(geometry_.data) + image * geometry_.image_pitch + y * rows.pitch +
-           x * columns.pitch;
+    const int64_t top = place.y - rows.pad, left = place.x - columns.pad;
+    const int64_t height = std::min<int64_t>(tile_, rows.positions - place.y);
+    const int64_t width = std::min<int64_t>(tile_, columns.positions - place.x);
+    const int64_t begin = std::max<int64_t>(-left, 0), end = std::min(width + 2, columns.extent - left);
+    const int64_t first_row = std::max<int64_t>(-top, 0), end_row = std::min(height + 2, rows.extent - top);
+    if (end - begin < layout_.side || end_row - first_row < layout_.side)
+      std::fill_n(input.pixels, layout_.points, zeros_);
+    const auto* image = reinterpret_cast<const float*>(geometry_.data) + place.image * geometry_.image_pitch;
+    for (int64_t y = first_row, pitch = columns.pitch; y < end_row; ++y) {
+      const int64_t offset = (top + y) * rows.pitch + left * pitch;
+      const float** const line = input.pixels + y * layout_.side;
+      for (int64_t x = begin; x < end; ++x) line[x] = image + (offset + x * pitch);
+    }
+    for (int i = 0; i < 2; ++i) {
+      input.core_rows[i] = core_start(i, height);
+      input.core_columns[i] = core_start(i, width);
+    }
   }
 
   int64_t channels_in(int64_t chunk) const {
@@ -183,14 +208,11 @@ class Winograd {
                         layout_.chunk,
                         layout_.points * layout_.input_pitch,
                         layout_.input_pitch};
+    input.check = check_;
     for (int64_t i = begin; i < end; ++i) {
-      const Place place = place_of(block.first + i);
-      const float** next = input.pixels;
-      for (int y = 0; y < layout_.side; ++y) {
-        for (int x = 0; x < layout_.side; ++x) *next++ = pixel(place.image, place.y + y, place.x + x);
-      }
+      find_pixels(place_of(block.first + i), input);
       input.points = points + i * layout_.chunk;
-      form_.transform_input(input);
+      block.passed[i] = form_.transform_input(input);
     }
   }
 
@@ -288,7 +310,7 @@ class Winograd {
         tile.sums = sums + done * weights_.width;
         tile.pixels = static_cast<int>(std::min<int64_t>(tile_, pixels - x));
         tile.first_pixel = first_pixel + x;
-        if (!form_.transform_output(tile)) redo_directly(tile, {start.image, start.y, start.x + x}, panel);
+        form_.transform_output(tile);
       }
       // Whole lines are consecutive in the output.
       const int lines = pixels == width ? tile.rows : 1;
@@ -299,33 +321,25 @@ class Winograd {
     }
   }
 
-  // The transforms spread a NaN or an infinity over the whole tile.
-  void redo_directly(const WinogradOutput& tile, Place place, int64_t panel) const {
-    const std::byte* table[kTaps * kMaxWinogradSide];
-    for (int y = 0; y < tile.rows; ++y) {
-      for (int i = 0; i < kTaps * tile.pixels; ++i) {
-        const int tap = i / tile.pixels;
-        table[i] = reinterpret_cast<const std::byte*>(
-            pixel(place.image, place.y + y + tap / 3, place.x + i % tile.pixels + tap % 3));
+  std::vector<PixelRun> failed_pixels(const bool* passed) const {
+    const int64_t height = geometry_.axes[0].positions, width = geometry_.axes[1].positions;
+    std::vector<PixelRun> runs;
+    for (int64_t first = 0; first < layout_.tiles; first += layout_.across) {
+      if (std::count(passed + first, passed + first + layout_.across, false) == 0) continue;
+      const Place place = place_of(first);
+      for (int64_t y = place.y; y < std::min(place.y + tile_, height); ++y) {
+        for (int64_t x = 0, tile = first; x < width; x += tile_, ++tile) {
+          if (!passed[tile])
+            append_run(runs, {(place.image * height + y) * width + x, std::min<int64_t>(tile_, width - x)});
+        }
       }
-      types_.packed_loop->multiply(
-          {.table = table,
-           .table_pitch = tile.pixels,
-           .b = weights_.at(0, panel),
-           .b_pitch = weights_.step_bytes,
-           .panel_vectors = static_cast<int>(weights_.width / types_.loop->lanes),
-           .c = tile.output + y * tile.row_pitch,
-           .c_pitch = tile.pixel_pitch * types_.width,
-           .rows = tile.pixels,
-           .columns = tile.columns,
-           .depth = geometry_.channels,
-           .segments = kTaps,
-           .finish = output_.finish_at(tile.first_pixel + y * tile.pixels_per_row, panel * weights_.width)});
     }
+    return runs;
   }
 
   const Geometry& geometry_;
   const int tile_;
+  const TileCheck check_;
   const float* const zeros_;
   const FactorTypes& types_;
   const Panels& weights_;
@@ -339,8 +353,7 @@ class Winograd {
 }  // namespace
 
 int winograd_tile(const Geometry& geometry, const FactorTypes& types) {
-  if (types.arithmetic != Arithmetic::Float32 || !types.packed_loop->multiply) return 0;
-  if (geometry.rank != 2 || geometry.groups != 1 || geometry.channels < kFewestChannels) return 0;
+  if (geometry.rank != 2 || geometry.channels < kFewestChannels) return 0;
   for (const SlidingAxis& axis : {geometry.axes[0], geometry.axes[1]}) {
     if (axis.taps != 3 || axis.stride != 1 || axis.dilation != 1) return 0;
   }
@@ -367,13 +380,19 @@ int winograd_tile(const Geometry& geometry, const FactorTypes& types) {
 
 size_t winograd_shared_bytes(const Geometry& geometry, int tile, const Panels& weights, int threads) {
   const Layout layout(geometry, tile, weights, threads);
-  return (layout.shares_weights ? weights.count * layout.panel_floats() : layout.input_floats()) *
-         sizeof(float);
+  return layout.shared_floats(weights) * sizeof(float) + round_up(layout.tiles, kAlignment);
 }
 
-void convolve_winograd(const Geometry& geometry, int tile, const std::byte* zeros, const FactorTypes& types,
-                       const Panels& weights, const Output& output, std::byte* shared, Stream& stream) {
-  Winograd(geometry, tile, zeros, types, weights, output, stream.pool().threads())
+std::optional<TileCheck> winograd_check(const WinogradGuard& guard, int64_t channels) {
+  const CoreTaps cores[] = {{0, 1, 3, 4}, {1, 2, 4, 5}, {3, 4, 6, 7}, {4, 5, 7, 8}};
+  return guard.check_for(cores, channels, kGain);
+}
+
+std::vector<PixelRun> convolve_winograd(const Geometry& geometry, int tile, const TileCheck& check,
+                                        const std::byte* zeros, const FactorTypes& types,
+                                        const Panels& weights, const Output& output, std::byte* shared,
+                                        Stream& stream) {
+  return Winograd(geometry, tile, check, zeros, types, weights, output, stream.pool().threads())
       .run(reinterpret_cast<float*>(shared), stream);
 }
 

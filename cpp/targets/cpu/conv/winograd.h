@@ -2,8 +2,8 @@
 // that the direct algorithm reads: stored, they would be four times as large and bound by memory.
 #pragma once
 
-#include "targets/cpu/conv/geometry.h"
-#include "targets/cpu/matmul/multiplication.h"
+#include "targets/cpu/conv/algorithms.h"
+#include "targets/cpu/conv/winograd_guard.h"
 
 namespace sardonyx::cpu {
 
@@ -12,8 +12,13 @@ int winograd_tile(const Geometry& geometry, const FactorTypes& types);
 
 size_t winograd_shared_bytes(const Geometry& geometry, int tile, const Panels& weights, int threads);
 
-// `zeros` is as long as a pixel. Tiles whose sums are not finite are done again directly.
-void convolve_winograd(const Geometry& geometry, int tile, const std::byte* zeros, const FactorTypes& types,
-                       const Panels& weights, const Output& output, std::byte* shared, Stream& stream);
+std::optional<TileCheck> winograd_check(const WinogradGuard& guard, int64_t channels);
+
+// `zeros` is as long as a pixel. Returns the pixels of the tiles that failed the check, which are not
+// computed.
+std::vector<PixelRun> convolve_winograd(const Geometry& geometry, int tile, const TileCheck& check,
+                                        const std::byte* zeros, const FactorTypes& types,
+                                        const Panels& weights, const Output& output, std::byte* shared,
+                                        Stream& stream);
 
 }  // namespace sardonyx::cpu

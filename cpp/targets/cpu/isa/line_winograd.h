@@ -3,6 +3,7 @@
 #pragma once
 
 #include "targets/cpu/isa/product.h"
+#include "targets/cpu/isa/winograd_guard.h"
 
 namespace sardonyx::cpu {
 
@@ -10,11 +11,25 @@ constexpr int kLinePoints = 8;
 // Higher powers of the points would cost accuracy.
 constexpr int kMostLineOutputs = 6;
 
+// One tile. Each of its lines has the same pieces, whose channels follow one another at each point.
 struct LineInput {
-  const float* pixels[kLinePoints];
+  const float* const* lines;  // null in the padding
+  int64_t line_count;
+  int64_t extent;  // of a line
+  int64_t pixel_pitch;
+  const float* zeros;  // as long as a pixel
+  // Pixel i of piece p is origin + piece_starts[p] + i * step.
+  int64_t origin;
+  const int64_t* piece_starts;
+  int64_t pieces;
+  int64_t step;
   int64_t channels;
   float* points;  // written in whole vectors
   int64_t point_pitch;
+  // A core is two pixels, from one of these, of each of the first so many pieces.
+  int cores[kMostLineOutputs / 2];
+  int64_t core_pieces;
+  TileCheck check;
 };
 
 struct LineOutput {
@@ -29,8 +44,8 @@ struct LineOutput {
 };
 
 struct LineWinogradLoops {
-  void (*transform_input)(const LineInput&);
-  bool (*transform_output)(const LineOutput&);  // false if a sum was not finite
+  bool (*transform_input)(const LineInput&);  // false if the tile fails its check
+  void (*transform_output)(const LineOutput&);
 };
 
 }  // namespace sardonyx::cpu

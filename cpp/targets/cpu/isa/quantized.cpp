@@ -1,5 +1,5 @@
-// A block's codes are multiplied as they are, and its zero point and scale are applied to the sum:
-// scale * (sum of a * code - zero point * sum of a).
+// A block's scale is applied to its sum. Float rows meet codes from which the zero point's whole part has
+// been taken, so that a weight of zero hides its input; what is left of it is taken off with the row's sum.
 #include "targets/cpu/isa/quantized.h"
 
 #include "targets/cpu/isa/product_tile.h"
@@ -15,6 +15,14 @@ constexpr int kTileRows = 4;
 constexpr int64_t kPrefetchBytes = 2048;
 // The bits of 2^100. Below it, no sum of a block overflows before it is scaled.
 constexpr int32_t kLargestStaged = (127 + 100) << 23;
+// Adding this rounds to an integer, and leaves it in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+#ifdef __x86_64__
+#define SARDONYX_IN_VECTOR_REGISTER "+v"
+#else
+#define SARDONYX_IN_VECTOR_REGISTER "+w"
+#endif
 
 using Shorts = Vector<int16_t>;
 using Quad = Vector<float, 4>;
@@ -25,8 +33,13 @@ constexpr int kBits = kCode == Code::Nibble ? 4 : 8;
 template <Code kCode>
 constexpr int kPerWord = 32 / kBits<kCode>;
 
-// Code `index` of each word. An integer is masked where it lies in its half of the word, which saves a
-// shift and leaves it too large by 1 / place_factor.
+// The number from which a float's units lie at the place of code `index` in its half of a word.
+template <Code kCode>
+constexpr float code_origin(int index) {
+  return kCode == Code::Float8 ? 0 : static_cast<float>(1 << (23 - index * kBits<kCode> % 16));
+}
+
+// Code `index` of each word, plus its origin. An integer is masked where it lies, together with an exponent.
 template <Code kCode>
 SARDONYX_VECTOR_INLINE Floats decode(UInts words, int index, const Float8Decoding& float8) {
   const int position = index * kBits<kCode>;
@@ -36,15 +49,14 @@ SARDONYX_VECTOR_INLINE Floats decode(UInts words, int index, const Float8Decodin
     const UInts special = bit_cast<UInts>((top & float8.special_mask) == float8.special);
     return bit_cast<Floats>(small | (special & float8.special_bits)) * float8.factor;
   } else {
+    UInts half = (position < 16 ? words : words >> 16) | 0xffff0000;
+    asm("" : SARDONYX_IN_VECTOR_REGISTER(half));  // or GCC makes two operations of each mask
     const uint32_t mask = ((1u << kBits<kCode>)-1) << position % 16;
-    return convert_lanes<float>(bit_cast<Ints>((position < 16 ? words : words >> 16) & mask));
+    return bit_cast<Floats>(half & (mask | bit_cast<uint32_t>(code_origin<kCode>(index))));
   }
 }
 
-template <Code kCode>
-constexpr float place_factor(int index) {
-  return kCode == Code::Float8 ? 1 : 1 / static_cast<float>(1 << index * kBits<kCode> % 16);
-}
+SARDONYX_VECTOR_INLINE Floats whole_part(Floats zero_point) { return zero_point + kRounder - kRounder; }
 
 // The same block of neighbouring panels, whose vectors are numbered across all of them.
 struct Block {
@@ -85,12 +97,9 @@ SARDONYX_VECTOR_INLINE int32_t largest_lane(QuadBits bits) {
   return fold_lanes(bits, [](auto a, auto b) { return max(a, b); });
 }
 
-template <Code kCode>
 bool stage_floats(const float* from, const QuantizedLayout& layout, const StagedRows& to, int64_t row) {
   const int64_t block = layout.block, blocks = layout.blocks;
   float* elements = reinterpret_cast<float*>(to.elements) + row * block * blocks;
-  const Quad factors = {place_factor<kCode>(0), place_factor<kCode>(1), place_factor<kCode>(2),
-                        place_factor<kCode>(3)};
   QuadBits largest{};
   for (int64_t b = 0; b < blocks; ++b) {
     Quad sum{};
@@ -98,7 +107,7 @@ bool stage_floats(const float* from, const QuantizedLayout& layout, const Staged
       const Quad x = load_as<Quad>(from);
       largest = max(largest, magnitude_bits(x));
       sum += x;
-      store(elements, x * factors);
+      store(elements, x);
     }
     to.sums[row * blocks + b] = sum_lanes(sum);
   }
@@ -107,8 +116,6 @@ bool stage_floats(const float* from, const QuantizedLayout& layout, const Staged
 
 // Of each eight elements the even ones come first, to meet the low nibbles of a word.
 bool stage_int8(const float* from, const QuantizedLayout& layout, const StagedRows& to, int64_t row) {
-  // Adding this rounds to an integer, and leaves it in the low bits.
-  constexpr float kRounder = 0x1.8p23f;
   const int64_t block = layout.block, blocks = layout.blocks;
   std::byte* elements = to.elements + row * block * blocks;
   for (int64_t b = 0; b < blocks; ++b) {
@@ -146,7 +153,7 @@ struct FloatTile {
   static void run(const std::byte* panel, const QuantizedLayout& shared, const StagedRows& staged,
                   int64_t row, float* sums, int64_t pitch) {
     constexpr int kChains = kRows * kPanels == 1 ? 2 : 1;  // enough independent sums to hide their latency
-    constexpr int kVectors = kPanels * kAcross;
+    constexpr int kVectors = kPanels * kAcross, kPlaces = kPerWord<kCode> / 2;
     const QuantizedLayout layout = shared;
     const int64_t depth = layout.block * layout.blocks;
     const float* a = reinterpret_cast<const float*>(staged.elements) + row * depth;
@@ -154,7 +161,11 @@ struct FloatTile {
     for (int64_t b = 0; b < layout.blocks; ++b) {
       const Block block(panel, layout, b);
       block.prefetch_after<kPanels>(block.scales);
-      Floats products[kRows][kVectors][kChains] = {};
+      Floats products[kRows][kVectors][kChains] = {}, zeros[kVectors][kPlaces];
+      SARDONYX_UNROLLED for (int v = 0; v < kVectors; ++v) {
+        const Floats zero = whole_part(block.zero_point(v));
+        SARDONYX_UNROLLED for (int i = 0; i < kPlaces; ++i) zeros[v][i] = zero + code_origin<kCode>(i);
+      }
       const std::byte* words = block.words;
       for (int64_t k = 0; k < layout.block; k += kPerWord<kCode>, a += kPerWord<kCode>, words += kRowBytes) {
         block.prefetch_after<kPanels>(words);
@@ -162,7 +173,8 @@ struct FloatTile {
           SARDONYX_UNROLLED for (int i = 0; i < kPerWord<kCode>; ++i) {
             Floats codes[kAcross];
             SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
-              codes[v] = decode<kCode>(block.read<UInts>(words, first + v), i, layout.float8);
+              codes[v] = decode<kCode>(block.read<UInts>(words, first + v), i, layout.float8) -
+                         zeros[first + v][i % kPlaces];
             }
             SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
               const Floats element = splat(a[r * depth + i]);
@@ -174,7 +186,8 @@ struct FloatTile {
         }
       }
       SARDONYX_UNROLLED for (int v = 0; v < kVectors; ++v) {
-        const Floats zero_point = block.zero_point(v), scale = block.scale(v);
+        const Floats zero_point = block.zero_point(v) - whole_part(block.zero_point(v)),
+                     scale = block.scale(v);
         SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
           if constexpr (kChains > 1) products[r][v][0] += products[r][v][1];
           add_block(sums + r * pitch + v * kLanes<float>, products[r][v][0], row_sums[r * layout.blocks + b],
@@ -281,12 +294,11 @@ void dequantize(const std::byte* panel, const QuantizedLayout& shared, int64_t f
       const std::byte* words = block.words + k / kPerWord<kCode> * kRowBytes;
       block.prefetch_after(words);
       SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
-        const Floats minus_zero_point = -block.zero_point(v), scale = block.scale(v);
+        const Floats zero_point = block.zero_point(v), scale = block.scale(v);
         const auto word = load_as<UInts>(words + v * kVectorBytes);
         SARDONYX_UNROLLED for (int i = 0; i < kPerWord<kCode>; ++i) {
           const Floats code = decode<kCode>(word, i, layout.float8);
-          store(to + i * kWidth + v * kLanes<float>,
-                fma(code, splat(place_factor<kCode>(i)), minus_zero_point) * scale);
+          store(to + i * kWidth + v * kLanes<float>, (code - code_origin<kCode>(i) - zero_point) * scale);
         }
       }
       to += kPerWord<kCode> * kWidth;
@@ -295,7 +307,7 @@ void dequantize(const std::byte* panel, const QuantizedLayout& shared, int64_t f
 }
 
 template <Code kCode>
-constexpr QuantizedProduct kFloatProduct{stage_floats<kCode>, multiply_panels<FloatTile<kCode>>};
+constexpr QuantizedProduct kFloatProduct{stage_floats, multiply_panels<FloatTile<kCode>>};
 
 }  // namespace
 }  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE

@@ -1,6 +1,6 @@
 #include "targets/cpu/isa/winograd.h"
 
-#include "targets/cpu/isa/product_tile.h"
+#include "targets/cpu/isa/tile_norms.h"
 
 namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
 namespace {
@@ -54,14 +54,18 @@ struct FormFour {
   }
 };
 
+// Returns the sum of the pixels' squares.
 template <class Form, class Load>
-SARDONYX_VECTOR_INLINE void transform_pixels(const WinogradInput& tile, float* to, const Load& load_pixel) {
+SARDONYX_VECTOR_INLINE Floats transform_pixels(const WinogradInput& tile, float* to, const Load& load_pixel) {
   constexpr int kSide = Form::kSide;
   const int64_t pitch = tile.point_pitch;
-  Floats half[kSide][kSide];
+  Floats half[kSide][kSide], squares[2] = {};
   SARDONYX_UNROLLED for (int x = 0; x < kSide; ++x) {
     Floats column[kSide], points[kSide];
-    SARDONYX_UNROLLED for (int y = 0; y < kSide; ++y) column[y] = load_pixel(tile.pixels[y * kSide + x]);
+    SARDONYX_UNROLLED for (int y = 0; y < kSide; ++y) {
+      column[y] = load_pixel(tile.pixels[y * kSide + x]);
+      multiply_add(squares[y % 2], column[y], column[y]);
+    }
     Form::input(column, points);
     SARDONYX_UNROLLED for (int y = 0; y < kSide; ++y) half[y][x] = points[y];
   }
@@ -70,24 +74,39 @@ SARDONYX_VECTOR_INLINE void transform_pixels(const WinogradInput& tile, float* t
     Form::input(half[y], points);
     SARDONYX_UNROLLED for (int x = 0; x < kSide; ++x, to += pitch) store(to, points[x]);
   }
+  return squares[0] + squares[1];
 }
 
 template <class Form>
-void transform_input(const WinogradInput& tile) {
+bool transform_input(const WinogradInput& tile) {
+  constexpr int kSide = Form::kSide, kCoresAcross = Form::kOutputs / 2, kCores = kCoresAcross * kCoresAcross;
+  TileNorms<kCores> norms;
+  const auto transform = [&](int64_t channel, float* to, const auto& load_pixel)
+      __attribute__((always_inline)) {
+    const Floats squares = transform_pixels<Form>(tile, to, load_pixel),
+                 scales = load(tile.check.scales + channel);
+    norms.add_to_tile(squares, scales);
+    SARDONYX_UNROLLED for (int i = 0; i < kCores; ++i) {
+      const float* const* core =
+          tile.pixels + tile.core_rows[i / kCoresAcross] * kSide + tile.core_columns[i % kCoresAcross];
+      norms.add_to_core(
+          i, {load_pixel(core[0]), load_pixel(core[1]), load_pixel(core[kSide]), load_pixel(core[kSide + 1])},
+          scales);
+    }
+  };
   float* chunk = tile.points;
   for (int64_t first = 0; first < tile.channels; first += tile.chunk, chunk += tile.chunk_pitch) {
     const int64_t end = min(first + tile.chunk, tile.channels);
     int64_t channel = first;
-    for (; channel + kWidth <= end; channel += kWidth) {
-      transform_pixels<Form>(tile, chunk + channel - first,
-                             [&](const float* at) { return load(at + channel); });
-    }
+    for (; channel + kWidth <= end; channel += kWidth)
+      transform(channel, chunk + channel - first, [&](const float* at) { return load(at + channel); });
     if (channel == end) continue;
-    transform_pixels<Form>(
-        tile, chunk + channel - first, [&](const float* at) __attribute__((noinline)) {
+    transform(
+        channel, chunk + channel - first, [&](const float* at) __attribute__((noinline)) {
           return load_first(at + channel, end - channel);
         });
   }
+  return norms.passes(tile.check);
 }
 
 // The values at a point and at its negative.
@@ -140,10 +159,9 @@ void transform_weights(const WinogradWeights& weights) {
 }
 
 template <class Form>
-bool transform_output(const WinogradOutput& tile) {
+void transform_output(const WinogradOutput& tile) {
   constexpr int kSide = Form::kSide, kOutputs = Form::kOutputs;
   const int64_t pitch = tile.point_pitch;
-  Floats probe{};
   for (int64_t column = 0; column < tile.columns; column += kWidth) {
     const int64_t lanes = min<int64_t>(kWidth, tile.columns - column);
     Floats half[kOutputs][kSide];
@@ -157,8 +175,6 @@ bool transform_output(const WinogradOutput& tile) {
     for (int y = 0; y < tile.rows; ++y) {
       Floats values[kOutputs];
       Form::output(half[y], values);
-      // The first and the last value of a row depend on all of its points between them.
-      probe = fma(values[0] + values[kOutputs - 1], Floats{}, probe);
       float* const to = tile.output + y * tile.row_pitch + column;
       const int64_t pixel = tile.first_pixel + y * tile.pixels_per_row;
       if (tile.pixels == kOutputs && lanes == kWidth) {
@@ -175,7 +191,6 @@ bool transform_output(const WinogradOutput& tile) {
       }
     }
   }
-  return !any(probe != Floats{});
 }
 
 // `count` register tiles from image tile `first` on, at every point.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "targets/cpu/isa/product.h"
+#include "targets/cpu/isa/winograd_guard.h"
 
 namespace sardonyx::cpu {
 
@@ -16,6 +17,10 @@ struct WinogradInput {
   int64_t chunk;
   int64_t chunk_pitch;
   int64_t point_pitch;
+  // A core is 2 x 2 pixels, which start at one of these rows and one of these columns.
+  int core_rows[2];
+  int core_columns[2];
+  TileCheck check;
 };
 
 // One chunk of one panel.
@@ -66,9 +71,9 @@ struct WinogradOutput {
 };
 
 struct WinogradForm {
-  void (*transform_input)(const WinogradInput&);
+  bool (*transform_input)(const WinogradInput&);         // false if the tile fails its check
   void (*transform_weights[3])(const WinogradWeights&);  // float32, bfloat16, float16; null as in ProductLoop
-  bool (*transform_output)(const WinogradOutput&);       // false if a sum was not finite
+  void (*transform_output)(const WinogradOutput&);
 };
 
 struct WinogradLoops {

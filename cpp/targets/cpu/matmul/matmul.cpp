@@ -1,7 +1,7 @@
 // The MatMul kernel.
 #include "core/error.h"
 #include "ir/primitives.h"
-#include "targets/cpu/matmul/paired.h"
+#include "targets/cpu/matmul/multiplication.h"
 
 namespace sardonyx::cpu {
 namespace {
@@ -26,7 +26,7 @@ class MatMulKernel final : public Kernel {
     if (layout.columns == 1 && layout.strides.row == 1 && b.dtype() == types_.sum && types_.loop->dots)
       return;
     const int64_t width = int64_t{types_.panel_vectors(layout.columns)} * types_.loop->lanes;
-    panels_ = pack_constant(b, layout, types_, width, /*may_pair=*/true, *machine.pool);
+    panels_ = pack_constant(b, layout, types_, width, *machine.pool);
     b_converter_ = BlockConverter(types_.packed, types_.operand, machine.isa);
     matrix_strides_.resize(batch_axes);
     for (int64_t axis = batch_axes - 1, matrices = 1; axis >= 0; matrices *= view->shape[axis--]) {
@@ -36,12 +36,8 @@ class MatMulKernel final : public Kernel {
 
   bool holds_input(size_t index) const override { return index == 1 && panels_; }
 
-  std::string describe(const Launch& launch) const override {
-    if (!panels_) return "";
-    const Shape& shape = launch.outputs[0].shape;
-    const int64_t rows = element_count(Shape(shape.begin(), shape.end() - 1));
-    return cat(types_.packed, " weights in panels of ", panels_->width,
-               is_paired(panels_.get(), rows) ? ", paired" : "");
+  std::string describe(const Launch&) const override {
+    return panels_ ? cat(types_.packed, " weights in panels of ", panels_->width) : "";
   }
 
  private:

@@ -2,7 +2,6 @@
 
 #include <cstring>
 
-#include "targets/cpu/matmul/paired.h"
 #include "targets/cpu/quantized/byte_quads.h"
 
 namespace sardonyx::cpu {
@@ -387,7 +386,6 @@ void StridedRows::fetch(int64_t batch, int64_t first, int64_t count, std::byte* 
 
 void multiply(const Multiplication& shape, const FactorTypes& types, const RowSource& a, const RightFactor& b,
               const Output& output, Stream& stream) {
-  if (is_paired(b.panels, shape.rows) && multiply_paired(shape, types, a, *b.panels, output, stream)) return;
   Blocking(shape, types, a, b, output, stream.pool().threads()).run(stream);
 }
 

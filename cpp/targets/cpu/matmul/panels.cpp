@@ -4,9 +4,6 @@
 
 #include "core/error.h"
 #include "core/weight_memory.h"
-#include "targets/cpu/isa/paired_product.h"
-#include "targets/cpu/matmul/balance.h"
-#include "targets/cpu/matmul/paired.h"
 #include "targets/cpu/quantized/byte_quads.h"
 
 namespace sardonyx::cpu {
@@ -120,17 +117,13 @@ std::optional<Argument> static_view(ir::Value value, int outer_axes) {
 }
 
 std::shared_ptr<const Panels> pack_constant(ir::Value value, const MatrixLayout& layout,
-                                            const FactorTypes& types, int64_t width, bool may_pair,
-                                            ThreadPool& pool) {
-  const bool pairs = may_pair && suits_pairing(layout, types);
-  if (pairs) width = kPairedColumns;
+                                            const FactorTypes& types, int64_t width, ThreadPool& pool) {
   const ir::Constant& constant = *value.storage().constant;
   const DType dtype = value.dtype();
   const int64_t offset = value.offset().hint() * size_of(dtype);
   const std::vector<Shape> axes = axes_of(layout);
-  const std::string name =
-      cat("panels of ", width, " ", types.packed, " in steps of ", types.per_step, " from ", dtype, " at ",
-          offset, axes, layout.matrices.rank, pairs ? " balanced" : "");
+  const std::string name = cat("panels of ", width, " ", types.packed, " in steps of ", types.per_step,
+                               " from ", dtype, " at ", offset, axes, layout.matrices.rank);
   return constant.derived<Panels>(name, [&] {
     auto panels = std::make_shared<Panels>(layout, types, width);
     panels->buffer = allocate_weights(panels->bytes());
@@ -138,7 +131,6 @@ std::shared_ptr<const Panels> pack_constant(ir::Value value, const MatrixLayout&
     const Tensor source = constant.tensor();
     pack(source.data + offset, dtype, layout, types, *panels, pool);
     if (types.arithmetic == Arithmetic::ByteQuads) cut_pairs(*panels, pool);
-    if (pairs) panels->balance = balance_of(*panels, types, pool);
 
     const bool unchanged = dtype == source.dtype && dtype == types.packed && types.per_step == 1;
     if (unchanged && source.bytes() >= kSmallestReleased && covers(axes, source.size())) {

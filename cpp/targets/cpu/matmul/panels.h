@@ -17,8 +17,6 @@ struct MatrixLayout {
   BlockStrides strides{};  // along the depth, and along the columns
 };
 
-struct Balance;
-
 // Each matrix is cut into panels of `width` columns, and each panel is row-major. Zeros fill the last one.
 struct Panels {
   Panels(const MatrixLayout& layout, const FactorTypes& types, int64_t width);
@@ -39,7 +37,6 @@ struct Panels {
     int32_t weight;
   };
   std::vector<std::vector<Excess>> excesses;  // by panel, for byte quads alone
-  std::shared_ptr<const Balance> balance;     // if paired products may use them
 
   size_t bytes() const { return static_cast<size_t>(count * panel_bytes); }
   const std::byte* at(int64_t matrix, int64_t panel) const {
@@ -60,10 +57,8 @@ void pack(const std::byte* from, DType dtype, const MatrixLayout& layout, const 
 std::optional<Argument> static_view(ir::Value value, int outer_axes = 0);
 
 // The packed form of a value that has a static_view, made once for all plans. Where it holds every element
-// of a large constant unchanged, it replaces them. With `may_pair`, it is made for paired products instead of
-// in panels of `width`, if they suit it.
+// of a large constant unchanged, it replaces them.
 std::shared_ptr<const Panels> pack_constant(ir::Value value, const MatrixLayout& layout,
-                                            const FactorTypes& types, int64_t width, bool may_pair,
-                                            ThreadPool& pool);
+                                            const FactorTypes& types, int64_t width, ThreadPool& pool);
 
 }  // namespace sardonyx::cpu

@@ -78,9 +78,10 @@ struct Attend {
 #pragma unroll
         for (int j = 0; j < kSquare; ++j) {
           totals[i] += scores[i][j];
-          shared.weights.rows[first_row_of_square() + i][first_column_of_square() + j] = scores[i][j];
+          shared.weights.rows[first_row_of_square() + i][first_column_of_square() + j] =
+              or_zero(scores[i][j]);
 #pragma unroll
-          for (Square& slab : sums) slab[i][j] *= shrink;
+          for (Square& slab : sums) slab[i][j] *= or_zero(shrink);
         }
       }
       __syncthreads();
@@ -104,12 +105,16 @@ struct Attend {
       for (int slab = 0; slab < Slabs; ++slab) {
         const Index feature = first_feature + slab * kProductTile + first_column_of_square();
 #pragma unroll
-        for (float& sum : sums[slab][i]) sum = is_zero ? 0 : sum / total;
+        for (float& sum : sums[slab][i]) sum = is_zero ? sum - sum : sum / total;
         if (own_query + i < Index(queries))
           out.write_some(row * Index(features) + feature, sums[slab][i], Index(features) - feature);
       }
     }
   }
+
+  // A NaN weight reaches its row through the total. The sums keep only the values', which a zeroed row has
+  // too.
+  static float or_zero(float weight) { return weight >= 0 ? weight : 0; }
 
   template <DType D>
   Lines<D, Index> positions_of(const Heads<D>& tensor, Index batch, Index head, Index first,

@@ -89,8 +89,8 @@ class CudnnSession final : public Session<Convolution> {
     const Scales scales(c.dtype);
     const cudnnStatus_t status = api_.cudnnConvolutionForward(
         handle_, scales.one, plan->x.get(), c.x, plan->weights.get(), c.weights, plan->operation.get(),
-        plan->algorithm, plan->workspace ? workspace(plan->workspace) : nullptr, plan->workspace, scales.zero,
-        plan->result.get(), c.result);
+        plan->algorithm, plan->workspace ? workspace(plan->workspace) : nullptr, plan->workspace,
+        c.accumulates ? scales.one : scales.zero, plan->result.get(), c.result);
     if (is_refusal(status)) {
       plan.reset();
       return false;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "ir/epilogue.h"
 #include "ir/primitives.h"
 
 namespace sardonyx::cuda {
@@ -107,6 +108,18 @@ bool starts_with_cast(const ir::Program& program, DType dtype) {
   return true;
 }
 
+// The operand that `step` gives, if all of its elements are numbers of the narrow dtype; or -1.
+int narrow_operand(const ir::Node& node, const ir::Instruction& step, DType narrow) {
+  const ir::Instruction& load = step.op == ScalarOp::Cast ? node.program[step.arguments[0]] : step;
+  if (load.op != ScalarOp::Load) return -1;
+  if (load.dtype == narrow) return load.arguments[0];
+  const auto& constant = node.operands[load.arguments[0]].storage().constant;
+  if (!constant || constant->dtype() != DType::Float32 || load.dtype != DType::Float32) return -1;
+  const auto is_narrow = [&](double x) { return convert(Number::of(x), narrow).real() == x; };
+  const Tensor elements = constant->tensor();
+  return std::ranges::all_of(elements.elements<float>(), is_narrow) ? load.arguments[0] : -1;
+}
+
 }  // namespace
 
 void enqueue_map(Dispatch& dispatch, const Expression& expression, std::vector<Argument> tensors) {
@@ -143,11 +156,18 @@ Argument densely(Dispatch& dispatch, const Argument& argument) {
   return dense;
 }
 
-SeparateEpilogue::SeparateEpilogue(const ir::Node& node, DType narrow, bool forced) {
-  const ir::Program source =
+SeparateEpilogue::SeparateEpilogue(const ir::Node& node, DType narrow, bool accumulates) {
+  ir::Program source =
       node.program.empty() ? ir::Program{{ScalarOp::Accumulator, node.outputs[0].dtype()}} : node.program;
-  const bool casts_first = starts_with_cast(source, narrow);
-  dtype_ = forced || casts_first ? narrow : compute_type(narrow);
+  const int sums = accumulates && size_of(narrow) == 2 ? find_accumulator(source) : -1;
+  if (const int sum = sums < 0 ? -1 : only_reader(source, sums);
+      sum >= 0 && source[sum].op == ScalarOp::Add) {
+    ir::Program rest = program_after(source, sum);
+    if (starts_with_cast(rest, narrow))
+      bias_ = narrow_operand(node, other_argument(source, source[sum], sums), narrow);
+    if (starts_with_bias()) source = std::move(rest);
+  }
+  dtype_ = starts_with_cast(source, narrow) ? narrow : compute_type(narrow);
   is_copy_ = node.outputs[0].dtype() == dtype_ &&
              source.size() == (dtype_ == compute_type(narrow) ? 1U : 2U) &&
              source[0].op == ScalarOp::Accumulator;
@@ -173,7 +193,15 @@ bool SeparateEpilogue::writes_result(const Launch& launch) const {
 }
 
 Argument SeparateEpilogue::intermediate(const Launch& launch, Dispatch& dispatch) const {
-  return writes_result(launch) ? launch.outputs[0] : dispatch.scratch(dtype_, launch.outputs[0].shape);
+  Argument tensor =
+      writes_result(launch) ? launch.outputs[0] : dispatch.scratch(dtype_, launch.outputs[0].shape);
+  if (starts_with_bias()) {
+    const Argument& bias = launch.operands[bias_];
+    ir::Program rounding{{ScalarOp::Load, bias.dtype}};
+    if (bias.dtype != dtype_) rounding.push_back({ScalarOp::Cast, dtype_, {0}});
+    enqueue_map(dispatch, expression_of(rounding), {bias, tensor});
+  }
+  return tensor;
 }
 
 void SeparateEpilogue::finish(const Launch& launch, Dispatch& dispatch, const Argument& intermediate) const {

@@ -68,7 +68,7 @@ class MatMulKernel final : public Kernel {
       : epilogue_(epilogue_of(node.program, node.outputs[0].dtype())),
         products_(expression_of(products_of(node.inputs[0].dtype(), node.inputs[1].dtype()))),
         sum_(ir::Reduction::Sum, node.inputs[0].dtype()),
-        separate_(node, node.inputs[0].dtype(), false) {}
+        separate_(node, node.inputs[0].dtype()) {}
 
   void enqueue(const Launch& launch, Dispatch& dispatch) const override {
     const Factors factors(launch);

@@ -76,8 +76,7 @@ class ConvKernel final : public Kernel {
       : node_(node),
         conv_(*node.as<ir::Conv>()),
         epilogue_(epilogue_of(node.program, node.outputs[0].dtype())),
-        separate_(node, node.inputs[0].dtype(),
-                  libraries_take(node.inputs[0].dtype(), node.inputs[1].dtype())) {}
+        separate_(node, node.inputs[0].dtype(), /*accumulates=*/true) {}
 
   // Constant weights are put in channels-last order once.
   void prepare(Stream& stream) override {
@@ -126,13 +125,14 @@ class ConvKernel final : public Kernel {
   }
 
  private:
-  // cuDNN pads both sides alike, and counts in 32 bits. One spatial axis is a height of 1.
+  // cuDNN stores its inputs' dtype, pads both sides alike, and counts in 32 bits. One spatial axis is a
+  // height of 1.
   bool enqueue_library(const Launch& launch, Dispatch& dispatch, const Argument& weights,
                        const Sliding& sliding) const {
     const Argument &x = launch.inputs[0], &result = launch.outputs[0];
     const size_t rank = sliding.kernel.size();
-    if (rank > 2 || !libraries_take(x.dtype, weights.dtype) || dispatch.is_wide() ||
-        element_count(x.shape) == 0)
+    if (rank > 2 || !libraries_take(x.dtype, weights.dtype) || separate_.dtype() != x.dtype ||
+        dispatch.is_wide() || element_count(x.shape) == 0)
       return false;
     const auto pair = [&](const int64_t* values, int absent) {
       return Convolution::Pair{rank == 2 ? static_cast<int>(values[0]) : absent,
@@ -160,6 +160,7 @@ class ConvKernel final : public Kernel {
     call.x = densely(dispatch, x).data;
     call.weights = weights.data;
     call.result = sums.data;
+    call.accumulates = separate_.starts_with_bias();
     if (!dispatch.call(call)) return false;
     separate_.finish(launch, dispatch, sums);
     return true;

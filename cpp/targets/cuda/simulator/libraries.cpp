@@ -115,7 +115,7 @@ void simulate_call(const Convolution& c) {
     const int64_t top = pixel / c.positions[1] % c.positions[0] * c.strides[0] - c.pads[0];
     const int64_t left = pixel % c.positions[1] * c.strides[1] - c.pads[1];
     for (int filter = 0; filter < c.filters; ++filter) {
-      double sum = 0;
+      double sum = c.accumulates ? read(c.result, c.dtype, pixel * c.filters + filter) : 0;
       for (int tap = 0; tap < taps; ++tap) {
         const int64_t row = top + tap / c.kernel[1] * c.dilations[0];
         const int64_t column = left + tap % c.kernel[1] * c.dilations[1];

@@ -20,6 +20,7 @@ struct Window {
 ProductRig conv(Tensor x, Tensor weights, const std::vector<Window>& windows, Ending ending = Ending::None) {
   auto primitive = std::make_shared<ir::Conv>();
   primitive->groups = weights.shape.back() == 0 ? 1 : x.shape.back() / weights.shape.back();
+  primitive->allows_transforms = true;
   Shape result{x.shape[0]}, pads;
   for (size_t i = 1; i + 1 < x.shape.size(); ++i) {
     const Window& window = windows[std::min(i, windows.size()) - 1];
@@ -32,6 +33,14 @@ ProductRig conv(Tensor x, Tensor weights, const std::vector<Window>& windows, En
   }
   result.push_back(weights.shape[0]);
   return {primitive, std::move(x), std::move(weights), result, pads, true, ending};
+}
+
+// Weights that Winograd's guard takes: none is zero, and no filter is all whole numbers.
+Tensor halves(DType dtype, const Shape& shape) {
+  Tensor weights = small_integers(dtype, shape);
+  for_each_index(shape,
+                 [&](const Shape& index) { set_element(weights, index, element(weights, index) + 0.5); });
+  return weights;
 }
 
 std::vector<double> row_major(const Tensor& tensor) {
@@ -172,9 +181,9 @@ TEST_CASE("Winograd agrees with the definition", "[conv]") {
   for (const DType dtype : {Float32, BFloat16, Float16}) {
     for (const Case& c : cases) {
       ProductRig rig =
-          conv(small_integers(dtype, c.x, {}, turn % 2), small_integers(dtype, {c.filters, 3, 3, c.x[3]}),
-               {c.window}, static_cast<Ending>(turn % 5));
-      rig.constant = ++turn % 4 != 0;
+          conv(small_integers(dtype, c.x, {}, turn % 2), halves(dtype, {c.filters, 3, 3, c.x[3]}), {c.window},
+               static_cast<Ending>(turn % 5));
+      ++turn;
       std::string algorithm;
       rig.run(Isa::Baseline, 1, &algorithm);
       if (dtype == Float32) CHECK(algorithm == c.algorithm);
@@ -185,7 +194,7 @@ TEST_CASE("Winograd agrees with the definition", "[conv]") {
 
 TEST_CASE("Winograd keeps NaN and infinity where the definition has them", "[conv]") {
   const Ending ending = GENERATE(Ending::None, Ending::BiasResidualClamp, Ending::BiasThenAbs);
-  const Tensor weights = small_integers(Float32, {24, 3, 3, 24});
+  const Tensor weights = halves(Float32, {24, 3, 3, 24});
   for (int64_t i = 0; i < 49; ++i) {
     const Tensor x = small_integers(Float32, {1, 7, 7, 24});
     set_element(x, {0, i / 7, i % 7, i % 24}, i % 2 ? INFINITY : NAN);
@@ -218,8 +227,8 @@ TEST_CASE("Winograd along lines agrees with the definition", "[conv]") {
     for (const Case& c : cases) {
       const Tensor x = small_integers(dtype, c.x, {}, turn % 2);
       if (turn % 4 == 1) set_element(x, Shape(c.x.size(), 0), INFINITY);
-      ProductRig rig = conv(x, small_integers(dtype, c.weights), c.windows, static_cast<Ending>(turn % 5));
-      rig.constant = ++turn % 4 != 0;
+      ProductRig rig = conv(x, halves(dtype, c.weights), c.windows, static_cast<Ending>(turn % 5));
+      ++turn;
       std::string algorithm;
       rig.run(Isa::Baseline, 1, &algorithm);
       if (dtype == Float32) CHECK(algorithm == "Winograd F(" + std::to_string(c.outputs) + ") along lines");
