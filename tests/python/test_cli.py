@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
+import sardonyx as sx
 from sardonyx import _cli
 
 
@@ -38,7 +39,15 @@ def sardonyx(tmp_path, monkeypatch, capsys):
 def test_run_without_a_model_checks_itself(sardonyx):
     status, out, _ = sardonyx("run")
     assert status == 0
-    assert "ms a run\nOK: it matches the stored output" in out
+    assert "ms a run\nOK: it matches NumPy's float64 results" in out
+
+
+def test_a_failed_self_check_names_the_path(sardonyx, monkeypatch):
+    run = sx.Model.run
+    monkeypatch.setattr(sx.Model, "run", lambda *a: (y := run(*a)) | {"winograd": y["winograd"] * 1.001})
+    status, out, _ = sardonyx("run")
+    assert status == 1
+    assert "winograd: WRONG" in out and out.count("WRONG") == 1 and "FAILED" in out
 
 
 @pytest.mark.parametrize("inputs", ["--input a=a.npy --input b=b.npy", "--input both.npz"])

@@ -7,15 +7,13 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-import onnx
 import typer
 
 from sardonyx._cli import options
 from sardonyx._dtypes import DType
 from sardonyx._errors import InputError
-from sardonyx._model import Model, load
-
-_LIGHT_MODELS = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
+from sardonyx._model import load
+from sardonyx._self_check import SelfCheck
 
 
 def run(
@@ -33,44 +31,35 @@ def run(
     precision: options.Precision = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Run a model. With none, run the onnx package's light ResNet-50 and check its answer."""
-    source = model or str(_LIGHT_MODELS / "light_resnet50.onnx")
-    is_self_check = model is None and not inputs
+    """Run a model. With none, check each fast path of the target on a small network."""
+    if model is None and (inputs or dims):
+        raise InputError("--input and --dim need a model; the self-check has inputs of its own.")
+    check = SelfCheck() if model is None else None
     start = time.perf_counter()
-    loaded = load(source, target=target, threads=threads, precision=precision)
+    loaded = load(check.model if check else str(model), target=target, threads=threads, precision=precision)
     load_seconds = time.perf_counter() - start
-    feeds = (
-        _stored_inputs(loaded)
-        if is_self_check and not dims
-        else options.read_feeds(loaded.inputs, inputs, dims)
-    )
+    feeds = check.feeds if check else options.read_feeds(loaded.inputs, inputs, dims)
     start = time.perf_counter()
     results = loaded.run(feeds)
     report: dict[str, Any] = {
-        "model": source,
+        "model": "self-check" if check else model,
         "target": loaded.target,
         "threads": loaded.threads,
         "load_ms": load_seconds * 1e3,
         "first_run_ms": (time.perf_counter() - start) * 1e3,
         "outputs": {name: _describe(value) for name, value in results.items()},
     }
-    if is_self_check:
+    if check:
         start = time.perf_counter()
-        (got,) = loaded.run(feeds).values()
+        again = loaded.run(feeds)
         report["run_ms"] = (time.perf_counter() - start) * 1e3
-        stored = onnx.numpy_helper.to_array(onnx.load_tensor(_LIGHT_MODELS / "light_resnet50_output_0.pb"))
-        report["ok"] = got.shape == stored.shape and bool(np.allclose(got, stored, rtol=1e-3, atol=1e-7))
+        report["wrong"] = check.wrong_outputs(results, precision) or check.wrong_outputs(again, precision)
+        report["ok"] = not report["wrong"]
     if output:
         _save(output, results)
     typer.echo(json.dumps(report, indent=1) if as_json else _summary(report, results, made_up=not inputs))
     if not report.get("ok", True):
         raise typer.Exit(1)
-
-
-def _stored_inputs(model: Model) -> dict[str, Any]:
-    """What onnx's suite feeds its light models."""
-    feeds = model.random_inputs()
-    return {name: (np.arange(x.size) / x.size).reshape(x.shape).astype(x.dtype) for name, x in feeds.items()}
 
 
 def _describe(value: Any) -> dict[str, Any]:
@@ -81,6 +70,12 @@ def _describe(value: Any) -> dict[str, Any]:
 
 def _summary(report: dict[str, Any], results: dict[str, Any], made_up: bool) -> str:
     lines = [f"{Path(report['model']).name} on {report['target']}, {report['threads']} thread(s)"]
+    times = f"load {report['load_ms']:.1f} ms, first run {report['first_run_ms']:.1f} ms"
+    if "ok" in report:
+        lines += [f"  {name}: {'WRONG' if name in report['wrong'] else 'ok'}" for name in results]
+        verdict = "OK: it matches" if report["ok"] else "FAILED: it differs from"
+        lines += [f"{times}, then {report['run_ms']:.1f} ms a run", f"{verdict} NumPy's float64 results"]
+        return "\n".join(lines)
     for name, value in results.items():
         if isinstance(value, np.ndarray):
             first = np.array2string(value.ravel()[:6], precision=5)[: -1 if value.size > 6 else None]
@@ -89,12 +84,6 @@ def _summary(report: dict[str, Any], results: dict[str, Any], made_up: bool) -> 
             )
         else:
             lines.append(f"  {name}: {str(value)[:100]}")
-    times = f"load {report['load_ms']:.1f} ms, first run {report['first_run_ms']:.1f} ms"
-    if "ok" in report:
-        verdict = "OK: it matches" if report["ok"] else "FAILED: it differs from"
-        return "\n".join(
-            [*lines, f"{times}, then {report['run_ms']:.1f} ms a run", f"{verdict} the stored output"]
-        )
     return "\n".join([*lines, times + (", on random inputs" if made_up else "")])
 
 

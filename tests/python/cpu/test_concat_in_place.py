@@ -60,14 +60,17 @@ PRODUCERS = {
 
 def compare(model, precision=None, copies=None):
     fused, plain = (sx.load(model, optimize=optimize, precision=precision) for optimize in (True, False))
-    tolerance = 0.1 if precision else 1e-4
+    tolerance = 2**-7 if precision else 1e-4
+    joins = [node.output[0] for node in model.graph.node if node.op_type == "Concat"]
     for shape in [(2, CHANNELS, 14, 19), (1, CHANNELS, 1, 1), (3, CHANNELS, 9, 5), (0, CHANNELS, 4, 4)]:
         feeds = {"x": np.random.default_rng(1).standard_normal(shape, np.float32)}
-        for got, want in zip(fused.run(feeds).values(), plain.run(feeds).values(), strict=True):
-            assert_close(got, want, rtol=tolerance, atol=tolerance)
+        results, wanted = fused.run(feeds), plain.run(feeds)
+        copied = fused.run(feeds, [*results, *joins])  # an output is never written in place
+        for name, got in results.items():
+            np.testing.assert_array_equal(got, copied[name])
+            assert_close(got, wanted[name], rtol=tolerance, atol=tolerance)
         if copies is not None and shape[0] == 2:
-            joins = [row for row in fused.profile(feeds).rows if "Concat" in " ".join(row.nodes)]
-            assert len(joins) == copies
+            assert sum("Concat" in " ".join(row.nodes) for row in fused.profile(feeds).rows) == copies
 
 
 @pytest.mark.parametrize("precision", [None, "float16"])

@@ -36,4 +36,4 @@ def check_both_ways(target, graph):
 def test_most_answers_are_fixed_to_the_bit():
     errors = [value.error for seed in range(40) for value in RandomGraph(seed, 10).unused()]
     assert errors.count(0) > 0.7 * len(errors)
-    assert errors.count(math.inf) < 0.1 * len(errors)
+    assert max(errors) < math.inf

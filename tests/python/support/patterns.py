@@ -204,7 +204,6 @@ def convolution_block(g, dtype):
         kernel, group = g.choose([(1, 1), (3, 1), (3, size), (3, 2)])
         window = {"pads": [kernel // 2] * 4, "group": group}
         w = g.constant(g.rng.integers(-2, 3, (size, size // group, kernel, kernel)) / 8, dtype)
-        # Winograd is inexact even on whole numbers.
         terms = size // group * kernel**2
         rounds = 2 * math.sqrt(terms) * x.largest
         formula = functools.partial(windows.conv, **window)

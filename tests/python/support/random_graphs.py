@@ -53,6 +53,7 @@ class RandomGraph(TracedGraph):
         self.last = opening(self, dtype) if opening else self.fed(self.choose(INPUT_DIMS[:5]), dtype)
         # An opening is well conditioned, so its error is far below the worst case that was traced.
         self.last.error = min(self.last.error, 16 * tolerance(dtype) * max(1, self.last.largest))
+        self.largest_error = 0.25
         for _ in range(2):
             self.fed(self.choose(INPUT_DIMS), dtype)
         while steps:

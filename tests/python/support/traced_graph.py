@@ -1,8 +1,8 @@
 """A graph that NumPy evaluates, at several input sizes, while it is being built.
 
 A node that is invalid at any of the sizes is turned down, so whoever builds need not reason about shapes.
-Each value carries a bound on how far a right answer may lie from NumPy's: 0 if every bit is fixed, and
-infinite once rounding has reached something discontinuous, after which only the shape is known.
+Each value carries a bound on how far a right answer may lie from NumPy's: 0 if every bit is fixed.
+A node whose bound would let any answer pass, as when rounding reaches something discontinuous, is turned down too.
 """
 
 import functools
@@ -67,7 +67,8 @@ class Value:
         assert_same_form(got, want, self.name)
         if not self.error:
             np.testing.assert_array_equal(wide(got), wide(want), self.name)
-        elif self.error < math.inf:
+        else:
+            assert self.error < math.inf
             np.testing.assert_allclose(wide(got), wide(want), rtol=0, atol=self.error, err_msg=self.name)
 
 
@@ -80,6 +81,7 @@ def allowed_dtypes(op_type, index):
 class TracedGraph:
     def __init__(self, runs):
         self.runs = runs
+        self.largest_error = math.inf  # of a new value, as a share of its size
         self.inputs, self.results = [], []
         self._graph = onnx.GraphProto(name="traced")
 
@@ -116,8 +118,8 @@ class TracedGraph:
         inherited = sum(x.error for x in inputs)
         if (inherited and gain) or rounds:
             value.error = (inherited and gain * inherited) + tolerance(dtype) * max(rounds, value.largest)
-            if not is_float(dtype) or math.isnan(value.error):
-                value.error = math.inf
+            if not (is_float(dtype) and value.error < self.largest_error * max(1, value.largest)):
+                raise Unsuitable
         names = [x.name for x in inputs]
         self._graph.node.append(
             helper.make_node(op_type, names, [value.name], f"{value.name}_node", **attributes)
