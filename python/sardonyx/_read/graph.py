@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -33,7 +34,8 @@ class _Scope:
 
     opsets: Mapping[str, int]
     prefix: str = ""
-    arguments: Mapping[str, str] = field(default_factory=dict)
+    # What the engine calls each name that a function can see, innermost graph first. None outside functions.
+    names: ChainMap[str, str] | None = None
     # A graph keeps the scope that it was written in.
     attributes: Mapping[str, tuple[AttributeProto, "_Scope"]] = field(default_factory=dict)
     path: str = ""
@@ -41,9 +43,12 @@ class _Scope:
 
     def rename(self, names: Iterable[str]) -> list[str]:
         names = require_text(*names)
-        if not self.prefix:
+        if self.names is None:
             return names
-        return [name and self.arguments.get(name, self.prefix + name) for name in names]
+        try:
+            return [name and self.names[name] for name in names]
+        except KeyError as error:
+            raise ModelError(f"nothing in the function defines {error.args[0]!r}") from None
 
     def bind(self, node: NodeProto) -> dict[str, tuple[AttributeProto, "_Scope"]]:
         bound = {}
@@ -64,16 +69,33 @@ def opsets_of(proto: ModelProto | FunctionProto) -> dict[str, int]:
 
 
 def read_graph(model: ModelProto, weights: Weights, custom_ops: Sequence[CustomOp] = ()) -> _core.Graph:
-    reader = _Reader(model.functions, weights, custom_ops)
+    reader = _Reader(model, weights, custom_ops)
     reader.check_expansion(model.graph)
     return reader.graph(model.graph, _Scope(opsets_of(model)), is_subgraph=False)
 
 
+def _names_defined(graph: GraphProto) -> Iterator[str]:
+    yield from (value.name for value in graph.input)
+    yield from (tensor.name for tensor in graph.initializer)
+    yield from (sparse.values.name for sparse in graph.sparse_initializer)
+    yield from (name for node in graph.node for name in node.output)
+
+
+def _names_in(graph: GraphProto) -> Iterator[str]:
+    """Those that it and its subgraphs define or read."""
+    yield from _names_defined(graph)
+    yield from (value.name for value in graph.output)
+    for node in graph.node:
+        yield from node.input
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _names_in(attribute.g)
+
+
 class _Reader:
-    def __init__(
-        self, functions: Iterable[FunctionProto], weights: Weights, custom_ops: Sequence[CustomOp]
-    ) -> None:
-        self._functions = {(canonical_domain(f.domain), f.name, f.overload): f for f in functions}
+    def __init__(self, model: ModelProto, weights: Weights, custom_ops: Sequence[CustomOp]) -> None:
+        self._functions = {(canonical_domain(f.domain), f.name, f.overload): f for f in model.functions}
+        self._taken_names = set(_names_in(model.graph)) if model.functions else set()
         self._weights = weights
         self._custom_ops = {(canonical_domain(op.domain), op.name): op for op in custom_ops}
         self._calls = 0
@@ -99,7 +121,21 @@ class _Reader:
         if self._functions and (total := size(graph.node, ())) > MAX_EXPANDED_NODES:
             raise UnsupportedError(f"functions may expand to at most {MAX_EXPANDED_NODES} nodes, got {total}")
 
+    def _fresh_names(self, prefix: str, names: Iterable[str]) -> dict[str, str]:
+        """A name for each that is used nowhere else in the model, so that it neither hides nor is hidden."""
+        fresh = {}
+        for name in filter(None, require_text(*names)):
+            candidate = prefix + name
+            while candidate in self._taken_names:
+                candidate += f"#{len(self._taken_names)}"
+            self._taken_names.add(candidate)
+            fresh[name] = candidate
+        return fresh
+
     def graph(self, proto: GraphProto, scope: _Scope, is_subgraph: bool = True) -> _core.Graph:
+        if scope.names is not None:
+            own = self._fresh_names(scope.prefix, _names_defined(proto))
+            scope = replace(scope, names=scope.names.new_child(own))
         builder = _core.GraphBuilder()
         for name in scope.rename(value.name for value in proto.input):
             builder.add_input(name)
@@ -180,12 +216,15 @@ class _Reader:
         self._expanded += len(function.node)
         if self._expanded > MAX_EXPANDED_NODES:  # Graphs passed as attributes escape the count beforehand.
             raise UnsupportedError(f"functions may expand to at most {MAX_EXPANDED_NODES} nodes")
+        prefix = f"{function.name}#{self._calls}/"
+        arguments = {formal: inputs[i] if i < len(inputs) else "" for i, formal in enumerate(function.input)}
+        own = self._fresh_names(prefix, (output for node in function.node for output in node.output))
+        if repeated := own.keys() & arguments.keys():
+            raise ModelError(f"the function's input {min(repeated)!r} is defined twice")
         inner = _Scope(
             {**scope.opsets, **opsets_of(function)},
-            prefix=f"{function.name}#{self._calls}/",
-            arguments={
-                formal: inputs[i] if i < len(inputs) else "" for i, formal in enumerate(function.input)
-            },
+            prefix,
+            ChainMap(own, arguments),
             path=f"{name}/",
             depth=scope.depth + 1,
         )
@@ -194,9 +233,9 @@ class _Reader:
         for node in with_gradient_bodies(function.node):
             self._node(builder, node, inner)
         identity = _core.Definition("", "Identity", inner.opsets.get("", 1), 1, [])
-        for result, output in zip(inner.rename(function.output), outputs, strict=False):
+        for result, output in zip(function.output, outputs, strict=False):
             if output:
-                builder.add_node(identity, name, [result], [output], {}, None, None)
+                builder.add_node(identity, name, inner.rename([result]), [output], {}, None, None)
 
 
 def _check_count(what: str, names: list[str], allowed: range) -> None:
@@ -229,7 +268,7 @@ def _expansion(
         builder = _core.GraphBuilder()
         for i in range(len(call.input)):
             builder.add_input(f"input{i}")
-        reader = _Reader([], Weights(OpenModel(ModelProto()), contextlib.ExitStack(), {}), [])
+        reader = _Reader(ModelProto(), Weights(OpenModel(ModelProto()), contextlib.ExitStack(), {}), [])
         body = _function_body(schema, opset, call, [_type_proto(*fields) for fields in input_types])
         reader.inline(builder, body, call, name, _Scope({schema.domain: opset}))
         for output in call.output:
