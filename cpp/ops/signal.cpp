@@ -29,6 +29,13 @@ Value with_length(Value x, Dim length) {
   return pad(x, Dims(x.rank(), 0), after, 0);
 }
 
+// spectra[..., 2, bins] of real signals of this length. The first bin and the middle one are their own mirror
+// images, so their imaginary parts are zero, whatever rounding a fast transform has left there.
+Value with_real_bins(Value spectra, Dim length) {
+  const Value bin = arange(spectra.dim(-1));
+  return where(equal(unsqueeze(arange(2), 1), 1) & (equal(bin, 0) | equal(bin * 2, length)), 0, spectra);
+}
+
 Results dft(Node& node) {
   const Value signal = node.input(0);
   require_parts(signal);
@@ -47,29 +54,19 @@ Results dft(Node& node) {
     // Each frequency that has a mirror image stands for both, and their imaginary parts cancel.
     const Value frequency = arange(half);
     const Value has_mirror = greater(frequency, 0) & less(frequency * 2, n);
-    x = with_length(x, half) * (1 + cast(has_mirror, x.dtype()));
+    x = with_real_bins(with_length(x, half), n) * (1 + cast(has_mirror, x.dtype()));
   }
   Value y = transform_rows(with_length(x, n), inverse);
   if (one_sided) y = inverse ? slice(y, -2, 0, 1) : slice(y, -1, 0, half);
+  if (signal.dim(-1) == 1) y = with_real_bins(y, n);
   if (inverse) y = y / n;
   return cast(move_axis(y, -1, axis), signal.dtype());
 }
 
-// Vocoders take the phase of very short frames as atan(imaginary / real). The last bin's imaginary part is
-// exactly zero, and in float32 its real part cancels to zero about once in a million frames, which is minutes
-// of speech. One NaN then spoils the utterance. Such frames are cheap, so they are summed in float64.
+// Float32 cancels to exactly zero in about one of a million bins of a smooth signal, and a phase that is
+// taken as atan(imaginary / real) is then NaN. Frames this short are one small product, so float64 costs
+// little.
 constexpr int64_t kLongestFrameInFloat64 = 64;
-
-// spectra[..., 2, bins] of real frames. The first bin and the middle one are real, so their phase is on
-// atan2's branch cut. Models are trained with +pi there, but the atan2 that PyTorch exports gives -pi for an
-// imaginary part of zero, and a vocoder then distorts. So those parts are made positive, far below one
-// rounding.
-Value above_the_cut(Value spectra, Dim length, DType result) {
-  const Value bin = arange(spectra.dim(-1));
-  const Value is_zero = equal(unsqueeze(arange(2), 1), 1) & (equal(bin, 0) | equal(bin * 2, length));
-  const double trace = result == DType::Float64 ? 0x1p-80 : 0x1p-40;
-  return where(is_zero, abs(slice(spectra, -2, 0, 1)) * trace, spectra);
-}
 
 Results stft(Node& node) {
   // PyTorch leaves the last axis out for real signals.
@@ -91,7 +88,7 @@ Results stft(Node& node) {
   }
   Value spectra = transform_rows(frames, false);
   if (node.flag("onesided", true)) spectra = slice(spectra, -1, 0, length / 2 + 1);
-  if (signal.dim(2) == 1) spectra = above_the_cut(spectra, length, signal.dtype());
+  if (signal.dim(2) == 1) spectra = with_real_bins(spectra, length);
   return cast(swap_axes(spectra, 2, 3), signal.dtype());
 }
 

@@ -30,8 +30,7 @@ def test_piper():
 def test_kokoro():
     """Its waveform is not determined in float32. It takes the sine of phases in the thousands, and then the
     phase of spectra whose small bins are rounding error. So the graph is cut at those two places, each stage
-    must agree on the peer's inputs, and the whole must be as near to the peer as the peer is to itself when
-    its STFT is computed exactly."""
+    must agree on the peer's inputs, and the whole must be near to the peer's with an exact STFT."""
     generator = "/decoder/decoder/generator/"
     cuts = ["m_source/l_sin_gen/Transpose_3", "Reshape_3", "STFT"]
     phase, source, spectra = cuts = [f"{generator}{name}_output_0" for name in cuts]
@@ -61,7 +60,7 @@ def test_kokoro():
             assert distance(stage(*(want[value.name] for value in stage.inputs)), want[name]) < 1e-4, name
 
         frames = np.lib.stride_tricks.sliding_window_view(np.float64(want[source]), len(window), 1)[:, ::5]
-        exact = np.fft.rfft(frames * window) + 1e-30j  # A real bin's phase is +pi, as in training.
+        exact = np.fft.rfft(frames * window)
         exact = np.float32(np.stack([exact.real, exact.imag], -1))
         assert distance(exact, want[spectra]) < 1e-5
         other = peer_from_spectra.run(feeds | {spectra: exact})["waveform"]
@@ -70,3 +69,14 @@ def test_kokoro():
             other, want["waveform"]
         )
         assert decibels_apart(got["waveform"], other) < 2
+
+
+def test_kokoro_with_its_atan2_repaired_is_as_loud_as_on_the_peer():
+    """The exported atan2 gives -pi for the real bins where PyTorch gives +pi. The manual has this repair."""
+    whole = onnx.load(voices.kokoro_path())
+    feeds = voices.kokoro_feeds(voices.PHONEMES[1])
+    want = load_peer(whole).run(feeds)["waveform"]
+    (sign,) = (node for node in whole.graph.node if node.name == "/decoder/decoder/generator/Greater")
+    sign.op_type = "GreaterOrEqual"
+    got = load(whole)(**feeds)
+    assert got.std() == pytest.approx(want.std(), rel=0.2)

@@ -67,14 +67,22 @@ def test_small_bins_of_short_frames_do_not_cancel_to_zero(target):
     np.testing.assert_allclose(got, np.fft.rfft(frames * window)[:, -1].real, rtol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("onesided", [0, 1])
 @pytest.mark.parametrize("length", [20, 21, 400, 134])
-def test_the_phase_of_a_real_bin_is_as_in_training(target, length):
-    x = np.random.default_rng(0).normal(size=(1, 2000)).astype(np.float32)
-    y = run_node(target, "STFT", [x[..., None], np.array(length), np.ones(length, np.float32)])
-    real, imaginary = np.moveaxis(y[0][:, [0] if length % 2 else [0, -1]], -1, 0)
-    # atan2, as PyTorch exports it.
-    phase = np.arctan(imaginary / real) + np.where(real < 0, np.where(imaginary > 0, np.pi, -np.pi), 0)
-    np.testing.assert_allclose(phase, np.angle(real), atol=1e-9)
+def test_real_bins_have_no_imaginary_part(target, length, onesided, dtype):
+    x = np.random.default_rng(0).normal(size=(2, length, 1)).astype(dtype)
+    inputs = [x, np.array(length), np.hanning(length).astype(dtype)]
+    short_time = run_node(target, "STFT", inputs, onesided=onesided)[:, 0]
+    whole = run_node(target, "DFT", [x], onesided=onesided)
+    for spectra in (short_time, whole):
+        zero_bins = np.flatnonzero((spectra[..., 1] == 0).all(0))
+        assert zero_bins.tolist() == ([0] if length % 2 else [0, length // 2])
+
+
+def test_an_inverse_ignores_the_imaginary_part_of_real_bins(target):
+    spectrum = np.float32([[[4, np.nan], [0, 0], [4, np.inf]]])
+    assert run_node(target, "DFT", [spectrum], onesided=1, inverse=1).ravel().tolist() == [2, 0, 2, 0]
 
 
 @pytest.mark.parametrize("size", [0, 1, 2, 9])
