@@ -12,11 +12,15 @@ namespace sardonyx::ir {
 // While one lives, it is its thread's current builder.
 class Builder {
  public:
+  // The contents of each storage that a node writes. It reads only constants.
+  using Evaluator = std::function<std::vector<Tensor>(const Node&)>;
+
   struct Options {
     // Whether results keep the memory order of their operands, so that channels-last data stays so.
     bool follow_layout = true;
     // Whether the target has a kernel for a primitive that it may decline. Unset: it has none.
     std::function<bool(const Primitive&, const Values& inputs)> accepts;
+    Evaluator evaluator;  // may be unset
   };
 
   Builder(Graph& graph, Options options);
@@ -27,6 +31,7 @@ class Builder {
   static Builder& current();
   Graph& graph() const { return graph_; }
   bool follows_layout() const { return options_.follow_layout; }
+  const Evaluator& evaluator() const { return options_.evaluator; }
   bool accepts(const Primitive& primitive, const Values& inputs) const;
 
   std::vector<std::string> origins;  // given to each new node

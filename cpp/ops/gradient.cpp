@@ -190,8 +190,8 @@ class Tape {
       spread = spread * before(rows) * flip(before(flip(rows, -1)), -1);
     } else if (reduction.op != Reduction::Sum) {
       // Equal extremes share it.
-      const Value chosen = cast(equal(rows, unsqueeze(y, -1)), y.dtype());
-      spread = spread * chosen / reduce(Reduction::Sum, chosen, {-1}, true);
+      const Value chosen = equal(rows, unsqueeze(y, -1)) | is_nan(rows);
+      spread = where(chosen, spread / reduce(Reduction::Sum, cast(chosen, y.dtype()), {-1}, true), 0);
     }
     return reshape(broadcast_to(spread, rows.shape()), x.shape());
   }

@@ -241,7 +241,8 @@ std::shared_ptr<Plan> trace(Routine& routine, Position start, const Frame& frame
   const auto accepts = [&](const ir::Primitive& primitive, const Values& inputs) {
     return target.accepts(primitive, inputs);
   };
-  ir::Builder builder(plan->graph, {.follow_layout = options.optimize, .accepts = accepts});
+  ir::Builder builder(plan->graph,
+                      {.follow_layout = options.optimize, .accepts = accepts, .evaluator = folder.evaluate});
   PlanTracer tracer(*plan, routine, frame, options, run);
   tracer.lower_nodes();
   passes::run_pipeline(plan->graph, folder, options.optimize,

@@ -1,6 +1,6 @@
 #include "ir/fused/resample.h"
 
-#include <limits>
+#include <cmath>
 
 #include "ir/builder.h"
 
@@ -18,7 +18,7 @@ Dims followed_by(Dims shape, std::span<const Dim> more) {
 Value decompose(Value data, const std::vector<Taps>& axes, Reduction op, const Dims& points) {
   const int count = static_cast<int>(axes.size());
   const int rank = count + static_cast<int>(points.size());
-  const double nothing = op == Reduction::Max ? -std::numeric_limits<double>::infinity() : 0;
+  const double nothing = op == Reduction::Max ? -HUGE_VAL : 0;
   if (data.size() == 0) return full(points, nothing, data.dtype());
 
   Values positions;
@@ -38,7 +38,10 @@ Value decompose(Value data, const std::vector<Taps>& axes, Reduction op, const D
     tap_axes.push_back(axis);
   }
   while (data.rank() < rank + count) data = unsqueeze(data, 0);
-  return reduce(op, where(inside, weight * gather(data, positions), nothing), tap_axes);
+  const Value tapped = gather(data, positions);
+  // Finite data stays in the product, because it is the slope with respect to the weight.
+  const Value reached = where(equal(weight, 0) & ~less(abs(tapped), HUGE_VAL), 0, tapped);
+  return reduce(op, where(inside, weight * reached, nothing), tap_axes);
 }
 
 }  // namespace

@@ -9,7 +9,8 @@ namespace sardonyx::ir {
 // inputs: data[s..., d1..dk], float32 or float64; then for each of the k axes, int64 positions[s..., taps]
 // and weights[s..., taps] in the dtype of the data. outputs[0][s] is the Sum or Max, over every choice of one
 // tap per axis, of weight1 * ... * weightk * data[s, position1, ..., positionk]. A tap whose position is
-// outside [0, d) takes no part, and with none the result is 0 or -inf. NaN wins in Max.
+// outside [0, d) takes no part, and with none the result is 0 or -inf. NaN wins in Max. Where the weights
+// multiply to zero the term is 0, even if the data is not finite: a filter does not reach that far.
 struct Resample final : Primitive {
   Reduction op = Reduction::Sum;
   std::string_view name() const override { return "Resample"; }

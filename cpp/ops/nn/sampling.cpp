@@ -125,12 +125,13 @@ Results deformable_convolution(Node& node) {
                                  {points, taps, 1, 1});
     around.push_back(taps_around(cast(origin, offsets.dtype()) + select(offsets, -1, axis), Filter()));
   }
-  if (const Value mask = node.optional_input(4))
-    around[0].weights = around[0].weights * per_sample(mask, "the mask", 1);
 
   const Value pixels = arranged_for_reads(x, static_cast<double>(offsets.size().hint()));
   const Value grouped = unflatten(pixels, 1, {1, 1, offset_groups, x.dim(1) / offset_groups});
-  const Value columns = move_axis(flatten(resample(grouped, around), 3, 4), -1, 1);
+  Value samples = resample(grouped, around);
+  if (const Value mask = node.optional_input(4))
+    samples = samples * squeeze(per_sample(mask, "the mask", 1), -1);
+  const Value columns = move_axis(flatten(samples, 3, 4), -1, 1);
   const Value y = conv(columns, reshape(weights, {weights.dim(0), weights.dim(1), 1, taps}),
                        {{1, 1}, {1, 1}, {0, 0}, {points, 1}}, groups);
   return unflatten(squeeze(cast(add_channel_bias(y, node.optional_input(3)), x.dtype()), 3), 2,

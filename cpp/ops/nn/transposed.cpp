@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "ir/layout.h"
+#include "ops/finite.h"
 #include "ops/nn/window.h"
 
 namespace sardonyx::ops {
@@ -19,6 +20,7 @@ struct PhaseRun {
 
 struct TransposedAxis {
   int64_t stride;
+  int64_t dilation;
   int64_t tap_step;  // between the taps of one phase, in the kernel
   int64_t input_step;
   std::vector<PhaseRun> runs;  // they cover the phases in order
@@ -26,12 +28,15 @@ struct TransposedAxis {
   Dim periods;
   Dim crop;
   Dim extent;
+
+  // The zeros before the input in the Conv of a run.
+  Dim lead(const PhaseRun& run) const { return run.lag + (run.taps - 1) * input_step - first_period; }
 };
 
 TransposedAxis plan_axis(int64_t kernel, int64_t stride, int64_t dilation, Dim before, Dim extent,
                          bool merge) {
   const int64_t common = std::gcd(stride, dilation);
-  TransposedAxis axis{stride, stride / common, dilation / common};
+  TransposedAxis axis{stride, dilation, stride / common, dilation / common};
   std::vector<std::pair<int64_t, int64_t>> starts;  // each phase that has taps, and its first one
   for (int64_t tap = 0; tap < std::min(kernel, axis.tap_step); ++tap)
     starts.emplace_back(tap * dilation % stride, tap);
@@ -88,7 +93,7 @@ Value convolve_runs(const Transposed& problem, const std::vector<PhaseRun>& runs
     weights = flip(windows(weights, at, run.phases, run.taps, 1, plan.tap_step), at + 1);
     weights = move_axis(weights, at, 1 + axis);
     sliding.dilations.push_back(plan.input_step);
-    sliding.pads_before.push_back(run.lag + (run.taps - 1) * plan.input_step - plan.first_period);
+    sliding.pads_before.push_back(plan.lead(run));
     sliding.positions.push_back(plan.periods);
     channels.emplace_back(run.phases);
     kernel.emplace_back(run.taps);
@@ -154,29 +159,6 @@ std::vector<TransposedAxis> plan_axes(const Node& node, const Dims& image, const
   return axes;
 }
 
-Results conv_transpose(Node& node) {
-  const Value x = with_rank_at_least(node.input(0), "X", 3);
-  const Value weights = with_rank(node.input(1), "W", x.rank());
-  const int64_t groups = positive_integer(node, "group", 1);
-  require(x.dim(1) == weights.dim(0), "X must have ", weights.dim(0), " channels, since W is ", weights,
-          ", got ", x);
-  require(x.dim(1) % groups == 0, "the channels must divide into ", groups, " groups, but X is ", x);
-  const Dim filters = weights.dim(1) * groups;
-  const Value bias = with_shape(node.optional_input(2), "the bias", {filters});
-  const Transposed problem{x, unflatten(weights, 0, {groups, weights.dim(0) / groups}),
-                           bias ? reshape(bias, {groups, weights.dim(1)}) : bias,
-                           plan_axes(node, spatial_shape(x), kernel_of(node, weights), groups)};
-
-  Dims shape = {x.dim(0)};
-  for (const TransposedAxis& axis : problem.axes) shape.push_back(axis.periods * axis.stride);
-  std::vector<PhaseRun> chosen;
-  Value y = reshape(interleave(problem, chosen), joined(shape, {filters}));
-  for (int axis = 0; axis < x.rank() - 2; ++axis) {
-    y = slice(y, 1 + axis, problem.axes[axis].crop, problem.axes[axis].extent);
-  }
-  return move_axis(y, -1, 1);
-}
-
 // Adds columns[N, C, taps, blocks] into a flat image at places[taps, blocks].
 Value fold(Value columns, Value places, Dim image_size, bool overlapping) {
   const DType dtype = columns.dtype();
@@ -219,8 +201,52 @@ Value overlap_and_add(Value columns, const Shape& strides) {
     offset = offset + reach * step;
     image.push_back(periods * strides[axis]);
   }
-  return reshape(cast(reduce(Reduction::Sum, strided(padded, shape, steps, offset), summed), columns.dtype()),
-                 image);
+  const Value sums =
+      cast(reduce(Reduction::Sum, strided(padded, shape, steps, offset), summed), columns.dtype());
+  if (!is_channels_last(columns)) return reshape(sums, image);
+  std::rotate(image.begin() + 1, image.begin() + 2, image.end());
+  return move_axis(reshape(move_axis(sums, 1, -1), image), -1, 1);
+}
+
+// Adds columns[N, C, block..., positions...] where the blocks land in an image with these extents.
+Value add_blocks(Value columns, const Window& window, const Dims& image) {
+  const Sliding& sliding = window.sliding;
+  const int rank = static_cast<int>(image.size());
+  // The zeros must stay fewer than the columns' own elements, or so.
+  bool is_regular = rank <= 3 && is_float(columns.dtype());
+  for (int axis = 0; axis < rank; ++axis) {
+    is_regular = is_regular && sliding.dilations[axis] == 1 && sliding.strides[axis] <= window.kernel[axis] &&
+                 sliding.positions[axis] * sliding.strides[axis] >= 2 * window.kernel[axis];
+  }
+  if (is_regular) {
+    const Value sums = overlap_and_add(columns, sliding.strides);
+    Dims before = {0, 0};
+    Dims after = before;
+    for (int axis = 0; axis < rank; ++axis) {
+      before.push_back(-sliding.pads_before[axis]);
+      after.push_back(image[axis] + sliding.pads_before[axis] - sums.dim(2 + axis));
+    }
+    return pad(sums, before, after, 0);
+  }
+
+  Dims padded;
+  Value places = scalar(0, DType::Int64);
+  bool overlapping = false;
+  for (int axis = 0; axis < rank; ++axis) {
+    const Dim reach = (sliding.positions[axis] - 1) * sliding.strides[axis] + window.extent(axis);
+    padded.push_back(max(image[axis] + sliding.pads_before[axis], reach));
+    places = places * padded[axis] +
+             positions_along(window.kernel[axis], axis, 2 * rank) * sliding.dilations[axis] +
+             positions_along(sliding.positions[axis], rank + axis, 2 * rank) * sliding.strides[axis];
+    // Two blocks meet if a multiple of the stride is also one of the dilation, within a block's reach.
+    overlapping |= std::lcm(sliding.strides[axis], sliding.dilations[axis]) < window.extent(axis) &&
+                   sliding.positions[axis] > 1;
+  }
+  const Dims blocks = {element_count(window.kernel), product(sliding.positions)};
+  columns = reshape(columns, joined({columns.dim(0), columns.dim(1)}, blocks));
+  Value y = unflatten(fold(columns, reshape(places, blocks), product(padded), overlapping), 2, padded);
+  for (int axis = 0; axis < rank; ++axis) y = slice(y, 2 + axis, sliding.pads_before[axis], image[axis]);
+  return y;
 }
 
 Results columns_to_image(Node& node) {
@@ -239,42 +265,74 @@ Results columns_to_image(Node& node) {
   const Dim blocks = product(sliding.positions);
   require(input.dim(1) % taps == 0 && input.dim(2) == blocks, "the input must have shape [N, C * ", taps,
           ", ", blocks, "], got ", input);
+  const Dims split = joined(joined({input.dim(0), input.dim(1) / taps}, to_dims(block)), sliding.positions);
+  return add_blocks(reshape(input, split), window, image);
+}
 
-  // The zeros must stay fewer than the columns' own elements, or so.
-  bool is_regular = rank <= 3 && is_float(input.dtype());
-  for (int axis = 0; axis < rank; ++axis) {
-    is_regular = is_regular && sliding.dilations[axis] == 1 && sliding.strides[axis] <= block[axis] &&
-                 sliding.positions[axis] * sliding.strides[axis] >= 2 * block[axis];
+// A Conv for each run of phases.
+Value by_phases(const Transposed& problem) {
+  Dims shape = {problem.x.dim(0)};
+  for (const TransposedAxis& axis : problem.axes) shape.push_back(axis.periods * axis.stride);
+  shape.push_back(problem.weights.dim(0) * problem.weights.dim(2));
+  std::vector<PhaseRun> chosen;
+  Value y = reshape(interleave(problem, chosen), shape);
+  for (int axis = 0; axis < std::ssize(problem.axes); ++axis) {
+    y = slice(y, 1 + axis, problem.axes[axis].crop, problem.axes[axis].extent);
   }
-  if (is_regular) {
-    const Dims split = joined(joined({input.dim(0), input.dim(1) / taps}, Dims(block.begin(), block.end())),
-                              sliding.positions);
-    const Value sums = overlap_and_add(reshape(input, split), sliding.strides);
-    Dims before = {0, 0};
-    Dims after = before;
-    for (int axis = 0; axis < rank; ++axis) {
-      before.push_back(-sliding.pads_before[axis]);
-      after.push_back(image[axis] + sliding.pads_before[axis] - sums.dim(2 + axis));
+  return move_axis(y, -1, 1);
+}
+
+// Whether any of those Convs reads zeros beyond the input.
+bool phases_need_padding(const Transposed& problem) {
+  for (int axis = 0; axis < std::ssize(problem.axes); ++axis) {
+    const TransposedAxis& plan = problem.axes[axis];
+    for (const PhaseRun& run : plan.runs) {
+      const Dim end = plan.first_period + plan.periods - run.lag;
+      if (run.taps > 0 && (plan.lead(run) > 0 || end > problem.x.dim(2 + axis))) return true;
     }
-    return pad(sums, before, after, 0);
   }
+  return false;
+}
 
-  Dims padded;
-  Value places = scalar(0, DType::Int64);
-  bool overlapping = false;
-  for (int axis = 0; axis < rank; ++axis) {
-    padded.push_back(image[axis] + sliding.pads_before[axis] + window.pads_after[axis]);
-    places = places * padded[axis] + positions_along(block[axis], axis, 2 * rank) * sliding.dilations[axis] +
-             positions_along(sliding.positions[axis], rank + axis, 2 * rank) * sliding.strides[axis];
-    // Two blocks meet if a multiple of the stride is also one of the dilation, within a block's reach.
-    overlapping |= std::lcm(sliding.strides[axis], sliding.dilations[axis]) < window.extent(axis) &&
-                   sliding.positions[axis] > 1;
+// As it is defined: each pixel times the kernel is a block, and the blocks are added where they land.
+Value by_blocks(const Transposed& problem, const Shape& kernel) {
+  const Value x = problem.x, weights = problem.weights;
+  const int rank = x.rank() - 2;
+  const Dim groups = weights.dim(0), filters = weights.dim(2), taps = element_count(kernel);
+  Window window{kernel, {.positions = spatial_shape(x)}};
+  Dims image;
+  for (const TransposedAxis& axis : problem.axes) {
+    window.sliding.strides.push_back(axis.stride);
+    window.sliding.dilations.push_back(axis.dilation);
+    window.sliding.pads_before.push_back(axis.first_period * axis.stride + axis.crop);
+    image.push_back(axis.extent);
   }
-  places = reshape(places, {taps, blocks});
-  const Value columns = unflatten(input, 1, {input.dim(1) / taps, taps});
-  Value y = unflatten(fold(columns, places, product(padded), overlapping), 2, padded);
-  for (int axis = 0; axis < rank; ++axis) y = slice(y, 2 + axis, sliding.pads_before[axis], image[axis]);
-  return y;
+  // A pointwise Conv with a filter for each tap.
+  const Value pointwise = reshape(move_axis(move_axis(weights, 2, -1), 1, -1),
+                                  joined({groups * taps * filters, weights.dim(1)}, Dims(rank, 1)));
+  const Value products =
+      conv(x, pointwise, {Shape(rank, 1), Shape(rank, 1), Dims(rank, 0), spatial_shape(x)}, groups.pin());
+  const Value columns = flatten(swap_axes(unflatten(products, 1, {groups, taps, filters}), 2, 3), 1, 2);
+  const Value y = add_blocks(unflatten(columns, 2, to_dims(kernel)), window, image);
+  return cast(add_channel_bias(y, problem.bias ? flatten(problem.bias, 0, 1) : Value()), x.dtype());
+}
+
+Results conv_transpose(Node& node) {
+  const Value x = with_rank_at_least(node.input(0), "X", 3);
+  const Value weights = with_rank(node.input(1), "W", x.rank());
+  const int64_t groups = positive_integer(node, "group", 1);
+  require(x.dim(1) == weights.dim(0), "X must have ", weights.dim(0), " channels, since W is ", weights,
+          ", got ", x);
+  require(x.dim(1) % groups == 0, "the channels must divide into ", groups, " groups, but X is ", x);
+  const Dim filters = weights.dim(1) * groups;
+  const Value bias = with_shape(node.optional_input(2), "the bias", {filters});
+  const Shape kernel = kernel_of(node, weights);
+  const Transposed problem{x, unflatten(weights, 0, {groups, weights.dim(0) / groups}),
+                           bias ? reshape(bias, {groups, weights.dim(1)}) : bias,
+                           plan_axes(node, spatial_shape(x), kernel, groups)};
+  // The phases are quicker, but their padding is no part of the operator: times an infinite weight it is NaN.
+  return is_known_finite(weights) || !phases_need_padding(problem) ? by_phases(problem)
+                                                                   : by_blocks(problem, kernel);
 }
 
 const Family kFamily("", {{"ConvTranspose", conv_transpose}, {"Col2Im", columns_to_image}});

@@ -74,6 +74,8 @@ class Resampler {
           Blend blend{out};
           collect<0>(blend, cursor.offsets(), data_ + cursor[0], 1);
           flush(blend);
+          for (int64_t i = 0; kMax && blend.has_zero_term && i < row_.extent; ++i)
+            out[i] = combine(out[i], T{0});
         } else if (tables_[0].taps == 2) {
           interpolate_row<2>(out, cursor.offsets());
         } else {
@@ -91,6 +93,7 @@ class Resampler {
     explicit Blend(T* row) : out(row) {}
     T* out;
     bool started = false;
+    bool has_zero_term = false;
     int count = 0;
     const T* sources[kMaxTerms];
     T weights[kMaxTerms];
@@ -118,6 +121,10 @@ class Resampler {
           collect<kAxis + 1>(blend, offsets, tapped, product);
           continue;
         }
+      }
+      if (product == 0) {
+        blend.has_zero_term = true;
+        continue;
       }
       if (blend.count == kMaxTerms) flush(blend);
       blend.sources[blend.count] = tapped;
@@ -171,8 +178,9 @@ class Resampler {
       for (int64_t tap = 0; tap < (kTaps ? kTaps : table.taps); ++tap) {
         const int64_t position = positions[i * row.strides[1] + tap * table.position_stride];
         if (static_cast<uint64_t>(position) >= table.extent) continue;
-        total = combine(total, source[i * row.strides[0] + position * table.data_stride] *
-                                   weights[i * row.strides[2] + tap * table.weight_stride]);
+        const T weight = weights[i * row.strides[2] + tap * table.weight_stride];
+        total = combine(total,
+                        weight == 0 ? 0 : source[i * row.strides[0] + position * table.data_stride] * weight);
       }
       out[i] = total;
     }

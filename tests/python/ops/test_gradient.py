@@ -111,6 +111,13 @@ def test_the_branch_not_taken_may_have_no_slope(target):
     assert target.run(with_gradient(model, ["a"], ["z"], "y"), feeds)["da"].tolist() == [1, 1, 0.25]
 
 
+@pytest.mark.parametrize("extreme", ["ReduceMax", "MaxPool <kernel_shape = [3]>"])
+def test_an_infinite_slope_reaches_only_the_maximum(target, extreme):
+    feeds = {"a": np.array([[[-1.0, 0.0, -2.0]]])}
+    model = text_model(f"m = {extreme} (a) y = Sqrt (m)", feeds)
+    assert target.run(with_gradient(model, ["a"], [], "y"), feeds)["da"].ravel().tolist() == [0, np.inf, 0]
+
+
 @pytest.mark.parametrize(
     "body",
     [

@@ -75,6 +75,18 @@ def test_conv_transpose(target, drawn, constant_weights):
     check_convolution(target, "ConvTranspose", *drawn, want, constant_weights)
 
 
+@pytest.mark.targets("cpu", "cuda*")
+@draws.seeded(100)
+@given(transposed_convolutions(), st.booleans(), st.sampled_from([[1], [0], [0, 1]]), draws.generators)
+def test_what_is_not_finite_spoils_only_what_it_lands_on(target, drawn, constant_weights, spoiled, rng):
+    inputs, attributes = drawn
+    for operand in (inputs[index] for index in spoiled if inputs[index].size):
+        operand.flat[rng.integers(operand.size)] = rng.choice([np.inf, -np.inf, np.nan])
+    with np.errstate(invalid="ignore"):
+        want = windows.conv_transpose(*inputs, **attributes)
+    check_convolution(target, "ConvTranspose", *drawn, want, constant_weights)
+
+
 @draws.seeded(100)
 @given(pools(), draws.flags)
 def test_max_pool(target, drawn, storage_order):
