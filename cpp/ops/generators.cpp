@@ -1,6 +1,7 @@
 // Operators that make a tensor from attributes, a shape or a few numbers.
 #include "ir/constant.h"
 #include "ops/elements.h"
+#include "ops/fractions.h"
 #include "ops/node.h"
 
 namespace sardonyx::ops {
@@ -54,12 +55,20 @@ Dim integer_range_length(Dim start, Dim limit, Dim delta) {
   return apply(ScalarOp::Divide, {last, cast(Scalar(stride), DType::UInt64)}).dim() + 1;
 }
 
-Dim real_range_length(Scalar start, Scalar limit, Scalar delta) {
-  const Scalar steps = apply(ScalarOp::Divide, {apply(ScalarOp::Subtract, {limit, start}), delta});
-  const Scalar most = cast(Scalar(Dim(kMaxElements)), steps.dtype());
-  require(holds(apply(ScalarOp::Less, {apply(ScalarOp::Abs, {steps}), most})),
-          "(limit - start) / delta must be finite and below 2^48, got ", steps.hint().real());
-  return max(apply(ScalarOp::Ceil, {steps}).dim(), 0);
+Dim real_range_length(const Node& node, Scalar start, Scalar limit, Scalar delta) {
+  const auto real = [](Scalar number) { return scalar(cast(number, DType::Float64)); };
+  const auto is_whole = [](Scalar number) {
+    return holds(apply(ScalarOp::Equal, {apply(ScalarOp::Floor, {number}), number}));
+  };
+  Value steps = (real(limit) - real(start)) / real(delta);
+  if (delta.dtype() == DType::Float32 && !(is_whole(start) && is_whole(limit) && is_whole(delta))) {
+    // 0.3 / 0.1 is a little over 3 only because both were rounded to float32, and that adds no element.
+    const auto intended = [](Scalar number) { return intended_fraction(number).quotient(); };
+    steps = minimum(steps, (intended(limit) - intended(start)) / intended(delta));
+  }
+  require(holds(node.read(less(abs(steps), kMaxElements))[0]),
+          "(limit - start) / delta must be finite and below 2^48, got ", node.read(steps)[0].hint().real());
+  return max(node.read_dim(ceil(steps)), 0);
 }
 
 Results range(Node& node) {
@@ -72,7 +81,7 @@ Results range(Node& node) {
   };
   const Scalar start = read(0, "start"), limit = read(1, "limit"), delta = read(2, "delta");
   if (is_float(dtype)) {
-    return cast(cast(arange(real_range_length(start, limit, delta)), wide) * delta + start, dtype);
+    return cast(cast(arange(real_range_length(node, start, limit, delta)), wide) * delta + start, dtype);
   }
   const Dim length = integer_range_length(start.dim(), limit.dim(), delta.dim());
   require(length >= 0, "a range may have at most 2^48 elements");

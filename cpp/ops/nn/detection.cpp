@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "ops/fractions.h"
 #include "ops/nn/interpolation.h"
 
 namespace sardonyx::ops {
@@ -43,6 +44,12 @@ Dim most(const Node& node, Value counts) {
   return count;
 }
 
+// Corners in the pixels of the feature map.
+Value on_feature_map(const Node& node, Value rois) {
+  const Scalar scale = convert(Number::of(node.real("spatial_scale")), DType::Float32);
+  return widen(rois) * cast(intended_fraction(scale).quotient(), compute_type(rois.dtype()));
+}
+
 Value counting(Dim count, int axis, int rank, DType dtype) {
   return cast(positions_along(count, axis, rank), dtype);
 }
@@ -76,7 +83,7 @@ Results roi_align(Node& node) {
   const bool half_pixel =
       node.choice("coordinate_transformation_mode", {"output_half_pixel", "half_pixel"}) == 1;
   const Value corners =
-      reshape(widen(rois) * node.real("spatial_scale") - (half_pixel ? 0.5 : 0.0), {rois.dim(0), 1, 1, 4});
+      reshape(on_feature_map(node, rois) - (half_pixel ? 0.5 : 0.0), {rois.dim(0), 1, 1, 4});
   const auto taps = [&](int column, std::string_view bins, Dim size) {
     const Value start = select(corners, -1, column);
     const Value length = select(corners, -1, column + 2) - start;
@@ -88,20 +95,25 @@ Results roi_align(Node& node) {
 }
 
 // As in Fast R-CNN: corners are rounded half away from zero and are inclusive, and bins round outward.
+// Their edges are multiples of a rounded size, as they were in training.
 Results max_roi_pool(Node& node) {
   const Value x = with_rank(node.input(0), "X", 4);
   const Dim regions = with_rank(node.input(1), "rois", 2).dim(0);
   const Value rois = widen(with_shape(node.input(1), "rois", {regions, 5}));
   require(!node.integers("pooled_shape").empty(), "pooled_shape is required");
   const Shape bins = integer_list(node, "pooled_shape", 2, 1);
-  const Value scaled = cast(reshape(rois * node.real("spatial_scale"), {regions, 1, 1, 5}), DType::Float64);
+  const Value scaled = cast(reshape(on_feature_map(node, rois), {regions, 1, 1, 5}), DType::Float64);
   const Value rounded = map(ScalarOp::Sign, {scaled}) * floor(abs(scaled) + 0.5);
   const auto taps = [&](int column, int64_t count, Dim size) {
     const Value start = select(rounded, -1, column);
     const Value length = maximum(select(rounded, -1, column + 2) - start + 1, 1);
-    const Value bin = counting(count, 1, 3, DType::Float64);
-    const Value first = cast(clamp(start + floor(bin * length / count), 0, size), DType::Int64);
-    const Value end = cast(clamp(start + ceil((bin + 1) * length / count), 0, size), DType::Int64);
+    const Value bin = counting(count, 1, 3, rois.dtype());
+    const Value bin_size = cast(length, rois.dtype()) / count;
+    const auto edge = [&](Value offset) {
+      return cast(clamp(start + cast(offset, DType::Float64), 0, size), DType::Int64);
+    };
+    const Value first = edge(floor(bin * bin_size));
+    const Value end = edge(ceil((bin + 1) * bin_size));
     const Value positions = first + arange(most(node, end - first));
     return Taps{where(less(positions, end), positions, -1), full({1, 1, 1}, 1, DType::Float32)};
   };

@@ -1,7 +1,9 @@
 // Resize and Upsample, one axis at a time. Coordinates are float64, and multiply before they divide, so that
-// one that is exactly half-way stays so.
+// one that is exactly half-way stays so. Scales and roi are the fractions that their float32 values stand
+// for.
 #include <algorithm>
 
+#include "ops/fractions.h"
 #include "ops/nn/interpolation.h"
 
 namespace sardonyx::ops {
@@ -16,12 +18,13 @@ enum class Transform : uint8_t {
   HalfPixelForNearest,
   CropAndResize
 };
+// Legacy, which is Resize-10's, rounds down when enlarging and up when shrinking.
 enum class Rounding : uint8_t { HalfDown, HalfUp, Floor, Ceil, Legacy };
 
 struct Method {
   Filter filter;
-  Transform transform = Transform::Asymmetric;
-  Rounding rounding = Rounding::Legacy;  // down when enlarging, and up when shrinking
+  Transform transform;
+  Rounding rounding;
   bool antialias = false;
   bool exclude_outside = false;
   double extrapolation = 0;
@@ -34,8 +37,8 @@ struct ResizedAxis {
   Dim after;
   Value numerator;  // of the scale
   Value denominator;
-  Value crop_start;
-  Value crop_end;
+  Fraction crop_start;
+  Fraction crop_end;
 };
 
 Value real(Scalar number) { return cast(scalar(number), DType::Float64); }
@@ -58,19 +61,31 @@ Value source_coordinates(const ResizedAxis& axis, Transform transform) {
     case Transform::HalfPixelForNearest: return unscaled(x + 0.5);
     case Transform::CropAndResize: break;
   }
-  const Value span = (axis.crop_end - axis.crop_start) * (axis.before - 1);
-  return axis.crop_start * (axis.before - 1) + where(several, x * span / steps, span / 2);
+  const Value start = axis.crop_start.numerator * axis.crop_end.denominator;
+  const Value end = axis.crop_end.numerator * axis.crop_start.denominator;
+  const Value denominator = axis.crop_start.denominator * axis.crop_end.denominator;
+  return where(several, start * steps + x * (end - start), (start + end) / 2) * (axis.before - 1) /
+         (denominator * steps);
 }
 
-Value nearest_positions(const ResizedAxis& axis, Value x, Rounding rounding) {
-  switch (rounding) {
+// PyTorch and TensorFlow export their nearest neighbour as asymmetric and floor. Both multiply by a float32
+// step, which at times falls just short of a whole position, and models are trained with that element.
+Value floored_positions(const ResizedAxis& axis, Transform transform) {
+  if (transform != Transform::Asymmetric) return floor(source_coordinates(axis, transform));
+  const Value step = cast(axis.denominator / axis.numerator, DType::Float32);
+  return cast(floor(cast(arange(axis.after), DType::Float32) * step), DType::Float64);
+}
+
+Value nearest_positions(const ResizedAxis& axis, const Method& method) {
+  const Value x = source_coordinates(axis, method.transform);
+  switch (method.rounding) {
     case Rounding::HalfDown: return ceil(x - 0.5);
     case Rounding::HalfUp: return floor(x + 0.5);
-    case Rounding::Floor: return floor(x);
+    case Rounding::Floor: return floored_positions(axis, method.transform);
     case Rounding::Ceil: return ceil(x);
     case Rounding::Legacy: break;
   }
-  return where(less(axis.numerator, axis.denominator), ceil(x), floor(x));
+  return where(less(axis.numerator, axis.denominator), ceil(x), floored_positions(axis, method.transform));
 }
 
 // Whether nearest interpolation merely repeats each element.
@@ -90,8 +105,7 @@ Value resize_nearest(const Node& node, Value x, const std::vector<ResizedAxis>& 
       repetitions[axis.axis] = axis.after / axis.before;
       continue;
     }
-    const Value positions =
-        nearest_positions(axis, source_coordinates(axis, method.transform), method.rounding);
+    const Value positions = nearest_positions(axis, method);
     x = take(x, cast(clamp(positions, 0, axis.before - 1), DType::Int64), axis.axis);
   }
   Dims shape = x.shape();
@@ -161,9 +175,11 @@ Value resize_axes(const Node& node, Value x, std::vector<ResizedAxis> axes, cons
     shape[axis.axis] = axis.after;
   }
   if (element_count(hints(shape)) == 0 && product(shape) == 0) return zeros(shape, x.dtype());
+  // A scale too near 1 to change the shape changes nothing in PyTorch, unless the filter is cubic.
+  if (!crops && method.filter.mode != Interpolation::Cubic && shape == x.shape()) return x;
   std::erase_if(axes, [&](const ResizedAxis& axis) {
     return axis.after == axis.before && holds(node, equal(axis.numerator, axis.denominator)) &&
-           (!crops || holds(node, equal(axis.crop_start, 0) & equal(axis.crop_end, 1)));
+           (!crops || holds(node, equal(axis.crop_start.quotient(), 0) & equal(axis.crop_end.quotient(), 1)));
   });
   if (axes.empty()) return x;
 
@@ -187,17 +203,28 @@ Value resize_axes(const Node& node, Value x, std::vector<ResizedAxis> axes, cons
   return channels_last ? move_axis(y, -1, 1) : y;
 }
 
+ResizedAxis scaled_axis(const Node& node, int axis, Dim before, Scalar scale) {
+  const Value stored = real(scale);
+  require(holds(node, greater(stored, 0)), "scales must be positive, got ", scale.hint().real());
+  if (scale.is_static() && scale.hint().real() == 1) return {axis, before, before, stored, stored};
+
+  // Exporters also give a size as a scale, size / extent, and the model counts on getting that size.
+  const Value size = stored * before;
+  const Fraction ratio{round(size), real(before)};
+  const Value is_ratio =
+      ratio.rounds_to(scale) | equal(cast(cast(size, DType::Float32), DType::Float64), ratio.numerator);
+  const Fraction factor = intended_fraction(scale);
+  return {axis, before, whole(node, where(is_ratio, ratio.numerator, size)),
+          where(is_ratio, ratio.numerator, factor.numerator),
+          where(is_ratio, ratio.denominator, factor.denominator)};
+}
+
 std::vector<ResizedAxis> axes_from_scales(const Node& node, Value x, const std::vector<int>& axes,
                                           const std::vector<Scalar>& scales) {
   require(scales.size() == axes.size(), "scales must have ", axes.size(), " elements, got ", scales.size());
   std::vector<ResizedAxis> resized;
   for (size_t i = 0; i < axes.size(); ++i) {
-    const Dim before = x.dim(axes[i]);
-    const Value scale = real(scales[i]);
-    require(holds(node, greater(scale, 0)), "scales must be positive, got ", scales[i].hint().real());
-    const Dim after =
-        scales[i].is_static() && scales[i].hint().real() == 1 ? before : whole(node, scale * before);
-    resized.push_back({axes[i], before, after, scale, scalar(1, DType::Float64)});
+    resized.push_back(scaled_axis(node, axes[i], x.dim(axes[i]), cast(scales[i], DType::Float32)));
   }
   return resized;
 }
@@ -242,7 +269,9 @@ Results upsample(Node& node) {
     }
   }
   const bool nearest = node.choice("mode", {"nearest", "linear", "bilinear"}) == 0;
-  const Method method{{nearest ? Interpolation::Nearest : Interpolation::Linear}};
+  const Method method{{nearest ? Interpolation::Nearest : Interpolation::Linear},
+                      Transform::Asymmetric,
+                      node.op_type() == "Upsample" ? Rounding::Floor : Rounding::Legacy};
   return resize_axes(node, x, axes_from_scales(node, x, all_axes(x), scales), method);
 }
 
@@ -280,8 +309,8 @@ Results resize(Node& node) {
     require(bool(roi), "tf_crop_and_resize needs the input roi");
     const std::vector<Scalar> bounds = node.read(roi);
     for (size_t i = 0; i < axes.size(); ++i) {
-      resized[i].crop_start = real(bounds[i]);
-      resized[i].crop_end = real(bounds[axes.size() + i]);
+      resized[i].crop_start = intended_fraction(bounds[i]);
+      resized[i].crop_end = intended_fraction(bounds[axes.size() + i]);
     }
   }
   return resize_axes(node, x, std::move(resized), method);

@@ -109,6 +109,21 @@ def test_max_roi_pool(target):
     assert_agrees(target, "onnxruntime", "MaxRoiPool", [normal(2, 19, 9, 11), rois], opset=21, **attributes)
 
 
+@pytest.mark.parametrize("bins", [3, 7, 11])
+def test_max_roi_pool_rounds_its_bins_in_float32(target, bins):
+    """7 * (57 / 7) is just over 57, so the last bin takes one more pixel."""
+    x = np.arange(128, dtype=np.float32).reshape(1, 1, 1, -1) * np.float32([1, -1]).reshape(1, 2, 1, 1)
+    rois = np.float32([[0, 0, 0, right, 0] for right in range(120)])
+    assert_agrees(target, "onnxruntime", "MaxRoiPool", [x, rois], opset=21, pooled_shape=[1, bins])
+
+
+def test_roi_align_counts_its_samples_by_the_intended_scale(target):
+    """20 times the float32 0.1 is just over 2, which in float64 would make three samples of two."""
+    x, rois = normal(1, 2, 4, 4, dtype=np.float64), np.float64([[10, 10, 30, 30]])
+    got = run_node(target, "RoiAlign", [x, rois, [0]], spatial_scale=0.1)
+    assert_close(got, run_node(target, "RoiAlign", [x, rois / 10, [0]], sampling_ratio=2))
+
+
 @pytest.mark.parametrize("limit", [0, 5, 2**31 - 1])
 @pytest.mark.parametrize("centred", [0, 1])
 def test_non_max_suppression(target, centred, limit):

@@ -72,7 +72,9 @@ def resize(
     axes = range(x.ndim) if axes is None else axes
     lengths = [x.shape[axis] for axis in axes]
     if sizes is None:
-        factors = [Fraction(float(scale)) for scale in (() if scales is None else scales)]
+        factors = [
+            Fraction(float(scale)).limit_denominator(1000) for scale in (() if scales is None else scales)
+        ]
         counts = [math.floor(size * scale) for size, scale in zip(lengths, factors, strict=True)]
     else:
         counts = [int(count) for count in sizes]
@@ -80,6 +82,8 @@ def resize(
         if keep_aspect_ratio_policy != "stretch":
             factors = [(min if keep_aspect_ratio_policy == "not_larger" else max)(factors)] * len(axes)
             counts = [math.floor(size * factors[0] + _HALF) for size in lengths]
+    if counts == lengths and mode != "cubic" and coordinate_transformation_mode != "tf_crop_and_resize":
+        return x
     outside = np.zeros([1] * x.ndim, bool)
     for index, (axis, size, count, scale) in enumerate(zip(axes, lengths, counts, factors, strict=True)):
         bounds = [] if roi is None else [Fraction(float(bound)) for bound in roi[index :: len(axes)]]
