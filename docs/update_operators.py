@@ -8,6 +8,7 @@ import onnx
 
 import sardonyx as sx
 from sardonyx import _core
+from sardonyx._read.experimental_operators import experimental_schemas
 from sardonyx._read.python_operators import PYTHON_OPERATORS
 
 PAGE = Path(__file__).with_name("operators.md")
@@ -24,7 +25,8 @@ _GROUPS = {
 
 def schemas() -> dict[tuple[str, str], list[onnx.defs.OpSchema]]:
     found = collections.defaultdict(list)
-    for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda s: s.since_version):
+    every = [*experimental_schemas().values(), *onnx.defs.get_all_schemas_with_history()]
+    for schema in sorted(every, key=lambda s: s.since_version):
         found[schema.domain, schema.name].append(schema)
     return found
 

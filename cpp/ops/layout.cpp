@@ -248,6 +248,7 @@ const Family kFamily("", {
                              {"CenterCropPad", center_crop_pad},
                              {"Concat", concat_op},
                              {"DepthToSpace", depth_to_space},
+                             {"DynamicSlice", slice_op},
                              {"Pad", pad_op},
                              {"Slice", slice_op},
                              {"SpaceToDepth", space_to_depth},

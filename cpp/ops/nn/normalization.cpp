@@ -157,11 +157,15 @@ Results lp_normalization(Node& node) {
   return cast(x / where(equal(sum, 0), 1, p == 1 ? sum : sqrt(sum)), input.dtype());
 }
 
+// Before opset 9, flags chose the axes and whether to divide.
 Results mean_variance_normalization(Node& node) {
   const Value x = node.input(0);
-  const Axes axes = node.integers("axes").empty() ? axis_range(0, x.rank()) : node.integers("axes");
+  Axes axes = node.integers("axes").empty() ? axis_range(0, x.rank()) : node.integers("axes");
+  if (!node.flag("across_channels", true)) std::erase(axes, 1);
   const Moments all = moments(x, axes);
-  return cast((widen(x) - all.mean) / (sqrt(all.variance) + node.real("epsilon", 1e-9)), x.dtype());
+  const Value centred = widen(x) - all.mean;
+  if (!node.flag("normalize_variance", true)) return cast(centred, x.dtype());
+  return cast(centred / (sqrt(all.variance) + node.real("epsilon", 1e-9)), x.dtype());
 }
 
 Results local_response_normalization(Node& node) {

@@ -1,5 +1,6 @@
 """Finds what an operator means at an opset: its schema, and who computes it."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from onnx import AttributeProto, TensorProto, defs
 
 from sardonyx import _core
 from sardonyx._errors import UnsupportedError
+from sardonyx._read.experimental_operators import experimental_schemas
 from sardonyx._read.gradient import GRADIENT
 from sardonyx._read.python_operators import PYTHON_OPERATORS
 from sardonyx._read.vendor_operators import VENDOR_OPERATORS
@@ -60,15 +62,7 @@ def find_operator(domain: str, op_type: str, opset: int) -> Operator:
         )
     if (domain, op_type) in VENDOR_OPERATORS:
         return _from_table(domain, op_type, opset)
-    if not defs.has(op_type, domain):
-        raise UnsupportedError("there is no such operator. Register it with custom_ops=")
-    try:
-        schema = defs.get_schema(op_type, max(opset, _ADOPTED_EARLY.get((domain, op_type), 0)), domain)
-    except defs.SchemaError:
-        history = [s for s in defs.get_all_schemas_with_history() if (s.domain, s.name) == (domain, op_type)]
-        first = min(s.since_version for s in history)
-        raise UnsupportedError(f"this operator first appears in opset {first}") from None
-
+    schema = _find_schema(domain, op_type, opset)
     is_lowered = is_implemented(domain, op_type) and schema.since_version <= NEWEST_LOWERED.get(domain, 0)
     if not (is_lowered or schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
         raise UnsupportedError(f"version {schema.since_version} of this operator is not implemented")
@@ -91,6 +85,22 @@ def find_operator(domain: str, op_type: str, opset: int) -> Operator:
         {i: formal.name for i, formal in enumerate(schema.inputs) if formal.option == _SINGLE},
         None if is_lowered else schema,
     )
+
+
+def _find_schema(domain: str, op_type: str, opset: int) -> defs.OpSchema:
+    with contextlib.suppress(defs.SchemaError):
+        return defs.get_schema(op_type, max(opset, _ADOPTED_EARLY.get((domain, op_type), 0)), domain)
+    if not domain and op_type in experimental_schemas():
+        return experimental_schemas()[op_type]
+    if op_type == "ATen":
+        raise UnsupportedError(
+            "it calls a PyTorch function that ONNX does not define. Export the model without the ATen "
+            "fallback, or register the operator with custom_ops="
+        )
+    if not defs.has(op_type, domain):
+        raise UnsupportedError("there is no such operator. Register it with custom_ops=")
+    history = [s for s in defs.get_all_schemas_with_history() if (s.domain, s.name) == (domain, op_type)]
+    raise UnsupportedError(f"this operator first appears in opset {min(s.since_version for s in history)}")
 
 
 def _from_table(domain: str, op_type: str, opset: int) -> Operator:
