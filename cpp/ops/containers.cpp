@@ -108,12 +108,18 @@ Shape part_lengths(const Object& split, int64_t extent, Run& run) {
 
 Results split_to_sequence(Node& node) {
   const int axis = node.input(0).axis(node.integer("axis", 0));
-  const bool keeps_axis = node.flag("keepdims", true) || node.optional_input(1);
+  const bool keepdims = node.flag("keepdims", true);
   return step(node, node.inputs(), 2, [=](Inputs inputs, Run& run) {
     const Tensor& x = inputs[0].tensor();
+    const Object& split = inputs[1];
+    const Shape lengths = part_lengths(split, x.shape[axis], run);
+    // The spec ignores keepdims beside any split, but PyTorch's unbind spells out the default, a scalar 1.
+    const bool is_default = split.kind() == ObjectKind::None ||
+                            (split.tensor().rank() == 0 && integer_of(run, split, "split") == 1);
+    const bool keeps_axis = keepdims || !is_default;
     Objects parts;
     int64_t start = 0;
-    for (const int64_t length : part_lengths(inputs[1], x.shape[axis], run)) {
+    for (const int64_t length : lengths) {
       parts.emplace_back(keeps_axis ? x.narrowed(axis, start, length) : element_along(x, axis, start));
       start += length;
     }

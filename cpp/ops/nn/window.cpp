@@ -42,11 +42,7 @@ Window read_window(const Node& node, const Dims& image, Shape kernel) {
     } else {
       positions = (size + (before + after - extent + stride)) / stride;
     }
-    if (positions < 1) {
-      require(size == 0, "the kernel must fit in the padded input, but on spatial axis ", axis, " it spans ",
-              extent, " and the input ", size + before + after);
-      positions = 0;
-    }
+    if (positions < 0) positions = 0;
     window.sliding.pads_before.push_back(before);
     window.sliding.positions.push_back(positions);
     window.pads_after.push_back(after);
@@ -71,7 +67,16 @@ Window convolution_window(const Node& node, Value x, Value weights, int64_t grou
           " channels, since W is ", weights, " and group is ", groups, ", got ", x);
   require(weights.dim(0) % groups == 0, "the filters must divide into ", groups, " groups, but W is ",
           weights);
-  return read_window(node, spatial_shape(x), kernel_of(node, weights));
+  const Dims image = spatial_shape(x);
+  Window window = read_window(node, image, kernel_of(node, weights));
+  for (size_t axis = 0; axis < image.size(); ++axis) {
+    // The formula gives no position up to a stride short of the kernel, and a negative number beyond that.
+    const Dim padded = image[axis] + window.sliding.pads_before[axis] + window.pads_after[axis];
+    require(padded + window.sliding.strides[axis] >= window.extent(axis) || image[axis] == 0,
+            "the kernel must fit in the padded input, but on spatial axis ", axis, " it spans ",
+            window.extent(axis), " and the input ", padded);
+  }
+  return window;
 }
 
 }  // namespace sardonyx::ops

@@ -16,7 +16,8 @@ struct Window {
   int64_t extent(size_t axis) const { return (kernel[axis] - 1) * sliding.dilations[axis] + 1; }
 };
 
-// From strides, dilations, pads, auto_pad and ceil_mode, for an image with these spatial extents.
+// From strides, dilations, pads, auto_pad and ceil_mode, for an image with these spatial extents. An axis on
+// which no window fits has no positions.
 Window read_window(const Node& node, const Dims& image, Shape kernel);
 // The spatial extents of weights[M, C, kernel...], which must agree with kernel_shape if that is given.
 Shape kernel_of(const Node& node, Value weights);
