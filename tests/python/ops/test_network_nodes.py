@@ -1,11 +1,13 @@
 """The network operators' validation, and what stays a formula when their sizes change."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
 from support.one_node import NODE, freeze, one_node
-from support.peers import codes, normal
-from support.text_models import f32, i64, ones
+from support.peers import assert_agrees, codes, normal
+from support.text_models import f32, i64, ones, text_model
 
 import sardonyx as sx
 from sardonyx.testing import assert_close, get_target
@@ -78,6 +80,48 @@ INVALID = [
 ]
 
 
+INVALID_EXPERIMENTAL = [
+    bad("without the ATen fallback", "ATen", IMAGE, operator="relu"),
+    bad("'X' must be a tensor of one of", "Affine", i64([1])),
+    bad("'beta' is missing", "ScaledTanh", IMAGE, alpha=1.0),
+    bad("bias must have shape", "ImageScaler", IMAGE, bias=[1.0]),
+    bad("border must have 4", "Crop", IMAGE, border=[1, 1]),
+    bad("must stay inside the image", "Crop", IMAGE, border=[3, 0, 2, 0]),
+    bad("must stay inside the image", "Crop", IMAGE, border=[1, 0, 0, 0], scale=[1, 4]),
+    bad("takes 3 to 4 inputs", "DynamicSlice", IMAGE, [0]),
+    bad("excludes the attribute shape", "ConstantFill", IMAGE, shape=[1]),
+    bad("need an input", "ConstantFill", input_as_shape=1),
+    bad("must not be negative", "ConstantFill", shape=[-1]),
+    bad("values must fill", "GivenTensorFill", shape=[3], values=[1.0]),
+    bad("gates must have shape", "GRUUnit", ones(1, 1, 2), ones(1, 1, 4), [1], [0]),
+    bad("inner sizes differ", "FC", IMAGE, ones(1, 3), ones(1)),
+    bad("no attribute 'axes'", "MeanVarianceNormalization", IMAGE, axes=[0]),
+]
+
+
+@pytest.mark.parametrize(("op_type", "inputs", "attributes", "says"), INVALID_EXPERIMENTAL)
+def test_so_does_that_of_an_experimental_operator(target, op_type, inputs, attributes, says):
+    with pytest.raises(sx.Error, match=f"'{NODE}'.*{says}"):
+        target.run(*one_node(op_type, inputs, opset=8, **attributes))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "attributes"),
+    [
+        ("ImageScaler", {"scale": 0.1, "bias": [1.0, 2.0, 3.0]}),
+        ("Crop", {"border": [1, 2, 3, 0]}),
+        ("Crop", {"border": [1, 2, 0, 0], "scale": [2, 3]}),
+        ("ParametricSoftplus", {"alpha": 0.3, "beta": -2.0}),
+        ("ScaledTanh", {"alpha": 0.3, "beta": -2.0}),
+        ("MeanVarianceNormalization", {}),
+        ("MeanVarianceNormalization", {"across_channels": 1}),
+        ("MeanVarianceNormalization", {"normalize_variance": 0}),
+    ],
+)
+def test_experimental_operators_agree_with_onnx_runtime(target, op_type, attributes):
+    assert_agrees(target, "onnxruntime", op_type, [normal(2, 3, 5, 6)], opset=8, **attributes)
+
+
 @pytest.mark.parametrize(("op_type", "inputs", "attributes", "says"), INVALID)
 def test_the_error_says_what_is_wrong(target, op_type, inputs, attributes, says):
     with pytest.raises(sx.Error, match=f"'{NODE}'.*{says}"):
@@ -109,6 +153,36 @@ def test_one_lowering_serves_every_size(target, op_type, make, others, attribute
         feeds = {"x0": make(size)}
         assert_close(loaded.run(feeds), get_target("onnxruntime").run(model, feeds), rtol=1e-4, atol=1e-4)
     assert loaded.lowerings == 1
+
+
+def test_one_lowering_serves_every_fed_scale(target):
+    model, _ = one_node("Resize", [ones(1), None, f32([1])], mode="linear")
+    loaded = sx.load(model, target=target)
+    assert [len(loaded(ones(40), f32([scale]))) for scale in (0.7, 1.3, 2, 13 / 7)] == [28, 52, 80, 74]
+    assert loaded.lowerings == 1
+
+
+@pytest.mark.parametrize(
+    ("weights", "stored", "precision"),
+    [
+        ("w = Identity (c)", normal(8, 8, 4, 4), None),
+        ("w = Identity (c)", normal(8, 8, 4, 4), "float16"),
+        ("w = Cast <to=1> (c)", normal(8, 8, 4, 4, dtype=np.float16), None),
+        ("s = Constant <value_float=0.1> () w = DequantizeLinear (c, s)", codes(8, 8, 4, 4), None),
+        ("n = ReduceL2 (c) w = Div (c, n)", normal(8, 8, 4, 4), None),
+    ],
+    ids=["stored", "narrowed", "widened", "dequantized", "normalized"],
+)
+def test_finite_constant_weights_take_the_quick_transposed_convolution(target, weights, stored, precision):
+    feeds = {"x": normal(1, 8, 9, 9), "c": stored}
+    model = text_model(f"{weights} y = ConvTranspose <strides=[2, 2], pads=[1, 1, 1, 1]> (x, w)", feeds)
+
+    def sums_blocks(feeds):
+        kernels = sx.load(model, target=target, precision=precision).explain(feeds)
+        return re.search(r"Reduce .*\n.*y_node", kernels)
+
+    assert sums_blocks(feeds)
+    assert not sums_blocks(freeze(model, feeds, keep=["x"]))
 
 
 @pytest.mark.targets("cpu")
