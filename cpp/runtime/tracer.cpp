@@ -243,7 +243,8 @@ std::shared_ptr<Plan> trace(Routine& routine, Position start, const Frame& frame
   while (true) {
     auto plan = std::make_shared<Plan>();
     plan->start = start;
-    ir::Builder builder(plan->graph, {.follow_layout = options.optimize, .accepts = accepts});
+    ir::Builder builder(
+        plan->graph, {.follow_layout = options.optimize, .accepts = accepts, .evaluator = folder.evaluate});
     PlanTracer tracer(*plan, routine, frame, options, run);
     tracer.lower_nodes();
     if (!pipeline.run(plan->graph)) continue;
