@@ -87,10 +87,4 @@ Tensor Tensor::narrowed(int axis, int64_t start, int64_t count) const {
   return view;
 }
 
-void adopt_strings(const Tensor& tensor) {
-  auto pool = std::make_shared<StringPool>();
-  for (const StringHandle handle : tensor.elements<StringHandle>()) pool->intern(text_of(handle));
-  tensor.buffer->strings = std::move(pool);
-}
-
 }  // namespace sardonyx

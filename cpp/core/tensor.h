@@ -60,7 +60,4 @@ struct Tensor {
 
 std::string to_text(const Tensor& tensor);  // its type
 
-// Makes a dense host string tensor hold its own strings, so that it can outlive the pools they came from.
-void adopt_strings(const Tensor& tensor);
-
 }  // namespace sardonyx

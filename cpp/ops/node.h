@@ -24,7 +24,6 @@ class Run {
   virtual Tensor to_host(const Tensor& tensor) = 0;       // dense
   virtual Tensor allocate(DType dtype, Shape shape) = 0;  // dense, on the target
   virtual void copy(const Tensor& from, const Tensor& to) = 0;
-  virtual StringPool& strings() = 0;  // lives as long as the run
   // Runs a subgraph of the present step's node; its captures are supplied. Also notices Ctrl-C.
   virtual std::vector<Object> call(const OperatorGraph& graph, std::span<const Object> inputs) = 0;
 

@@ -2,6 +2,7 @@
 #include "ops/strings.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "core/strings.h"
 #include "ops/host/ngrams.h"

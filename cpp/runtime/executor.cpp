@@ -68,7 +68,9 @@ Executor::Executor(Session& session, Workspace& workspace, const RunOptions& opt
       device_(target_.device()),
       workspace_(workspace),
       stream_(*workspace.stream),
-      options_(options) {
+      options_(options),
+      string_meter_(session.options_.memory_limit < 0 ? std::function<void()>()
+                                                      : [this] { check_limit(arena_in_use_, 0); }) {
   if (session.options_.memory_limit >= 0) counted_bytes_ = std::make_shared<std::atomic<int64_t>>(0);
   stream_.enter();
 }
@@ -111,15 +113,16 @@ std::vector<Object> Executor::run_routine(Routine& routine, Frame& frame) {
       plan->return_binding(std::move(binding));
       return {};
     }
-    if (plan->holds_strings || plan->step) string_owners_.insert(plan);
     if (std::ssize(frame.slots) < plan->slot_count) frame.slots.resize(plan->slot_count);
     set_addresses(*plan, *binding, frame);
-    launch_kernels(*plan, *binding);
-
     std::vector<Slot> step_inputs;
-    for (size_t i = 0; i < plan->exports.size(); ++i) {
-      Slot slot = exported(*plan, *binding, frame, i);
-      (plan->step ? step_inputs.emplace_back() : frame.slots[plan->exports[i].slot]) = std::move(slot);
+    {
+      StringPool strings;  // those that the plan makes; its exports hold what they need of them
+      launch_kernels(*plan, *binding, strings);
+      for (size_t i = 0; i < plan->exports.size(); ++i) {
+        Slot slot = exported(*plan, *binding, frame, i);
+        (plan->step ? step_inputs.emplace_back() : frame.slots[plan->exports[i].slot]) = std::move(slot);
+      }
     }
     for (std::shared_ptr<Buffer>& buffer : binding->held) buffer.reset();
     plan->return_binding(std::move(binding));
@@ -160,6 +163,8 @@ Executor::BoundPlan Executor::find_plan(Routine& routine, Position position, con
 
   const std::lock_guard lock(session_.lowering_mutex_);
   if (BoundPlan found = search(); found.plan) return found;  // another thread has just built it
+  // A plan's constants are not working memory.
+  const StringMeter uncounted;
   const TraceOptions options{.optimize = session_.options_.optimize,
                              .precision = session_.options_.precision,
                              .appends_in_place = options_.leave_on_target,
@@ -226,12 +231,7 @@ std::vector<Slot> Executor::take_step(const Plan& plan, const ir::OperatorNode& 
   if (options_.profile) options_.profile->add_step(&plan, plan.step_label, to_text(node), start);
 
   std::vector<Slot> results;
-  for (Object& object : objects) {
-    if (object.kind() == ObjectKind::Tensor && object.tensor().buffer->strings) {
-      string_owners_.insert(object.tensor().buffer->strings);
-    }
-    results.push_back({.object = std::move(object)});
-  }
+  for (Object& object : objects) results.push_back({.object = std::move(object)});
   return results;
 }
 
@@ -257,10 +257,8 @@ Object Executor::deliver(Object object) {
   if (!is_private || !has_layout || buffer.device != (stays ? device_ : Device())) {
     Tensor fresh = stays ? allocate(tensor.dtype, tensor.shape) : Tensor::empty(tensor.dtype, tensor.shape);
     copy(tensor, fresh);
-    if (fresh.dtype == DType::String) adopt_strings(fresh);
     return fresh;
   }
-  if (tensor.dtype == DType::String) adopt_strings(tensor);
   return object;
 }
 

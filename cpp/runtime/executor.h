@@ -1,8 +1,6 @@
 // One run: finds or builds each plan, launches its kernels, and takes the steps between plans.
 #pragma once
 
-#include <unordered_set>
-
 #include "core/strings.h"
 #include "runtime/binding.h"
 #include "runtime/profile.h"
@@ -21,7 +19,6 @@ class Executor final : public ops::Run {
   Tensor to_host(const Tensor& tensor) override;
   Tensor allocate(DType dtype, Shape shape) override;
   void copy(const Tensor& from, const Tensor& to) override;
-  StringPool& strings() override { return strings_; }
   std::vector<Object> call(const ir::OperatorGraph& graph, std::span<const Object> inputs) override;
 
  private:
@@ -46,11 +43,12 @@ class Executor final : public ops::Run {
 
   // executor_launch.cpp: one plan.
   void set_addresses(const Plan& plan, Binding& binding, const Frame& frame);
-  void launch_kernels(const Plan& plan, const Binding& binding);
-  void run_on_host(const ir::Node& node, const Launch& launch);
+  void launch_kernels(const Plan& plan, const Binding& binding, StringPool& strings);
+  void run_on_host(const ir::Node& node, const Launch& launch, StringPool& strings);
   Slot exported(const Plan& plan, const Binding& binding, const Frame& frame, size_t index);
   std::shared_ptr<Buffer> extend(const Tensor& old, int axis, size_t bytes);
   Tensor to_target(const Tensor& tensor);
+  void hold_strings(const Tensor& tensor);
   std::shared_ptr<Buffer> allocate_counted(size_t bytes);
   void check_limit(int64_t arena_bytes, int64_t more_bytes) const;
 
@@ -64,8 +62,7 @@ class Executor final : public ops::Run {
   int64_t arena_in_use_ = 0;
   Profile::Clock::time_point next_interrupt_check_;
   std::shared_ptr<std::atomic<int64_t>> counted_bytes_;  // only under a memory limit
-  StringPool strings_;
-  std::unordered_set<std::shared_ptr<const void>> string_owners_;  // whose handles may be anywhere in the run
+  StringMeter string_meter_;
 };
 
 }  // namespace sardonyx::runtime

@@ -42,6 +42,17 @@ Tensor Executor::to_target(const Tensor& tensor) {
 void Executor::copy(const Tensor& from, const Tensor& to) {
   ensure(from.dtype == to.dtype && from.shape == to.shape, "cannot copy ", from, " to ", to);
   if (from.size() > 0) stream_.copy(from, to);
+  hold_strings(to);
+}
+
+// Outside a plan's arena, each buffer keeps alive the strings that were written to it, and no others.
+void Executor::hold_strings(const Tensor& tensor) {
+  if (tensor.dtype != DType::String || tensor.size() == 0) return;
+  Tensor handles = tensor;
+  handles.dtype = DType::UInt64;
+  std::shared_ptr<StringPool>& pool = tensor.buffer->strings;
+  if (!pool) pool = std::make_shared<StringPool>();
+  pool->hold(to_host(handles).elements<const StringHandle>());
 }
 
 Tensor Executor::allocate(DType dtype, Shape shape) {
@@ -51,7 +62,7 @@ Tensor Executor::allocate(DType dtype, Shape shape) {
 
 void Executor::check_limit(int64_t arena_bytes, int64_t more_bytes) const {
   if (!counted_bytes_) return;
-  const int64_t needed = arena_bytes + *counted_bytes_ + more_bytes;
+  const int64_t needed = arena_bytes + *counted_bytes_ + string_meter_.bytes() + more_bytes;
   if (needed > session_.options_.memory_limit) {
     fail(ErrorKind::OutOfMemory, "the run needs ", needed, " bytes of working memory, and memory_limit is ",
          session_.options_.memory_limit);
@@ -127,7 +138,7 @@ void Executor::set_addresses(const Plan& plan, Binding& binding, const Frame& fr
   }
 }
 
-void Executor::launch_kernels(const Plan& plan, const Binding& binding) {
+void Executor::launch_kernels(const Plan& plan, const Binding& binding, StringPool& strings) {
   // Reading the clock costs as much as a tiny kernel, and a tiny model ends soon anyway.
   constexpr size_t kLaunchesPerCheck = 8;
   for (size_t i = 0; i < plan.kernels.size(); ++i) {
@@ -138,7 +149,7 @@ void Executor::launch_kernels(const Plan& plan, const Binding& binding) {
     const auto start = options_.profile ? Profile::Clock::now() : Profile::Clock::time_point();
     if (kPoisons && device_.is_host()) mark_storages(plan, binding, node, unpoison);
     try {
-      kernel ? kernel->run(binding.launches[i], stream_) : run_on_host(node, binding.launches[i]);
+      kernel ? kernel->run(binding.launches[i], stream_) : run_on_host(node, binding.launches[i], strings);
     } catch (Error& error) {
       if (!node.origins.empty()) error.locate(node.origins[0]);
       throw;
@@ -151,7 +162,7 @@ void Executor::launch_kernels(const Plan& plan, const Binding& binding) {
   }
 }
 
-void Executor::run_on_host(const ir::Node& node, const Launch& launch) {
+void Executor::run_on_host(const ir::Node& node, const Launch& launch, StringPool& strings) {
   const auto memory = std::make_shared<Buffer>(Buffer{.device = device_, .borrowed = true});
   const auto as_tensor = [&](const Argument& argument) {
     return Tensor{argument.dtype, argument.shape, argument.strides, argument.data, memory};
@@ -164,7 +175,7 @@ void Executor::run_on_host(const ir::Node& node, const Launch& launch) {
   for (const Argument& output : launch.outputs) {
     outputs.push_back(device_.is_host() ? as_tensor(output) : Tensor::empty(output.dtype, output.shape));
   }
-  node.as<ir::Host>()->function(inputs, outputs, strings_);
+  node.as<ir::Host>()->function(inputs, outputs, strings);
   for (size_t i = 0; !device_.is_host() && i < outputs.size(); ++i)
     copy(outputs[i], as_tensor(launch.outputs[i]));
 }
@@ -176,11 +187,12 @@ Slot Executor::exported(const Plan& plan, const Binding& binding, const Frame& f
   const Shape& shape = binding.export_shapes[index];
   const int place = plan.place_of[value.storage().id];
   switch (plan.places[place].kind) {
-    case Place::Kind::Heap:
-      return {.object = how.extends < 0
-                            ? Tensor::over(binding.held[place], value.dtype(), shape)
-                            : grown_view(binding.held[place], value.dtype(), shape, how.grown_axis),
-              .tags = how.tags};
+    case Place::Kind::Heap: {
+      Tensor tensor = how.extends < 0 ? Tensor::over(binding.held[place], value.dtype(), shape)
+                                      : grown_view(binding.held[place], value.dtype(), shape, how.grown_axis);
+      hold_strings(tensor);
+      return {.object = std::move(tensor), .tags = how.tags};
+    }
     case Place::Kind::Formula: {
       const std::span<const std::byte> bytes(binding.formulas.data + binding.offsets[place],
                                              binding.bytes[place]);

@@ -60,7 +60,6 @@ void Plan::compile(Target& target, Stream& stream) {
     if (place_of[storage.id] < 0) {
       place_of[storage.id] = static_cast<int>(places.size());
       places.push_back({place_kind(storage), &storage});
-      holds_strings |= storage.dtype == DType::String;
     }
     return places[place_of[storage.id]];
   };

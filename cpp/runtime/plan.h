@@ -82,7 +82,6 @@ struct Plan {
   std::vector<Place> places;
   std::vector<int> place_of;  // by storage
   std::vector<passes::Block> blocks;
-  bool holds_strings = false;
 
   void compile(Target& target, Stream& stream);
 
