@@ -11,6 +11,7 @@ import zoo
 
 import sardonyx as sx
 from sardonyx import _bench, _core
+from sardonyx._files import write_text
 
 
 def flops_of(path: Path, case: zoo.Case) -> float:
@@ -58,7 +59,7 @@ def main() -> int:
             print(f"\ngeometric mean of our speed over {peer}'s, without mlp: {mean:.2f}x")
     if arguments.json:
         rows = {name: [dataclasses.asdict(result) for result in results] for name, results in report.items()}
-        arguments.json.write_text(json.dumps({"fma_peak": peak, "cases": rows}, indent=1))
+        write_text(arguments.json, json.dumps({"fma_peak": peak, "cases": rows}, indent=1))
     return 0 if all(result.agrees for rows in report.values() for result in rows[: len(peers) + 1]) else 1
 
 

@@ -5,16 +5,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.random import default_rng
 from numpy.typing import NDArray
 
 from sardonyx import _core
 from sardonyx._dtypes import DType
-from sardonyx._errors import InputError
+from sardonyx._errors import InputError, OutOfMemoryError
 from sardonyx._read.types import ValueInfo
+
+_LARGEST_EXTENT = 1 << 48
 
 
 def random_feeds(inputs: Sequence[ValueInfo], dims: Mapping[str, int] | None, seed: int) -> dict[str, Any]:
-    generator = np.random.default_rng(seed)
+    generator = default_rng(seed)
 
     def draw(value: ValueInfo, shape: list[int], dtype: DType) -> NDArray[Any]:
         if dtype is DType.string:
@@ -56,6 +59,8 @@ def _feeds(
             )
         if not hasattr(extent, "__index__") or extent < 0:
             raise InputError(f"dim {name!r} must be a whole number that is not negative, got {extent!r}.")
+        if extent > _LARGEST_EXTENT:
+            raise InputError(f"dim {name!r} is too large: a tensor may have at most 2^48 elements.")
 
     feeds: dict[str, Any] = {}
     for value in inputs:
@@ -65,8 +70,13 @@ def _feeds(
             operator.index(dims.get(label, 1)) if isinstance(label, str) else label
             for label in labels[value.name]
         ]
-        _core.element_count(shape)  # Refuses a shape past the limits.
-        array = make(value, shape, value.dtype)
+        try:
+            _core.element_count(shape)  # Refuses a shape past the limits.
+            array = make(value, shape, value.dtype)
+        except MemoryError as error:
+            raise OutOfMemoryError(
+                f"input {value.name!r} is too large as {value.dtype}{shape}: {error}"
+            ) from None
         feeds[value.name] = [array] if "sequence<" in value.type else array
     return feeds
 

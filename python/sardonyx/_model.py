@@ -20,7 +20,7 @@ from sardonyx._read.types import ValueInfo
 from sardonyx._read.weights import Key, Weights
 
 _PRECISIONS = (DType.float64, DType.float32, DType.float16, DType.bfloat16)
-_MAX_THREADS = 1024
+MAX_THREADS = 1024
 _PICKLE_VERSION = 1
 
 
@@ -50,8 +50,8 @@ def load(
     """
     if not isinstance(target, str):
         raise InputError(f"target must be a name such as 'cpu', got {target!r}.")
-    if threads is not None and not (hasattr(threads, "__index__") and 1 <= threads <= _MAX_THREADS):
-        raise InputError(f"threads must be None or from 1 to {_MAX_THREADS}, got {threads!r}.")
+    if threads is not None and not (hasattr(threads, "__index__") and 1 <= threads <= MAX_THREADS):
+        raise InputError(f"threads must be None or from 1 to {MAX_THREADS}, got {threads!r}.")
     if memory_limit is not None and not (isinstance(memory_limit, int | float) and 0 <= memory_limit < 2**63):
         raise InputError(f"memory_limit must be None or a number of bytes, got {memory_limit!r}.")
     if precision is not None and not any(allowed == precision for allowed in _PRECISIONS):

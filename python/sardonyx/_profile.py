@@ -6,8 +6,9 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
+
+from sardonyx._files import write_text
 
 
 class Event(NamedTuple):
@@ -75,7 +76,7 @@ class Profile:
             }
             for event in self._events
         ]
-        Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
+        write_text(path, json.dumps({"traceEvents": events}))
 
     def __str__(self) -> str:
         lines = [

@@ -24,6 +24,10 @@ def sardonyx(tmp_path, monkeypatch, capsys):
         onnx.save(onnx.parser.parse_model(header + text), f"{name}.onnx")
     np.save("a.npy", np.float32([[1, 2]]))
     np.save("b.npy", np.float32([10, 20]))
+    with open("vast.npy", "wb") as file:
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "<f4", "fortran_order": False, "shape": (2**70, 2)}
+        )
     np.savez("both.npz", a=np.float32([[1, 2]]), b=np.float32([10, 20]))
 
     def command(line):
@@ -66,6 +70,13 @@ def test_run_on_random_inputs(sardonyx):
         ("run odd.onnx", "UnsupportedError: node 'y' (Frobnicate"),
         ("run add.onnx --dim batch", "NAME=SIZE"),
         ("run add.onnx --dim bach=2", "no dim named 'bach'"),
+        (f"run add.onnx --dim batch={2**46}", "OutOfMemoryError: input 'a' is too large"),
+        (f"run add.onnx --dim batch={2**48}", "at most 2^48 elements"),
+        (f"bench add.onnx --dim batch={2**63}", "dim 'batch' is too large"),
+        (f"verify add.onnx --dim batch={10**30}", "dim 'batch' is too large"),
+        pytest.param("run add.onnx --dim batch=" + "9" * 5000, "--dim batch is too large", id="5000 digits"),
+        ("run add.onnx --input a=vast.npy", "not a readable .npy"),
+        ("run add.onnx --output gone/out.npz", "'gone/out.npz'"),
         ("run add.onnx --input a=a.npy", "missing input 'b'"),
         ("run add.onnx --input a.npy", "--input NAME=a.npy"),
         ("run add.onnx --input a=add.onnx", "not a readable .npy"),
@@ -78,6 +89,21 @@ def test_bad_input_gets_one_line_and_status_2(sardonyx, line, message):
     status, out, err = sardonyx(line)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "bench add.onnx --seconds nan",
+        "conformance --timeout nan",
+        f"conformance --threads {2**64}",
+        f"verify add.onnx --against onnxruntime --threads {2**64}",
+    ],
+)
+def test_a_senseless_number_is_refused_by_its_option(sardonyx, line):
+    status, _, err = sardonyx(line)
+    assert status == 2
+    assert line.split()[-2].lstrip("-") in err
 
 
 def test_inspect(sardonyx):

@@ -4,11 +4,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <cstdio>
 #include <cstdlib>
 #include <ctime>
 #include <mutex>
-#include <random>
 
 #include "core/error.h"
 #include "targets/cuda/files.h"
@@ -91,16 +89,13 @@ void DiskCache::store(std::span<const std::string> keys, const std::string& imag
   for (const std::string& key : keys) body += '\0' + key;
   body.append(kEndOfKeys).append(image);
   const std::string entry = cat(kHeader, hexadecimal(hash_of(body)), body);
-  std::random_device random;
-  const std::string suffix = cat(".", random(), "-", random());
   std::string written;
   for (const std::string& key : keys) {
-    const std::string path = path_of(key), draft = path + suffix;
-    const bool made = link(written.c_str(), draft.c_str()) == 0 || write_file(draft, entry);
-    if (made && std::rename(draft.c_str(), path.c_str()) == 0) {
-      written = path;
-    } else {
-      std::remove(draft.c_str());
+    try {
+      write_file(path_of(key), entry, written);
+      written = path_of(key);
+    } catch (const Error&) {
+      continue;  // The next process compiles it again.
     }
   }
 }

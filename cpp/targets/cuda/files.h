@@ -8,7 +8,9 @@
 namespace sardonyx::cuda {
 
 std::optional<std::string> read_file(const std::string& path);
-bool write_file(const std::string& path, std::string_view contents);  // readable by its owner alone
+// Replaces the file whole or not at all, by one that its owner alone can read. TargetError if it cannot.
+// `twin` may name a file with the same contents, whose space it then shares.
+void write_file(const std::string& path, std::string_view contents, const std::string& twin = "");
 
 // Private to the user, and removed with its contents.
 class TemporaryFolder {

@@ -53,7 +53,7 @@ void Functions::load(std::vector<Instance> instances) {
   std::vector<Instance> missing;
   for (Instance& instance : instances) {
     if (!seen.insert(instance.type).second) continue;
-    if (const char* folder = std::getenv("SARDONYX_CUDA_DUMP")) {
+    if (const char* folder = std::getenv("SARDONYX_CUDA_DUMP"); folder && *folder) {
       write_file(cat(folder, "/", symbol_of(instance), ".cu"), sources_.module(kGpuPrelude, {&instance, 1}));
     }
     if (const auto image = cache.find(key_of(instance))) {

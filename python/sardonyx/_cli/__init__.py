@@ -51,7 +51,7 @@ def _start(version: Annotated[bool, typer.Option("--version", help="Print the ve
 def main() -> None:
     try:
         app(prog_name="sardonyx")
-    except (Error, OSError) as error:
+    except (Error, OSError, MemoryError) as error:
         kind = next(cls for cls in type(error).__mro__ if cls.__module__ in ("sardonyx", "builtins"))
         print(f"{kind.__name__}: {error}", file=sys.stderr)
         sys.exit(2)

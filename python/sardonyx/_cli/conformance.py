@@ -10,6 +10,7 @@ import typer
 
 from sardonyx._cli import options
 from sardonyx._errors import InputError
+from sardonyx._files import write_files, write_text
 
 if TYPE_CHECKING:
     from sardonyx.testing._conformance.suites import Case
@@ -41,7 +42,9 @@ def conformance(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with a heat map.")] = None,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
     as_json: options.AsJson = False,
-    timeout: Annotated[float, typer.Option(min=0.001, help="Seconds that one case may take.")] = 120,
+    timeout: Annotated[
+        float, typer.Option(min=0.001, callback=options.refuse_nan, help="Seconds that one case may take.")
+    ] = 120,
     jobs: Annotated[int, typer.Option("--jobs", "-j", min=1, help="Cases to run at once.")] = 1,
     threads: options.Threads = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="List every case, in full.")] = False,
@@ -83,9 +86,9 @@ def conformance(
         run.update_expectations(expectations)
         run = Run(suite, everything, targets, read_expectations(expectations), run.results)
     if html:
-        html.write_text(reports.html(run), encoding="utf-8")
+        write_text(html, reports.html(run))
     if junit:
-        junit.write_bytes(reports.junit(run))
+        write_files({junit: reports.junit(run)})
     if as_json:
         typer.echo(json.dumps(run.to_dict(), indent=1))
     else:

@@ -1,5 +1,6 @@
 """The options that several commands take, and the feeds that they describe."""
 
+import math
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,10 @@ import typer
 
 from sardonyx import _inputs
 from sardonyx._errors import InputError
+from sardonyx._model import MAX_THREADS
 from sardonyx._read.types import ValueInfo
+
+_MOST_DIGITS = 100  # Past any size, and short of what int() refuses.
 
 ModelArgument = Annotated[str, typer.Argument(help="A file, or hf://organization/repository/file.onnx.")]
 Inputs = Annotated[
@@ -21,11 +25,20 @@ Dims = Annotated[
     list[str] | None, typer.Option("--dim", metavar="NAME=SIZE", help="For random inputs. Default: 1.")
 ]
 Target = Annotated[str, typer.Option(help="Where to run: see `sardonyx targets`.")]
-Threads = Annotated[int | None, typer.Option(min=1, help="Default: all the cores that may be used.")]
+Threads = Annotated[
+    int | None, typer.Option(min=1, max=MAX_THREADS, help="Default: all the cores that may be used.")
+]
 Precision = Annotated[
     str | None, typer.Option(help="Compute the floats in float64, float32, float16 or bfloat16.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def refuse_nan(number: float) -> float:
+    """A range lets it through."""
+    if math.isnan(number):
+        raise typer.BadParameter("nan is not a number.")
+    return number
 
 
 def parse_dims(entries: Sequence[str] | None) -> dict[str, int]:
@@ -34,6 +47,10 @@ def parse_dims(entries: Sequence[str] | None) -> dict[str, int]:
         name, _, size = (part.strip() for part in entry.rpartition("="))
         if not name or not size.isdecimal():
             raise InputError(f"--dim takes NAME=SIZE, such as batch=4, got {entry!r}.")
+        if len(size) > _MOST_DIGITS:
+            raise InputError(
+                f"--dim {name} is too large: a size may have {_MOST_DIGITS} digits, got {len(size)}."
+            )
         dims[name] = int(size)
     return dims
 
@@ -75,6 +92,6 @@ def _load(path: Path) -> Any:
             return contents
         with contents:
             return dict(contents)
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+    except (ValueError, EOFError, OverflowError, MemoryError, zipfile.BadZipFile) as error:
         reason = "it is another kind of file, or holds Python objects" if "pickle" in str(error) else error
         raise InputError(f"'{path}' is not a readable .npy or .npz file: {reason}.") from None

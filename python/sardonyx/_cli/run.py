@@ -13,6 +13,7 @@ import typer
 from sardonyx._cli import options
 from sardonyx._dtypes import DType
 from sardonyx._errors import InputError
+from sardonyx._files import replacing
 from sardonyx._model import Model, load
 
 _LIGHT_MODELS = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
@@ -112,7 +113,7 @@ def _save(path: Path, results: dict[str, Any]) -> None:
                 f"output {name!r} is not a tensor or a list of them, so an .npz file cannot hold it."
             )
         arrays |= items
-    with zipfile.ZipFile(path, "w") as archive:
+    with replacing(path) as saved, zipfile.ZipFile(saved, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 np.save(file, array.astype(str) if array.dtype == object else array, allow_pickle=False)

@@ -94,7 +94,8 @@ std::string compile_shared_object(const std::string& compiler, const std::string
                     log = folder.file("log");
   std::vector<const char*> command = {compiler.c_str(), input.c_str(), "-o", output.c_str()};
   for (const char* option : options_for(compiler)) command.push_back(option);
-  if (write_file(input, source) && run_program(command, log)) {
+  write_file(input, source);
+  if (run_program(command, log)) {
     if (auto image = read_file(output)) return *image;
   }
   fail(ErrorKind::Target, compiler, " could not compile the simulator's kernels:\n",
@@ -105,7 +106,7 @@ void* load_shared_object(const std::string& image) {
   const TemporaryFolder folder;
   // The loader knows a library by its path, and a temporary folder's name may come up again.
   const std::string path = folder.file(hexadecimal(hash_of(image)) + ".so");
-  if (!write_file(path, image)) fail(ErrorKind::Target, "cannot write ", path);
+  write_file(path, image);
   void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (!module) fail(ErrorKind::Target, "cannot load the simulator's kernels: ", dlerror());
   return module;

@@ -7,7 +7,6 @@ import functools
 import json
 import math
 import os
-import tempfile
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
@@ -19,6 +18,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 
+from sardonyx._files import replacing
 from sardonyx.testing._axes import DTYPE_GROUPS, DTYPE_NAMES
 from sardonyx.testing._compare import TOLERANCES, assert_close
 from sardonyx.testing._graphs import fed_inputs, read_model
@@ -118,16 +118,10 @@ def _read_archived(archive: Path, name: str) -> _CheckedCase:
 
 
 def _write_archive(path: Path) -> None:
+    index = {}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(dir=path.parent)
-    except OSError as error:
-        raise OSError(
-            f"cannot keep onnx's cases in {path.parent} ({error}); set SARDONYX_CACHE_DIR"
-        ) from None
-    with scratch:
-        draft, index = Path(scratch.name) / path.name, {}
-        with zipfile.ZipFile(draft, "w") as archive:
+        with replacing(path) as saved, zipfile.ZipFile(saved, "w") as archive:
             for name, case in _generate():
                 index[name] = _classify(case.model)
                 for file, content in case.files():
@@ -138,7 +132,10 @@ def _write_archive(path: Path) -> None:
                 for name, row in sorted(index.items())
             ]
             archive.writestr("index.json", json.dumps(rows))
-        draft.replace(path)  # Other runs see the whole archive or none.
+    except OSError as error:
+        raise OSError(
+            f"cannot keep onnx's cases in {path.parent} ({error}); set SARDONYX_CACHE_DIR"
+        ) from None
 
 
 def _generate() -> Iterator[tuple[str, StoredCase]]:

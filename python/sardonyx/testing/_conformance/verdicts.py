@@ -12,6 +12,7 @@ from typing import Any
 
 import onnx
 
+from sardonyx._files import write_text
 from sardonyx.testing._conformance.suites import Case
 from sardonyx.testing._conformance.workers import Result
 from sardonyx.testing._expectations import FAILURES, FORMAT_VERSION, Expectation
@@ -140,7 +141,7 @@ class Run:
                 reason = result.message.partition("\n")[0][:_REASON_LENGTH] or result.outcome
                 rows[result.target.name, result.case] = result.outcome, reason
         added = [f"[[expect]]\n{tomlkit.dumps(table)}" for table in self._tables(rows)]
-        path.write_text("\n".join([tomlkit.dumps(document).rstrip() + "\n", *added]), encoding="utf-8")
+        write_text(path, "\n".join([tomlkit.dumps(document).rstrip() + "\n", *added]))
 
     def _tables(self, rows: dict[tuple[str, Case], tuple[str | None, str]]) -> list[dict[str, Any]]:
         """An entry per case; in the matrix, one for all the dtypes of an operator that fail alike."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sardonyx._errors import InputError
+from sardonyx._files import write_files, write_text
 from sardonyx.testing._layout import StoredCase
 from sardonyx.testing._pages import fragment, page
 from sardonyx.testing._verify import views
@@ -82,20 +83,18 @@ class Report:
         """Write the smallest failing part of the model with its data, as ONNX's own tests are laid out."""
         if self._repro is None:
             raise InputError("there is no repro to save: the two runs agree")
-        for pattern in (
-            "input_*.pb",
-            "output_*.pb",
-        ):  # Runners count them, so none of an earlier repro may stay.
-            for stale in Path(folder, "test_data_set_0").glob(pattern):
-                stale.unlink()
-        for name, content in self._repro.files():
-            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(folder, name).write_bytes(content)
+        files = {Path(folder, name): content for name, content in self._repro.files()}
+        data_set = Path(folder, "test_data_set_0")
+        data_set.mkdir(parents=True, exist_ok=True)
+        write_files(files)
+        # Runners count them, so none of an earlier repro may stay.
+        for stale in {*data_set.glob("input_*.pb"), *data_set.glob("output_*.pb")} - files.keys():
+            stale.unlink()
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the report as one page that needs nothing else."""
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_text(page(views.title(self), views.markup(self)), encoding="utf-8")
+        write_text(path, page(views.title(self), views.markup(self)))
 
     def to_dict(self) -> dict[str, Any]:
         """The report for JSON, which has no infinity: such an error is None."""
