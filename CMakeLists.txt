@@ -102,6 +102,9 @@ if(SARDONYX_PYTHON)
                         UNITY_BUILD_CODE_BEFORE_INCLUDE "// NOLINTNEXTLINE(bugprone-suspicious-include)")
   target_compile_options(_core PRIVATE ${SARDONYX_COLD})
   target_link_libraries(_core PRIVATE sardonyx_engine Python::NumPy)
+  if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+    target_link_options(_core PRIVATE LINKER:--wrap=__gxx_personality_v0)  # See cpp/bindings/gil.cpp.
+  endif()
   install(TARGETS _core DESTINATION sardonyx)
   if(NOT SKBUILD AND NOT SARDONYX_SANITIZE)
     # A development build is used in place, with python/ on the module path.

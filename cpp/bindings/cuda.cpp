@@ -1,12 +1,14 @@
 // The CUDA target's two ties to Python: finding NVIDIA's libraries, and compiling kernels for tests.
-#include "bindings/bindings.h"
+#include "bindings/gil.h"
 #include "targets/cuda/nvidia/nvidia.h"
 
 namespace sardonyx::bindings {
 namespace {
 
 std::string find_library(const char* name) {
-  const py::gil_scoped_acquire locked;
+  const WithGil locked;
+  // Unlike the engine, these libraries take themselves apart at exit, when a daemon thread may be inside one.
+  [[maybe_unused]] static const int registered = Py_AtExit(wait_for_safepoints);
   return py::module_::import("sardonyx._cuda").attr("find_library")(name).cast<std::string>();
 }
 

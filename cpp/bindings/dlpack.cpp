@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "bindings/exchange.h"
+#include "bindings/gil.h"
 #include "core/error.h"
 #include "core/packing.h"
 
@@ -142,7 +143,12 @@ py::object make_capsule(Tensor tensor, Managed header) {
   auto* exported = new Export{header, std::move(tensor)};
   Tensor& held = exported->tensor;
   exported->managed.context = exported;
-  exported->managed.deleter = [](Managed* managed) { delete static_cast<Export*>(managed->context); };
+  exported->managed.deleter = [](Managed* managed) {
+    // A consumer may call it on any thread, and freeing a device's memory takes a lock.
+    std::optional<Working> working;
+    if (!holds_gil()) working.emplace();
+    delete static_cast<Export*>(managed->context);
+  };
   exported->managed.view = {.data = held.data,
                             .device_type = device_type(held.device()),
                             .device_index = held.device().index,

@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/exchange.h"
+#include "bindings/gil.h"
 #include "bindings/objects.h"
 #include "core/large_blocks.h"
 #include "core/skeleton.h"
@@ -35,7 +36,7 @@ std::shared_ptr<ir::Constant> read_constant(py::handle source, int64_t code, Sha
         .run(count, [&](int64_t piece, int) { body(piece); });
   };
   const ByteSource bytes = byte_source(source);
-  const py::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   return std::make_shared<ir::Constant>(
       bytes.read_tensor(dtype_from_code(code), std::move(shape), offset, length, for_each));
 }
@@ -92,7 +93,7 @@ void add_node(ir::OperatorGraphBuilder& builder, const Definition& definition, s
   }
   if (!expand.is_none()) {
     node.expand = [function = share(expand)](const std::vector<ir::DeclaredType>& types) {
-      const py::gil_scoped_acquire lock;
+      const WithGil locked;
       py::list arguments;
       for (const ir::DeclaredType& type : types) {
         arguments.append(
@@ -103,7 +104,7 @@ void add_node(ir::OperatorGraphBuilder& builder, const Definition& definition, s
   }
   if (!custom.is_none()) {
     node.custom = [function = share(custom)](std::span<const Object> objects) {
-      const py::gil_scoped_acquire lock;
+      const WithGil locked;
       py::list arguments;
       for (const Object& object : objects) arguments.append(to_python(object, /*as_tensors=*/false));
       std::vector<Object> results;

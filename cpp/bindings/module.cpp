@@ -8,7 +8,7 @@ namespace sardonyx::bindings {
 namespace {
 
 std::multimap<int, void (*)(py::module_&)>& parts() {
-  static std::multimap<int, void (*)(py::module_&)> all;
+  static auto& all = *new std::multimap<int, void (*)(py::module_&)>;
   return all;
 }
 

@@ -1,5 +1,6 @@
 #include "bindings/objects.h"
 
+#include "bindings/gil.h"
 #include "core/error.h"
 
 namespace sardonyx::bindings {
@@ -101,7 +102,7 @@ py::object to_python(const Object& object, bool as_tensors) {
 
 std::shared_ptr<py::object> share(py::object object) {
   return {new py::object(std::move(object)), [](py::object* held) {
-            const py::gil_scoped_acquire lock;
+            drop_reference(held->release().ptr());
             delete held;
           }};
 }

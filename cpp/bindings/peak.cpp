@@ -1,7 +1,7 @@
 // Measures the arithmetic limit of the CPU target, which benchmarks compare with.
 #include <chrono>
 
-#include "bindings/bindings.h"
+#include "bindings/gil.h"
 #include "targets/cpu/isa/product.h"
 #include "targets/cpu/kernel.h"
 
@@ -26,7 +26,7 @@ double fma_peak(int threads) {
 }
 
 const Part kPeakPart(50, [](py::module_& module) {
-  module.def("fma_peak", fma_peak, py::arg("threads"), py::call_guard<py::gil_scoped_release>());
+  module.def("fma_peak", fma_peak, py::arg("threads"), py::call_guard<WithoutGil>());
 });
 
 }  // namespace

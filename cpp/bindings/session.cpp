@@ -3,6 +3,7 @@
 
 #include <pybind11/stl.h>
 
+#include "bindings/gil.h"
 #include "bindings/objects.h"
 #include "core/error.h"
 #include "runtime/profile.h"
@@ -21,7 +22,7 @@ InputType input_type(py::handle fields) {
 }
 
 void check_signals() {
-  const py::gil_scoped_acquire lock;
+  const WithGil locked;
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
@@ -140,7 +141,7 @@ class PythonSession {
   std::vector<Object> execute(py::handle given, runtime::RunOptions options) {
     const std::vector<runtime::Feed> feeds = convert(given);
     options.check_interrupt = check_signals;
-    const py::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     return session_.run(feeds, options);
   }
 

@@ -1,5 +1,6 @@
 // The class sx.Tensor. The methods that are not on a run's path are added by sardonyx/_tensor.py.
 #include "bindings/exchange.h"
+#include "bindings/gil.h"
 #include "core/error.h"
 #include "core/packing.h"
 #include "targets/cpu/conversion.h"
@@ -24,7 +25,7 @@ Tensor construct(py::handle data, py::handle dtype, py::handle target) {
 }
 
 Tensor convert_on_host(const Tensor& tensor, int onnx_code, bool saturate, int round_mode) {
-  const py::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   return cpu::convert_tensor(tensor, dtype_from_code(onnx_code),
                              {saturate, static_cast<RoundMode>(round_mode)});
 }

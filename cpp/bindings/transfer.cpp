@@ -2,6 +2,7 @@
 #include <map>
 
 #include "bindings/exchange.h"
+#include "bindings/gil.h"
 #include "core/error.h"
 #include "runtime/target.h"
 
@@ -36,7 +37,7 @@ Tensor dense_copy(const Tensor& tensor, Device device) {
     return dense_copy(dense_copy(tensor, Device{}), device);
   }
   runtime::Target& target = shared_target(to_text(device.is_host() ? source : device));
-  const py::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   const ActiveStream stream(target);
   Tensor copy =
       Tensor::over(device.is_host() ? allocate_host(tensor.bytes()) : target.allocate(tensor.bytes()),

@@ -27,7 +27,7 @@ const T& required(const OperatorNode& node, std::string_view name, std::string_v
 
 template <class T>
 const std::vector<T>& list(const OperatorNode& node, std::string_view name, std::string_view expected) {
-  static const std::vector<T> kEmpty;
+  static const auto& kEmpty = *new std::vector<T>;
   const auto* value = find<std::vector<T>>(node, name, expected);
   return value ? *value : kEmpty;
 }

@@ -8,8 +8,9 @@ namespace {
 
 using Key = std::pair<std::string_view, std::string_view>;
 
+// Never destroyed: a daemon thread may be planning as the process ends.
 std::map<Key, Operator>& registry() {
-  static std::map<Key, Operator> operators;
+  static auto& operators = *new std::map<Key, Operator>;
   return operators;
 }
 

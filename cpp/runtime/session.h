@@ -8,6 +8,7 @@
 #include <mutex>
 #include <optional>
 
+#include "core/safepoint.h"
 #include "ir/operator_graph.h"
 #include "passes/passes.h"
 #include "runtime/frame.h"
@@ -70,7 +71,7 @@ class Session {
   SessionOptions options_;
   std::shared_ptr<Target> target_;
 
-  std::mutex lowering_mutex_;  // held while a plan is built; guards `folder_`
+  SafepointMutex lowering_mutex_;  // held while a plan is built, which may call Python; guards `folder_`
   passes::Folder folder_;
   std::atomic<int64_t> lowerings_ = 0;
 

@@ -16,7 +16,7 @@ struct Entry {
 };
 
 std::map<std::string, Entry>& registry() {
-  static std::map<std::string, Entry> entries;
+  static auto& entries = *new std::map<std::string, Entry>;
   return entries;
 }
 

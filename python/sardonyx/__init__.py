@@ -3,6 +3,10 @@
 import importlib as _importlib
 import typing as _typing
 
+# The engine calls these two. They are imported now for the sake of `fork`: see _imports.
+from sardonyx import _cuda as _cuda
+from sardonyx import _foreign as _foreign
+from sardonyx import _imports
 from sardonyx import _tensor as _tensor
 from sardonyx import ops as ops
 from sardonyx._argwhere import argwhere as argwhere
@@ -61,6 +65,11 @@ string = DType.string
 _LAZY_MODULES = ("backend", "ort", "testing", "torch")
 
 
+def _import(module: str) -> _typing.Any:
+    with _imports.importing():
+        return _importlib.import_module(module)
+
+
 def __dir__() -> list[str]:
     return sorted({*globals(), *_LAZY_MODULES, "verify"})
 
@@ -68,9 +77,9 @@ def __dir__() -> list[str]:
 def __getattr__(name: str) -> _typing.Any:
     """The parts that take time to import are imported when they are first used."""
     if name in _LAZY_MODULES:
-        return _importlib.import_module(f"sardonyx.{name}")
+        return _import(f"sardonyx.{name}")
     if name == "verify":
-        return _importlib.import_module("sardonyx.testing").verify
+        return _import("sardonyx.testing").verify
     if name == "__version__":
-        return _importlib.import_module("importlib.metadata").version("sardonyx")
+        return _import("importlib.metadata").version("sardonyx")
     raise AttributeError(f"module 'sardonyx' has no attribute {name!r}")

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from onnx import helper
+
 from sardonyx._core import Tensor
 from sardonyx._dtypes import DType, DTypeLike
 from sardonyx._errors import InputError
+from sardonyx._single_node import Node, run_node
 
 
 def argwhere(x: Any, dtype: DTypeLike = "int64", target: str | None = None) -> Tensor:
@@ -12,10 +15,6 @@ def argwhere(x: Any, dtype: DTypeLike = "int64", target: str | None = None) -> T
 
     `dtype` is int64 or int32. The work is done where `x` lies, unless `target` is given.
     """
-    from onnx import helper
-
-    from sardonyx._single_node import Node, run_node
-
     dtype, tensor = DType(dtype), Tensor(x)
     if dtype is not DType.int64 and dtype is not DType.int32:
         raise InputError(f"dtype must be int64 or int32, got {dtype}")

@@ -11,17 +11,16 @@ name. A scalar or a list takes the dtype of the inputs that must share its type.
 
 import typing as _typing
 
+from sardonyx import _operator
+
 
 def __getattr__(name: str) -> _typing.Callable[..., _typing.Any]:
     if name.startswith("_"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from sardonyx._operator import operator_named
 
-    operator = globals()[name] = operator_named(name)
+    operator = globals()[name] = _operator.operator_named(name)
     return operator
 
 
 def __dir__() -> list[str]:
-    from sardonyx._operator import schemas_by_name
-
-    return sorted(schemas_by_name())
+    return sorted(_operator.schemas_by_name())

@@ -1,17 +1,22 @@
-"""What a long-running process does with a model: threads, fork, pickles, Ctrl-C, limits and failures."""
+"""What a long-running process does with a model: threads, fork, exit, pickles, Ctrl-C, limits, failures."""
 
 import json
 import os
 import pickle
 import platform
 import signal
+import subprocess
+import sys
+import textwrap
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from support import busy
 from support.fresh_process import run_python
 from support.soak import soak
 
@@ -87,6 +92,114 @@ def test_fork_after_use():
     assert os.waitpid(child, 0)[1] == 0
 
 
+def test_fork_while_other_threads_work():
+    """Each child does that same work, with the models that it inherits and then with its own."""
+    code = """
+        from support import busy
+
+        def fork_during(make):
+            work = make()
+            busy.keep_doing(work)
+            for _ in range(5):
+                assert busy.status_of_child(lambda: (work(), make()())) == 0
+
+        for make in busy.WORK:
+            assert busy.status_of_child(lambda: fork_during(make)) == 0, make.__name__"""
+    run_python(code)
+
+
+def test_fork_inside_a_python_operator():
+    code = """
+        import os
+        from support import busy
+
+        def fork(x):
+            return np.int64([os.fork()])
+
+        proto = busy.parse("g (int64[1] x) => (y) { t = mine.Fork (x) y = Neg (t) }")
+        work = busy.planning()
+        busy.keep_doing(work)
+        child = -int(sx.load(proto, custom_ops=[sx.CustomOp("mine", "Fork", fork, ["int64"])])([0])[0])
+        if child:
+            assert os.waitpid(child, 0)[1] == 0
+        else:
+            assert busy.status_of_child(work) == 0"""
+    run_python(code)
+
+
+def test_fork_while_another_thread_imports_an_optional_library():
+    code = """
+        import threading, time
+        from support import busy
+
+        def pause(frame, *_):
+            if frame.f_globals.get("__name__") == "re2" and not paused.is_set():
+                paused.set()
+                time.sleep(0.3)
+
+        def work():
+            proto = busy.parse('g (string x) => (y) { y = RegexFullMatch <pattern = "a+"> (x) }')
+            assert sx.load(proto)("aa")
+
+        paused = threading.Event()
+        threading.settrace(pause)
+        threading.Thread(target=work).start()
+        assert paused.wait(30)
+        assert busy.status_of_child(work) == 0"""
+    run_python(code)
+
+
+def test_loading_and_running_import_nothing():
+    """A fork in the middle of an import would leave that module locked in the child."""
+    code = """
+        import pickle, sys
+        from support import busy
+        before = set(sys.modules)
+        model = pickle.loads(pickle.dumps(sx.load(busy.chain(1))))
+        model([[1]]), model.explain(), sx.ops.Neg(1), sx.argwhere([1]), sx.Tensor([1]).astype("string")
+        print(*set(sys.modules) - before)"""
+    assert run_python(code).split() == []
+
+
+def test_exit_while_daemon_threads_work():
+    code = """
+        import sys, time
+        from support import busy
+
+        class SlowToGo:
+            "Gives the threads time to ask for the GIL, and to be refused it."
+            def __del__(self, sleep=time.sleep):
+                sleep(0.1)
+
+        def start(make):
+            sys.slow = SlowToGo()
+            busy.keep_doing(make())
+
+        for make in busy.WORK:
+            assert busy.status_of_child(lambda: start(make), leave=sys.exit) == 0, make.__name__"""
+    run_python(code)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it uses glibc's exit handlers")
+def test_planning_may_go_on_after_static_destructors():
+    code = """
+        import ctypes, threading, time
+        libc = ctypes.CDLL(None)
+        getattr(libc, "__cxa_atexit")(libc.usleep, ctypes.c_void_p(500_000), None)  # The first in runs last.
+        import sardonyx as sx
+        from support import busy
+        threading.Thread(target=sx.load(busy.chain(20_000)).prepare, daemon=True).start()
+        time.sleep(0.02)
+        ctypes.PyDLL(None).exit(0)"""
+    path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+    # Freed memory is overwritten, so that reading it shows.
+    environment = {
+        "PYTHONPATH": path,
+        "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.perturb=85",
+    }
+    subprocess.run([sys.executable, "-c", textwrap.dedent(code)], env=os.environ | environment, check=True)
+
+
 def test_pickling_after_packing_keeps_weights_and_options():
     model = tied(threads=1, optimize=False)
     assert is_right(model, 3)
@@ -123,3 +236,76 @@ def test_ctrl_c_stops_a_loop():
         timer.join()
         signal.signal(signal.SIGINT, previous)
     assert model(3, [1, 2]).tolist() == [-1, -2]
+
+
+def test_the_limit_holds_for_strings_and_frees_them_with_the_run():
+    model = sx.load(
+        busy.parse("g (string[n, 1] a, string[m] b) => (y) { y = StringConcat (a, b) }"), memory_limit=1 << 20
+    )
+    words = np.array([f"{i:500}" for i in range(100)], object)
+    for _ in range(3):
+        with pytest.raises(sx.OutOfMemoryError, match=r"StringConcat.*memory_limit is 1048576"):
+            model(words[:, None], words)
+        assert model(words[:20, None], words[:20]).tolist() == (words[:20, None] + words[:20]).tolist()
+
+
+def test_the_strings_of_feeds_are_not_working_memory():
+    proto = busy.parse("g (string[n] x) => (y) { y = Concat <axis = 0> (x, x) }")
+    words = np.array([f"{i:100000}" for i in range(30)], object)
+    assert sx.load(proto, memory_limit=1 << 20)(words).tolist() == [*words, *words]
+
+
+# Each makes `n`, which is `a` with `piece` after it.
+APPENDING = {
+    "in one plan": "n = StringConcat (a, piece)",
+    "through a step": "t = StringConcat (a, piece) n = StringNormalizer (t)",
+    "split": """t = StringConcat (a, piece) p, count = StringSplit <delimiter = "/"> (t)
+        one = Constant <value_ints = [1]> () n = Reshape (p, one)""",
+    "through a sequence": """t = StringConcat (a, piece) s = SequenceConstruct (t)
+        n = ConcatFromSequence <axis = 0> (s)""",
+    "in an inner loop": """once = Constant <value_int = 1> () n = Loop (once, , a)
+        <body = c (int64 j, bool on, string[1] p) => (bool on, q) { q = StringConcat (p, piece) }>""",
+    "in Python": "n = mine.Join (a, piece)",
+}
+REPEATING = {
+    "Loop": "(count, , x) <body = b (int64 i, bool go, string[1] a) => (bool go, ",
+    "Scan": "(x, steps) <num_scan_inputs = 1, body = b (string[1] a, int64 i) => (",
+}
+
+
+def appending(op, how, keeps_all=False, **options):
+    outputs, results = ("y, all", "n, n") if keeps_all else ("y", "n")
+    proto = busy.parse(f"""g (int64[trips] steps, string[1] x, string piece) => ({outputs}) {{
+        count = Size (steps) {outputs} = {op} {REPEATING[op]} {results}) {{ {APPENDING[how]} }}> }}""")
+    join = sx.CustomOp("mine", "Join", lambda a, piece: a + piece, ["string"])
+    model = sx.load(proto, custom_ops=[join], **options)
+    return lambda trips: model(np.arange(trips), [""], "x" * 100)
+
+
+@pytest.mark.parametrize("how", APPENDING)
+@pytest.mark.parametrize("op", REPEATING)
+def test_a_loop_holds_only_the_strings_that_it_still_needs(op, how):
+    """The last is 50 KB, and all of them are 12 MB."""
+    assert appending(op, how, memory_limit=1 << 18)(500).tolist() == ["x" * 50_000]
+    keeping = appending(op, how, keeps_all=True, memory_limit=1 << 18)
+    assert keeping(50)[1].tolist() == [["x" * 100 * trip] for trip in range(1, 51)]
+    with pytest.raises(sx.OutOfMemoryError, match="memory_limit"):
+        keeping(500)
+
+
+def test_strings_outlive_their_trip_on_a_device():
+    last, each = appending("Loop", "through a sequence", keeps_all=True, target="cuda-sim")(20)
+    assert (last.tolist(), each.tolist()) == (["x" * 2000], [["x" * 100 * trip] for trip in range(1, 21)])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_building_a_long_string_takes_little_memory():
+    code = """
+        from sardonyx._bench import _peak_memory
+        from support import busy
+        body = 'piece = Constant <value_string = "0123456789"> () n = StringConcat (a, piece)'
+        model = sx.load(busy.parse(busy.LOOP.format("string", body)))
+        before = _peak_memory()
+        assert model(10_000, ["", ""])[0] == "0123456789" * 10_000
+        print(_peak_memory() - before)"""
+    assert int(run_python(code)) < 100e6  # All of its beginnings are 500 MB.

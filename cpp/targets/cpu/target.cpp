@@ -14,12 +14,12 @@ struct Entry {
 };
 
 auto& kernels() {
-  static std::map<std::type_index, Entry> entries;
+  static auto& entries = *new std::map<std::type_index, Entry>;
   return entries;
 }
 
 auto& rewrites() {
-  static std::multimap<int, void (*)(ir::Graph&, const Machine&)> entries;
+  static auto& entries = *new std::multimap<int, void (*)(ir::Graph&, const Machine&)>;
   return entries;
 }
 

@@ -1,7 +1,6 @@
 // Workers that spin briefly and then sleep.
 #include "targets/cpu/thread_pool.h"
 
-#include <pthread.h>
 #include <sched.h>
 
 #include <chrono>
@@ -16,6 +15,7 @@
 
 #include "core/buffer.h"
 #include "core/error.h"
+#include "core/safepoint.h"
 #include "targets/cpu/float_mode.h"
 
 namespace sardonyx::cpu {
@@ -70,22 +70,13 @@ int current_core() { return -1; }
 void step_off(int) {}
 #endif
 
-std::atomic<int> forks = 0;
-
 // Never destroyed: models may outlive static objects.
 struct Registry {
   std::mutex mutex;
   std::map<int, std::weak_ptr<ThreadPool>> pools;
 
   static Registry& get() {
-    static Registry* const registry = [] {
-      pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); },
-                     [] {
-                       ++forks;
-                       get().mutex.unlock();
-                     });
-      return new Registry;
-    }();
+    static auto* const registry = new Registry;
     return *registry;
   }
 };
@@ -107,7 +98,7 @@ class ThreadPool::Team {
   ~Team() { stop(); }
 
   // False in a forked child, where the workers are gone and the locks may be held for ever.
-  bool is_alive() const { return forks_ == forks.load(std::memory_order_relaxed); }
+  bool is_alive() const { return generation_ == fork_generation(); }
 
   bool try_run(int64_t tasks, const void* context, Call call) {
     if (taken_.exchange(true, std::memory_order_acquire)) return false;
@@ -214,7 +205,7 @@ class ThreadPool::Team {
   int64_t failed_task_ = 0;
   alignas(kAlignment) std::vector<Share> shares_;
   const bool crowded_;  // there are more threads than cores
-  const int forks_ = forks;
+  const int generation_ = fork_generation();
   std::mutex mutex_;
   std::condition_variable wakeup_;
   std::vector<std::thread> workers_;

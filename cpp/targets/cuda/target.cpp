@@ -15,7 +15,7 @@ struct Entry {
 };
 
 std::unordered_map<std::type_index, Entry>& registry() {
-  static std::unordered_map<std::type_index, Entry> entries;
+  static auto& entries = *new std::unordered_map<std::type_index, Entry>;
   return entries;
 }
 

@@ -1,7 +1,10 @@
 """Operators that an optional Python library computes."""
 
+import functools
 import importlib
 import io
+import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sardonyx._errors import ModelError, UnsupportedError
+from sardonyx._imports import importing
 
 # From a node's one input array to its output arrays.
 Function = Callable[..., Sequence[Any]]
@@ -19,7 +23,8 @@ _IMAGE_FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
 
 def _library(module: str, extra: str) -> Any:
     try:
-        return importlib.import_module(module)
+        with importing():
+            return importlib.import_module(module)
     except ImportError:
         raise UnsupportedError(f'it needs {module}: pip install "sardonyx[{extra}]"') from None
 
@@ -37,6 +42,21 @@ def _compile(pattern: str, longest_match: bool = False) -> Any:
         ) from None
 
 
+def _regex(pattern: str, longest_match: bool = False) -> Callable[[], Any]:
+    """Compiles it now, and again in a forked child: RE2 locks a pattern while it matches, without the GIL."""
+    for_process = functools.lru_cache(1)(lambda _: _compile(pattern, longest_match))
+    for_process(os.getpid())
+    return lambda: for_process(os.getpid())
+
+
+def _forget_compiled_patterns() -> None:
+    if purge := getattr(sys.modules.get("re2"), "purge", None):
+        purge()
+
+
+os.register_at_fork(after_in_child=_forget_compiled_patterns)
+
+
 # RE2 refuses a str that stands for bytes which are not UTF-8, as a string tensor's may.
 def _bytes(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
@@ -47,9 +67,10 @@ def _text(encoded: bytes) -> str:
 
 
 def _regex_full_match(attributes: Mapping[str, Any]) -> Function:
-    regex = _compile(attributes.get("pattern", ""))
+    compiled = _regex(attributes.get("pattern", ""))
 
     def match(x: NDArray[Any]) -> list[Any]:
+        regex = compiled()
         return [
             np.array([regex.fullmatch(_bytes(text)) is not None for text in x.flat], bool).reshape(x.shape)
         ]
@@ -62,9 +83,9 @@ def _tokenizer(attributes: Mapping[str, Any]) -> Function:
     expression, separators = attributes.get("tokenexp"), attributes.get("separators")
     if bool(expression) == bool(separators):
         raise ModelError("expected exactly one of tokenexp and separators")
-    regexes = [_compile(pattern, longest_match=True) for pattern in separators or [expression]]
+    compiled = [_regex(pattern, longest_match=True) for pattern in separators or [expression]]
 
-    def tokens(text: str) -> list[str]:
+    def tokens(text: str, regexes: Sequence[Any]) -> list[str]:
         if separators == [""]:
             return list(text)
         pieces = [_bytes(text)]
@@ -79,7 +100,8 @@ def _tokenizer(attributes: Mapping[str, Any]) -> Function:
     def tokenize(x: NDArray[Any]) -> list[Any]:
         if x.dtype != object:
             raise ModelError(f"the input must be strings, got {x.dtype}")
-        rows = [tokens(text) for text in x.flat]
+        regexes = [regex() for regex in compiled]
+        rows = [tokens(text, regexes) for text in x.flat]
         if attributes["mark"] and any(rows):
             rows = [["\x02", *row, "\x03"] for row in rows]
         width = max(map(len, rows), default=0)
@@ -93,6 +115,8 @@ def _image_decoder(attributes: Mapping[str, Any]) -> Function:
     pillow, layout = _library("PIL.Image", "image"), attributes["pixel_format"]
     if layout not in ("RGB", "BGR", "Grayscale"):
         raise ModelError(f"pixel_format must be RGB, BGR or Grayscale, got {layout!r}")
+    with importing():
+        pillow.init()  # It would import its formats during a run.
 
     def decode(encoded: NDArray[Any]) -> list[Any]:
         try:
