@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from onnx import ModelProto, TensorProto
 
 from sardonyx import _core, _tensor_text
 from sardonyx._core import Tensor
 from sardonyx._dtypes import DType, DTypeLike
 from sardonyx._errors import InputError, ModelError, UnsupportedError
-
-if TYPE_CHECKING:
-    from onnx import TensorProto
+from sardonyx._operator import operator_named
+from sardonyx._proto import tensor_from_proto, tensor_to_proto
+from sardonyx._read.sources import OpenModel
+from sardonyx._read.weights import Weights
 
 _PICKLE_VERSION = 1
 _ROUND_MODES = ("up", "down", "nearest")  # in the order of the core's RoundMode
@@ -48,8 +52,6 @@ def astype(self: Tensor, dtype: DTypeLike, saturate: bool = True, round_mode: st
     if self.target == "cpu" and source is not DType.string and dtype is not DType.string:
         return _core.convert_tensor(self, dtype.onnx, bool(saturate), _ROUND_MODES.index(round_mode))
 
-    from sardonyx._operator import operator_named
-
     cast = operator_named("Cast")
     result: Tensor = cast(
         self, to=dtype, saturate=bool(saturate), round_mode=round_mode, opset=cast.newest_opset
@@ -71,29 +73,22 @@ def _to_complex(tensor: Tensor, dtype: DType) -> Tensor:
 @_method
 def to_proto(self: Tensor, name: str = "") -> TensorProto:
     """An `onnx.TensorProto` that holds a copy of the elements."""
-    from sardonyx._proto import tensor_to_proto
-
     return tensor_to_proto(self, name)
 
 
 def from_proto(proto: TensorProto, base_dir: str | os.PathLike[str] | None = None) -> Tensor:
     """Reads an `onnx.TensorProto`, whichever field holds its elements. External data needs `base_dir`."""
-    import onnx
-
-    from sardonyx._proto import tensor_from_proto
-
-    if not isinstance(proto, onnx.TensorProto):
+    if not isinstance(proto, TensorProto):
         raise InputError(f"expected an onnx.TensorProto, got {type(proto).__name__}")
     try:
         if proto.data_location == proto.EXTERNAL and not proto.raw_data:
             if base_dir is None:
                 raise ValueError(f"tensor {proto.name!r} keeps its data in an external file. Pass base_dir.")
-            loaded = onnx.TensorProto()
-            loaded.CopyFrom(proto)
-            onnx.external_data_helper.load_external_data_for_tensor(loaded, os.fspath(base_dir))
-            proto = loaded
+            with contextlib.ExitStack() as files:
+                weights = Weights(OpenModel(ModelProto(), folder=Path(base_dir)), files, {})
+                return _core.copy_tensor(weights.dense(proto).tensor())  # A constant is read-only.
         return tensor_from_proto(proto)
-    except (ModelError, ValueError, onnx.checker.ValidationError) as error:
+    except (ModelError, ValueError) as error:
         raise InputError(str(error)) from None
 
 

@@ -1,9 +1,11 @@
 """Every kind of source, untidy files, and the things that people pass by mistake."""
 
+import hashlib
 import io
 import os
 import pickle
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -103,7 +105,15 @@ def test_float_data_and_large_protos():
     np.testing.assert_array_equal(loaded.run({"x": X}, ["table"])["table"], np.arange(70000))
 
 
-@pytest.mark.parametrize("entries", [{}, {"length": None}, {"location": "./w.bin"}, {"location": ".\\w.bin"}])
+@pytest.mark.parametrize(
+    "entries",
+    [
+        {},
+        {"length": None},
+        {"length": 0},
+        *({"location": place} for place in ("./w.bin", ".\\w.bin", "s/../w.bin", "s\\t\\..\\..\\w.bin")),
+    ],
+)
 def test_external_data(tmp_path, entries):
     path = save_external(tmp_path, **entries)
     check(sx.load(path))
@@ -117,6 +127,9 @@ def test_external_data(tmp_path, entries):
     [
         ({"location": "gone.bin"}, "gone.bin' is missing"),
         ({"location": "../w.bin"}, "under the model's folder"),
+        ({"location": "s/../../w.bin"}, "under the model's folder"),
+        ({"location": "//w.bin"}, "under the model's folder"),
+        ({"location": "n" * 300}, "cannot open"),
         ({"location": "/w.bin"}, "under the model's folder"),
         ({"location": "."}, "not a regular file"),
         ({"offset": 4}, "cut short"),
@@ -143,6 +156,119 @@ def test_links_may_lead_only_to_the_hub_cache(tmp_path, home, allowed):
     else:
         with pytest.raises(sx.ModelError, match="links to"):
             sx.load(path)
+
+
+def link(path, target):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    path.symlink_to(os.path.relpath(target, path.parent))
+    return path
+
+
+def move(path, target):
+    """Leaves a link in its place."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    link(path, path.rename(target))
+    return target
+
+
+def save_in_cache(cache, shared=("m.onnx", "w.bin"), commit="1" * 40, folder=""):
+    """As huggingface_hub lays a repository out, with the `shared` files in the store of the whole cache."""
+    repository = cache / "models--a--b"
+    snapshot = repository / "snapshots" / commit / folder
+    snapshot.mkdir(parents=True)
+    save_external(snapshot)
+    for name in ("m.onnx", "w.bin"):
+        digest = hashlib.sha256((snapshot / name).read_bytes()).hexdigest()
+        blob = move(snapshot / name, repository / "blobs" / digest[::-1])
+        if name in shared:
+            move(blob, cache / "blobs" / digest[:2] / digest)
+    (repository / "refs").mkdir(exist_ok=True)
+    (repository / "refs" / "main").write_text(commit)
+    return snapshot / "m.onnx"
+
+
+@pytest.mark.parametrize("folder", ["", "onnx/fp32"])
+@pytest.mark.parametrize("shared", [[], ["w.bin"], ["m.onnx"], ["m.onnx", "w.bin"]])
+def test_external_data_in_the_hub_cache(tmp_path, shared, folder):
+    path = save_in_cache(tmp_path / "hub", shared, folder=folder)
+    check(sx.load(path))
+    check(sx.load(path.read_bytes(), base_dir=path.parent))
+    check(sx.load(link(tmp_path / "moved", tmp_path / "hub") / path.relative_to(tmp_path / "hub")))
+    check(sx.load(link(tmp_path / "latest", path.parent) / "m.onnx"))
+    link(tmp_path / "mine" / "w.bin", path.with_name("w.bin"))
+    check(sx.load(link(tmp_path / "mine" / "m.onnx", path)))
+    tensor = onnx.load(path, load_external_data=False).graph.initializer[0]
+    np.testing.assert_array_equal(sx.Tensor.from_proto(tensor, path.parent), W)
+
+
+@pytest.mark.parametrize(
+    ("place", "through_a_blob"),
+    [
+        ("token", True),
+        ("hub/token", True),
+        ("hub/blobs/ab/abcd.refs", True),
+        ("hub/blobs/ab/abcd", False),
+        ("hub/models--c--d/blobs/abcd", True),
+        ("blobs/ab/abcd", True),
+    ],
+)
+def test_links_in_the_hub_cache_reach_only_the_blobs_of_their_repository(tmp_path, place, through_a_blob):
+    path = save_in_cache(tmp_path / "hub", shared=[])
+    data = path.with_name("w.bin")
+    elsewhere = move(data.resolve(), tmp_path / place)
+    if not through_a_blob:
+        link(data, elsewhere)
+    with pytest.raises(sx.ModelError, match="links to"):
+        sx.load(path)
+
+
+def test_model_and_data_may_both_link_into_one_other_folder(tmp_path):
+    (tmp_path / "mine").mkdir()
+    path = save_external(tmp_path / "mine")
+    data = move(path.with_name("w.bin"), tmp_path / "store" / "1")
+    with pytest.raises(sx.ModelError, match="links to"):
+        sx.load(path)
+    move(path, tmp_path / "store" / "2")
+    check(sx.load(path))
+    with path.open("rb") as file:
+        check(sx.load(file))
+    move(data, tmp_path / "third" / "1")
+    with pytest.raises(sx.ModelError, match="links to"):
+        sx.load(path)
+
+
+def test_a_linked_folder_leads_nowhere_else(tmp_path):
+    for name in ("mine", "other/inner"):
+        (tmp_path / name).mkdir(parents=True)
+    link(tmp_path / "mine" / "s", tmp_path / "other" / "inner")
+    for folder in ("other", "other/inner"):
+        (tmp_path / folder / "w.bin").write_bytes(bytes(3 + W.nbytes))
+    check(sx.load(save_external(tmp_path / "mine", location="s/../w.bin")))
+    with pytest.raises(sx.ModelError, match="links to"):
+        sx.load(save_external(tmp_path / "mine", location="s/w.bin"))
+
+
+@pytest.mark.parametrize("address", ["hf://a/b/m.onnx", "hf://a/b@main/onnx/m.onnx"])
+def test_the_hub_gives_model_and_data_at_one_commit(tmp_path, monkeypatch, address):
+    import huggingface_hub
+
+    folder = "onnx" if "onnx/" in address else ""
+    newer = save_in_cache(tmp_path, commit="2" * 40, folder=folder).with_name("w.bin")
+    newer.unlink()
+    newer.write_bytes(bytes(3 + W.nbytes))
+    data = save_in_cache(tmp_path, commit="1" * 40, folder=folder).with_name("w.bin")
+    held_back, download = data.rename(data.with_name("later")), huggingface_hub.hf_hub_download
+
+    def download_while_the_branch_moves(repository, name, revision):
+        if Path(name).name == "w.bin":
+            held_back.rename(data)
+        path = download(repository, name, revision=revision, cache_dir=tmp_path, local_files_only=True)
+        (tmp_path / "models--a--b" / "refs" / "main").write_text("2" * 40)
+        return path
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download_while_the_branch_moves)
+    check(sx.load(address))
 
 
 def test_a_loaded_model_needs_no_file(tmp_path):

@@ -19,7 +19,10 @@ def bench(
     profile: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Save one run's trace, for Perfetto.")
     ] = None,
-    seconds: Annotated[float, typer.Option(min=0, max=3600, help="Time to spend on each engine.")] = 2.0,
+    seconds: Annotated[
+        float,
+        typer.Option(min=0, max=3600, callback=options.refuse_nan, help="Time to spend on each engine."),
+    ] = 2.0,
     inputs: options.Inputs = None,
     dims: options.Dims = None,
     target: options.Target = "cpu",
@@ -35,8 +38,12 @@ def bench(
         peers = parse_targets(against) if against.strip() else []
     except ValueError as error:
         raise InputError(str(error)) from None
-    path = str(hub.parse(model, None).download()) if model.startswith("hf://") else model
-    loaded = load(model, target=target, threads=threads, precision=precision)
+    path, commit = model, None
+    if model.startswith("hf://"):  # The engines get a path, so its external data must come from that commit.
+        remote = hub.parse(model, None)
+        path = str(remote.download())
+        commit = remote.commit_of(Path(path))
+    loaded = load(model, target=target, threads=threads, precision=precision, revision=commit)
     feeds = options.read_feeds(loaded.inputs, inputs, dims)
     loaded.run(feeds)  # Bad feeds are reported from here, as they are.
     kernels = loaded.profile(feeds) if profile else None

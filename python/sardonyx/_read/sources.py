@@ -5,7 +5,7 @@ import math
 import os
 import stat
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -29,7 +29,8 @@ class OpenModel:
     skeleton: onnx.ModelProto  # Its large tensors refer to `data`, under the location "#".
     data: Bytes = b""
     folder: Path | None = None  # Where external data lies.
-    remote: hub.HubFile | None = None
+    path: Path | None = None  # The model's own file.
+    remote: hub.HubFile | None = None  # At a commit.
 
 
 @contextlib.contextmanager
@@ -48,19 +49,21 @@ def open_model(
     if not isinstance(source, str | os.PathLike):
         data = _bytes_of(source)
         file_name = getattr(source, "name", None)
-        if folder is None and isinstance(file_name, str) and os.path.isfile(file_name):
-            folder = Path(file_name).parent
-        yield OpenModel(_parse_binary(data, data[:512], "the data"), data, folder)
+        named = Path(file_name) if isinstance(file_name, str) and os.path.isfile(file_name) else None
+        folder = folder or (named.parent if named else None)
+        yield OpenModel(_parse_binary(data, data[:512], "the data"), data, folder, named)
         return
 
     path = remote.download() if remote else Path(source).expanduser()
+    if remote:  # A branch may move before the external data is fetched.
+        remote = replace(remote, revision=remote.commit_of(path))
     if path.is_dir():
         raise ModelError(diagnosis.describe_folder(path))
     folder = folder or path.parent
     text_form = onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
     if text_form not in (None, "protobuf"):
         data = _from_text(path, text_form).SerializeToString()
-        yield OpenModel(_parse_binary(data, b"\x08", f"'{path}'"), data, folder, remote)
+        yield OpenModel(_parse_binary(data, b"\x08", f"'{path}'"), data, folder, path, remote)
         return
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
@@ -69,7 +72,7 @@ def open_model(
         contents: Bytes = (
             (file.fileno(), status.st_size) if stat.S_ISREG(status.st_mode) else head + file.read()
         )
-        yield OpenModel(_parse_binary(contents, head, f"'{path}'"), contents, folder, remote)
+        yield OpenModel(_parse_binary(contents, head, f"'{path}'"), contents, folder, path, remote)
 
 
 def _bytes_of(source: Any) -> bytes:
@@ -107,7 +110,8 @@ def _serialized(model: onnx.ModelProto) -> bytes:
 
 def _from_text(path: Path, text_form: str) -> onnx.ModelProto:
     try:
-        return onnx.load_model_from_string(path.read_text(encoding="utf-8-sig"), format=text_form)
+        text = path.read_text(encoding="utf-8").removeprefix("\N{BYTE ORDER MARK}")
+        return onnx.load_model_from_string(text, format=text_form)
     except _TEXT_ERRORS as error:
         reason = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
         # The parsers quote the line, which may be the whole file, between the place and the cause.

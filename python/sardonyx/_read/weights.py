@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import posixpath
 import stat
 from pathlib import Path, PurePosixPath
 
@@ -11,7 +12,9 @@ from onnx import SparseTensorProto, TensorProto
 from sardonyx import _core
 from sardonyx._dtypes import DTYPES_BY_ONNX_CODE
 from sardonyx._errors import ModelError, UnsupportedError
+from sardonyx._files import link_chain
 from sardonyx._proto import tensor_from_proto
+from sardonyx._read import hub
 from sardonyx._read.sources import Bytes, OpenModel
 from sardonyx._read.types import require_text
 
@@ -72,7 +75,7 @@ class Weights:
     ) -> _core.Constant:
         if location not in self._sources:
             self._sources[location] = self._open(location)
-        if length < 0 and code in DTYPES_BY_ONNX_CODE:
+        if length <= 0 and code in DTYPES_BY_ONNX_CODE:  # Some writers leave it open with a 0.
             length = (_core.element_count(list(dims)) * DTYPES_BY_ONNX_CODE[code].bits + 7) // 8
         try:
             return _core.read_constant(
@@ -84,8 +87,8 @@ class Weights:
             raise ModelError(f"external data {location!r}: {error}") from None
 
     def _open(self, location: str) -> Bytes:
-        # Exporters on Windows write backslashes.
-        relative = PurePosixPath(location.replace("\\", "/"))
+        # Exporters on Windows write backslashes. "s/.." is dropped as text, wherever "s" may lead.
+        relative = PurePosixPath(posixpath.normpath(location.replace("\\", "/")))
         if not location or "\0" in location or relative.is_absolute() or ".." in relative.parts:
             raise ModelError(f"external data must lie under the model's folder, got {location!r}")
         folder = self._model.folder
@@ -94,11 +97,11 @@ class Weights:
                 f"its data is in the file {location!r}. Pass base_dir=, or load the model by path"
             )
         path = folder / relative
-        if self._model.remote and not path.exists():
+        if self._model.remote and not os.path.exists(path):
             path = self._model.remote.beside(str(relative)).download()
         try:
             target = path.resolve(strict=True)
-            if not any(target.is_relative_to(root) for root in _roots(folder)):
+            if not _lies_with_model(path, folder, self._model.path):
                 raise ModelError(
                     f"external data must lie under the model's folder, but {location!r} links to '{target}'"
                 )
@@ -116,10 +119,11 @@ class MissingDataError(ModelError, FileNotFoundError):
     """The model is incomplete because a file is missing, so it is both errors."""
 
 
-def _roots(folder: Path) -> list[Path]:
-    """Where links may lead: the folder, and in the hub's cache the blobs beside its snapshots."""
-    folder = folder.resolve()
-    return [folder, *(parent.parent / "blobs" for parent in folder.parents if parent.name == "snapshots")]
+def _lies_with_model(data: Path, folder: Path, model: Path | None) -> bool:
+    """Links may lead into the folder, to where the model's own links do, or to their blobs in a hub cache."""
+    homes = [folder.resolve(), *(link.parent for link in (link_chain(model) if model else ()))]
+    chain = link_chain(data)
+    return any(data.resolve().is_relative_to(home) or hub.is_blob_of(home, chain) for home in homes)
 
 
 def _number(entries: dict[str, str], key: str, default: int) -> int:
