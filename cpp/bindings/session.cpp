@@ -3,6 +3,7 @@
 
 #include <pybind11/stl.h>
 
+#include "bindings/gil.h"
 #include "bindings/objects.h"
 #include "core/error.h"
 #include "runtime/profile.h"
@@ -21,7 +22,7 @@ InputType input_type(py::handle fields) {
 }
 
 void check_signals() {
-  const py::gil_scoped_acquire lock;
+  const WithGil locked;
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
@@ -143,7 +144,7 @@ class PythonSession {
     std::vector<std::string> warnings;
     options.warnings = &warnings;
     std::vector<Object> results = [&] {
-      const py::gil_scoped_release unlocked;
+      const WithoutGil unlocked;
       return session_.run(feeds, options);
     }();
     for (const std::string& warning : warnings) {
