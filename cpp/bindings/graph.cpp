@@ -9,7 +9,7 @@
 #include "ir/constant.h"
 #include "ir/operator_graph.h"
 #include "ops/node.h"
-#include "targets/cpu/thread_pool.h"
+#include "targets/cpu/machine/machine.h"
 
 namespace sardonyx::bindings {
 namespace {

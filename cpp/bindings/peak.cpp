@@ -2,7 +2,7 @@
 #include <chrono>
 
 #include "bindings/gil.h"
-#include "targets/cpu/isa/product.h"
+#include "targets/cpu/gemm/microkernel.h"
 #include "targets/cpu/kernel.h"
 
 namespace sardonyx::bindings {
@@ -12,7 +12,7 @@ namespace {
 double fma_peak(int threads) {
   constexpr int kBursts = 40;
   constexpr int64_t kTasksPerThread = 64, kRounds = 10'000;
-  const auto saturate = cpu::loops<cpu::ProductLoops>(cpu::chosen_isa()).saturate;
+  const auto saturate = cpu::loops<cpu::PeakLoops>(cpu::chosen_isa()).saturate;
   const std::shared_ptr<cpu::ThreadPool> pool = cpu::ThreadPool::shared(threads);
   double best = 0;
   for (int burst = 0; burst < kBursts; ++burst) {

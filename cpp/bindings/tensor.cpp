@@ -3,7 +3,7 @@
 #include "bindings/gil.h"
 #include "core/error.h"
 #include "core/packing.h"
-#include "targets/cpu/conversion.h"
+#include "targets/cpu/elementwise/conversion.h"
 
 namespace sardonyx::bindings {
 namespace {

@@ -65,11 +65,19 @@ class Arena {
   int64_t size_ = 0;
 };
 
-}  // namespace
-
 int64_t padded(int64_t bytes) {
   constexpr auto kUnit = static_cast<int64_t>(kAlignment);
   return std::max<int64_t>((bytes + kUnit - 1) / kUnit, 1) * kUnit;
+}
+
+}  // namespace
+
+bool Block::resize(int64_t needed, bool tight) {
+  needed = padded(needed);
+  if (needed == bytes || (!tight && needed < bytes && needed >= bytes / 2)) return false;
+  const bool grows_slowly = !tight && needed > bytes && needed <= 2 * bytes;
+  bytes = grows_slowly ? std::max(needed, padded(bytes + bytes / 4)) : needed;
+  return true;
 }
 
 int64_t plan_memory(std::span<Block> blocks) {

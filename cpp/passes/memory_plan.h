@@ -8,14 +8,15 @@
 namespace sardonyx::passes {
 
 struct Block {
-  int first_step;  // that writes it
-  int last_step;   // that reads it
-  int64_t bytes = 0;
+  int first_step;      // that writes it
+  int last_step;       // that reads it
+  int64_t bytes = 0;   // its room
   int64_t offset = 0;  // the result; a multiple of kAlignment
-};
 
-// The room that a block of this size takes. The layout depends on sizes through this alone.
-int64_t padded(int64_t bytes);
+  // Gives it room for so many bytes. True if that changed it, so that the arena must be laid out again.
+  // Unless `tight`, one that grows slowly, as a decoder's do, takes room for more.
+  bool resize(int64_t needed, bool tight);
+};
 
 // The blocks come in the order of their first steps. Returns the arena's size. O(n log n), since it runs
 // again for each new set of sizes.

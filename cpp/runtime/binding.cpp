@@ -62,6 +62,15 @@ void fill_launch(const ir::Node& node, std::span<const Number> values, Launch& l
   evaluate_dims(node.sizes, values, launch.sizes);
 }
 
+std::unique_ptr<Command> prepare(const Plan& plan, size_t index, const Launch& launch) {
+  try {
+    return plan.kernels[index] ? plan.kernels[index]->prepare(launch) : nullptr;
+  } catch (Error& error) {
+    if (const auto& origins = plan.graph.nodes()[index]->origins; !origins.empty()) error.locate(origins[0]);
+    throw;
+  }
+}
+
 void note_formulas(std::span<const ir::Dim> dims, std::vector<int>& ids) {
   for (const ir::Dim dim : dims) {
     if (!dim.is_static() && std::find(ids.begin(), ids.end(), dim.formula()->id) == ids.end())
@@ -97,7 +106,7 @@ bool has_changed(const Binding& binding, const std::vector<int>& formulas) {
                      [&](int id) { return binding.values[id].bits != binding.next_values[id].bits; });
 }
 
-void lay_out(const Plan& plan, Binding& binding, bool afresh) {
+void lay_out(const Plan& plan, Binding& binding, bool afresh, bool tight) {
   binding.bytes.resize(plan.places.size());
   binding.offsets.resize(plan.places.size());
   std::vector<passes::Block>& blocks = binding.blocks;
@@ -109,17 +118,14 @@ void lay_out(const Plan& plan, Binding& binding, bool afresh) {
     const Place& place = plan.places[i];
     if (afresh || has_changed(binding, binding.place_formulas[i]))
       binding.bytes[i] = bytes_of(*place.storage, binding.values, scratch);
-    if (place.kind == Place::Kind::Arena) {
-      const int64_t bytes = binding.bytes[i] + kRedZone;
-      moves |= passes::padded(blocks[place.block].bytes) != passes::padded(bytes);
-      blocks[place.block].bytes = bytes;
-    }
+    if (place.kind == Place::Kind::Arena)
+      moves |= blocks[place.block].resize(binding.bytes[i] + kRedZone, tight);
     if (place.kind != Place::Kind::Formula) continue;
     constexpr int64_t kFormulaAlignment = 16;  // the widest load on a GPU
     binding.offsets[i] = formula_bytes;
     formula_bytes += (binding.bytes[i] + kFormulaAlignment - 1) / kFormulaAlignment * kFormulaAlignment;
   }
-  if (moves) binding.arena_bytes = passes::plan_memory(blocks);
+  if (moves) binding.scratch_offset = passes::plan_memory(blocks);
   if (!binding.formulas.buffer) binding.formulas = Tensor::empty(DType::UInt8, {formula_bytes});
   binding.formulas_on_target = {};
 
@@ -137,19 +143,20 @@ void lay_out(const Plan& plan, Binding& binding, bool afresh) {
 
 }  // namespace
 
-bool Binding::resize(const Plan& plan) {
+bool Binding::resize(const Plan& plan, bool tight) {
   if (is_complete && next_symbols == symbols) return true;
   if (!plan.graph.formulas().evaluate(next_symbols, next_values)) return false;
   const bool afresh = !std::exchange(is_complete, false);
   if (!afresh && place_formulas.empty()) find_dependences(plan, *this);
   symbols = next_symbols;
   values.swap(next_values);
-  lay_out(plan, *this, afresh);
+  lay_out(plan, *this, afresh, tight);
 
   if (afresh) patches.clear();
   first_patch.resize(plan.graph.nodes().size());
   launches.resize(plan.graph.nodes().size());
   is_empty.resize(launches.size());
+  commands.resize(launches.size());
   for (size_t i = 0; i < launches.size(); ++i) {
     if (!afresh && !has_changed(*this, launch_formulas[i])) continue;
     if (afresh) first_patch[i] = patches.size();
@@ -164,6 +171,11 @@ bool Binding::resize(const Plan& plan) {
                 });
     is_empty[i] = std::all_of(launches[i].outputs.begin(), launches[i].outputs.end(),
                               [](const Argument& output) { return element_count(output.shape) == 0; });
+    commands[i] = is_empty[i] ? nullptr : prepare(plan, i, launches[i]);
+  }
+  arena_bytes = scratch_offset;
+  for (const std::unique_ptr<Command>& command : commands) {
+    if (command) arena_bytes = std::max<int64_t>(arena_bytes, scratch_offset + command->scratch_bytes());
   }
   export_shapes.resize(plan.graph.outputs().size());
   for (size_t i = 0; i < export_shapes.size(); ++i)

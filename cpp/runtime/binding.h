@@ -1,4 +1,4 @@
-// A plan at one set of sizes: its formulas evaluated, its launches filled in and its arena laid out. A run
+// A plan at one set of sizes: its formulas evaluated, its commands prepared and its arena laid out. A run
 // with the same sizes as the last one reuses all of it, and only sets addresses. With other sizes it redoes
 // only what they change, which in a decoding step is little.
 #pragma once
@@ -19,7 +19,8 @@ struct Binding {
   std::vector<Number> symbols;
   std::vector<Number> values;  // by formula
   std::vector<Launch> launches;
-  std::vector<bool> is_empty;  // by launch: it has nothing to write
+  std::vector<bool> is_empty;                      // by launch: it has nothing to write
+  std::vector<std::unique_ptr<Command>> commands;  // by launch; null if that is empty, or the host's
   std::vector<Patch> patches;
   std::vector<size_t> first_patch;  // by launch
   std::vector<Shape> export_shapes;
@@ -27,6 +28,7 @@ struct Binding {
   std::vector<int64_t> bytes;    // by place
   std::vector<int64_t> offsets;  // by place: in the arena, or in `formulas`
   std::vector<passes::Block> blocks;
+  int64_t scratch_offset = 0;  // the commands take turns on the arena's end, which so stays in the cache
   int64_t arena_bytes = 0;
   Tensor formulas;  // the elements of every Formula place, on the host
   Tensor formulas_on_target;
@@ -41,8 +43,9 @@ struct Binding {
   std::vector<std::byte*> addresses;          // by place
   std::vector<std::shared_ptr<Buffer>> held;  // by place
 
-  // Takes on the sizes in `next_symbols`. False, and nothing changes, if a guard fails.
-  bool resize(const Plan& plan);
+  // Takes on the sizes in `next_symbols`. False, and nothing changes, if a guard fails. Unless it must be
+  // `tight`, the arena has room for values that grow.
+  bool resize(const Plan& plan, bool tight);
 };
 
 // The launch of a node whose sizes are static, given the address of each storage.

@@ -208,7 +208,7 @@ std::unique_ptr<Binding> Executor::bind(const Plan& plan, Position position, con
   bool fits = true;
   for (const Import& import : plan.imports)
     fits = fits && has_shape(frame.at(import.source), import, symbols);
-  if (fits && binding->resize(plan)) return binding;
+  if (fits && binding->resize(plan, /*tight=*/counted_bytes_ != nullptr)) return binding;
   plan.return_binding(std::move(binding));
   return nullptr;
 }

@@ -9,9 +9,11 @@
 namespace sardonyx::runtime {
 namespace {
 
-// The arena is kept poisoned, but for the storages of the node that is running.
-void mark_storages(const Plan& plan, const Binding& binding, const ir::Node& node,
+// The arena is kept poisoned, but for the storages and the scratch of the node that is running.
+void mark_storages(const Plan& plan, const Binding& binding, size_t index, std::byte* scratch,
                    void (*mark)(const void*, size_t)) {
+  const ir::Node& node = *plan.graph.nodes()[index];
+  if (const auto& command = binding.commands[index]) mark(scratch, command->scratch_bytes());
   for (const ir::Values* views : {&node.inputs, &node.outputs, &node.operands}) {
     for (const ir::Value view : *views) {
       if (!view) continue;
@@ -141,23 +143,24 @@ void Executor::set_addresses(const Plan& plan, Binding& binding, const Frame& fr
 void Executor::launch_kernels(const Plan& plan, const Binding& binding, StringPool& strings) {
   // Reading the clock costs as much as a tiny kernel, and a tiny model ends soon anyway.
   constexpr size_t kLaunchesPerCheck = 8;
+  std::byte* const scratch = workspace_.arena->data + binding.scratch_offset;
   for (size_t i = 0; i < plan.kernels.size(); ++i) {
     if (binding.is_empty[i]) continue;
     if (i % kLaunchesPerCheck == kLaunchesPerCheck - 1) notice_interrupt();
     const ir::Node& node = *plan.graph.nodes()[i];
-    const Kernel* kernel = plan.kernels[i].get();
+    Command* const command = binding.commands[i].get();
     const auto start = options_.profile ? Profile::Clock::now() : Profile::Clock::time_point();
-    if (kPoisons && device_.is_host()) mark_storages(plan, binding, node, unpoison);
+    if (kPoisons && device_.is_host()) mark_storages(plan, binding, i, scratch, unpoison);
     try {
-      kernel ? kernel->run(binding.launches[i], stream_) : run_on_host(node, binding.launches[i], strings);
+      command ? command->run(stream_, scratch) : run_on_host(node, binding.launches[i], strings);
     } catch (Error& error) {
       if (!node.origins.empty()) error.locate(node.origins[0]);
       throw;
     }
-    if (kPoisons && device_.is_host()) mark_storages(plan, binding, node, poison);
+    if (kPoisons && device_.is_host()) mark_storages(plan, binding, i, scratch, poison);
     if (options_.profile) {
       stream_.synchronize();
-      options_.profile->add_kernel(node, kernel, binding.launches[i], device_, start);
+      options_.profile->add_kernel(node, plan.kernels[i].get(), command, binding.launches[i], device_, start);
     }
   }
 }

@@ -35,11 +35,11 @@ Event Profile::timed(const void* identity, Clock::time_point start) const {
           .flops = 0};
 }
 
-void Profile::add_kernel(const ir::Node& node, const Kernel* kernel, const Launch& launch, Device device,
-                         Clock::time_point start) {
+void Profile::add_kernel(const ir::Node& node, const Kernel* kernel, const Command* command,
+                         const Launch& launch, Device device, Clock::time_point start) {
   Event event = timed(&node, start);
   event.kernel = node.primitive->name();
-  event.detail = kernel ? kernel->describe(launch) : "";
+  event.detail = command ? command->describe() : "";
   event.device = kernel ? to_text(device) : "host";
   event.inputs = types_of(node.as<ir::Map>() ? launch.operands : launch.inputs);
   event.outputs = types_of(launch.outputs);

@@ -28,8 +28,8 @@ class Profile {
   using Clock = std::chrono::steady_clock;
 
   // `kernel` is null for work on the host.
-  void add_kernel(const ir::Node& node, const Kernel* kernel, const Launch& launch, Device device,
-                  Clock::time_point start);
+  void add_kernel(const ir::Node& node, const Kernel* kernel, const Command* command, const Launch& launch,
+                  Device device, Clock::time_point start);
   void add_step(const void* identity, const std::string& label, std::string origin, Clock::time_point start);
   std::vector<Event> events;
 

@@ -26,7 +26,7 @@ std::vector<Tensor> evaluate_on(Target& cpu, const ir::Node& node) {
   });
   const ir::Node* const nodes[] = {&node};
   try {
-    cpu.compile(nodes).at(0)->run(launch, *cpu.create_stream());
+    run_once(cpu, *cpu.compile(nodes).at(0), launch);
   } catch (Error& error) {
     if (!node.origins.empty()) error.locate(node.origins[0]);
     throw;

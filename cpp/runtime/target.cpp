@@ -27,6 +27,13 @@ TargetRegistration::TargetRegistration(std::string name, std::function<TargetInf
   registry().emplace(std::move(name), Entry{std::move(probe), std::move(create)});
 }
 
+std::string run_once(Target& target, const Kernel& kernel, const Launch& launch) {
+  const std::unique_ptr<Command> command = kernel.prepare(launch);
+  const std::shared_ptr<Buffer> scratch = target.allocate(command->scratch_bytes());
+  command->run(*target.create_stream(), scratch->data);
+  return command->describe();
+}
+
 std::vector<TargetInfo> list_targets() {
   std::vector<TargetInfo> targets;
   for (const auto& [name, entry] : registry()) targets.push_back(entry.probe());

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "core/tensor.h"
@@ -22,7 +23,7 @@ struct Argument {
   std::byte* data = nullptr;  // the element whose indices are all zero, in the target's memory
   // Only for a program's operand: there is no memory, and each element is `first` plus its offset.
   bool is_index = false;
-  int64_t first = 0;
+  int64_t first = 0;  // the view's offset in its storage
 };
 
 // The fields of an ir::Node, as they are in one run. Outputs overlap no input and no operand.
@@ -33,7 +34,7 @@ struct Launch {
   Shape sizes;
 };
 
-// An ordered queue of work, and the scratch memory that goes with it. Each concurrent run has its own.
+// An ordered queue of work. Each concurrent run has its own.
 class Stream {
  public:
   virtual ~Stream() = default;
@@ -47,16 +48,26 @@ class Stream {
   virtual void leave() noexcept {}
 };
 
+// One node at one set of sizes, with its algorithm, blocking and scratch memory settled.
+class Command {
+ public:
+  virtual ~Command() = default;
+  // On the addresses that its Launch has now; one run at a time. The executor adds the node's name to errors.
+  virtual void run(Stream& stream, std::byte* scratch) = 0;
+  // Of the target's memory, aligned and uninitialised.
+  virtual size_t scratch_bytes() const = 0;
+  // What it does, in a few words, for explain().
+  virtual std::string describe() const { return {}; }
+};
+
 class Kernel {
  public:
   virtual ~Kernel() = default;
-  // May be called from many threads at once, with other sizes each time, but not when every output is
-  // empty. The executor adds the node's name to errors.
-  virtual void run(const Launch& launch, Stream& stream) const = 0;
+  // May be called from many threads at once, but not when every output is empty. The launch outlives the
+  // command and keeps its sizes; its addresses come later, and change from run to run.
+  virtual std::unique_ptr<Command> prepare(const Launch& launch) const = 0;
   // Whether it keeps its own form of a constant input, whose Argument then has no data.
   virtual bool holds_input(size_t /*index*/) const { return false; }
-  // How it will run this launch, in a few words, for explain().
-  virtual std::string describe(const Launch& /*launch*/) const { return {}; }
   // The arithmetic of a primitive that only its target knows, for profile().
   virtual std::optional<double> flops(const Launch& /*launch*/) const { return {}; }
 };
@@ -69,6 +80,8 @@ class Target {
 
   // Whether it has a kernel for one of the primitives of ir/fused/ on these inputs.
   virtual bool accepts(const ir::Primitive& primitive, const ir::Values& inputs) const = 0;
+  // The byte types of A and B that it multiplies quickest, if it has a preference.
+  virtual std::optional<std::pair<DType, DType>> preferred_bytes() const { return {}; }
   // The last pass: a target may merge nodes into primitives of its own. A Builder is current.
   virtual void rewrite(ir::Graph& /*graph*/) const {}
   // One kernel per node. The nodes outlive the kernels. Sizes that are not static come with each launch:
@@ -81,6 +94,9 @@ class Target {
   // Gives cached memory back.
   virtual void trim() {}
 };
+
+// Outside any plan: prepares and runs one launch. Returns the command's description.
+std::string run_once(Target& target, const Kernel& kernel, const Launch& launch);
 
 struct TargetInfo {
   std::string name;

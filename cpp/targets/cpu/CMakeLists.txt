@@ -1,7 +1,8 @@
-# Drivers are built once. The loops in isa/ are built once for each instruction set, in its own namespace.
+# Drivers are built once. The loops in each isa/ folder are built once for each instruction set, in its own namespace.
 file(GLOB_RECURSE drivers CONFIGURE_DEPENDS *.cpp)
-file(GLOB_RECURSE loops CONFIGURE_DEPENDS isa/*.cpp)
-list(REMOVE_ITEM drivers ${loops} "")
+set(loops ${drivers})
+list(FILTER loops INCLUDE REGEX "/isa/[^/]+$")
+list(REMOVE_ITEM drivers ${loops})
 sardonyx_layer(sardonyx_cpu GLOB ${drivers})
 
 sardonyx_layer(sardonyx_cpu_baseline FREESTANDING GLOB ${loops})

@@ -5,39 +5,31 @@
 #include <typeinfo>
 
 #include "runtime/target.h"
-#include "targets/cpu/float_mode.h"
-#include "targets/cpu/isa.h"
-#include "targets/cpu/thread_pool.h"
+#include "targets/cpu/machine/machine.h"
 
 namespace sardonyx::cpu {
 
 using runtime::Argument;
 using runtime::Launch;
 
-// The instruction set and the threads of one target.
-struct Machine {
-  Isa isa;
-  std::shared_ptr<ThreadPool> pool;
+// An array in a command's scratch memory, or one for each thread.
+template <class T = std::byte>
+struct Scratch {
+  size_t offset = 0;
+  size_t pitch = 0;
+  T* in(std::byte* memory, int64_t thread = 0) const {
+    return reinterpret_cast<T*>(memory + offset + thread * pitch);
+  }
 };
 
-// For work on host tensors outside any model: chosen_isa() and all available threads.
-Machine host_machine();
-
-// Places arrays one after another, each aligned.
 class ScratchLayout {
  public:
-  // An array's place in any block that has the layout.
-  template <class T>
-  struct Part {
-    size_t offset;
-    T* in(std::byte* block) const { return reinterpret_cast<T*>(block + offset); }
-  };
-
-  template <class T>
-  Part<T> add(int64_t count) {
-    const size_t start = bytes_;
-    bytes_ += (count * sizeof(T) + kAlignment - 1) / kAlignment * kAlignment;
-    return {start};
+  template <class T = std::byte>
+  Scratch<T> add(int64_t count, int64_t threads = 1) {
+    constexpr size_t kUnit = 2 * kAlignment;  // neighbouring lines are fetched in pairs
+    const Scratch<T> added{bytes_, (count * sizeof(T) + kUnit - 1) / kUnit * kUnit};
+    bytes_ += added.pitch * threads;
+    return added;
   }
   size_t bytes() const { return bytes_; }
 
@@ -45,53 +37,35 @@ class ScratchLayout {
   size_t bytes_ = 0;
 };
 
-// One aligned, uninitialised block for each thread, and one that they have in common.
-struct Scratch {
-  std::byte* data;
-  size_t pitch;
-  std::byte* common = nullptr;
-
-  template <class T = std::byte>
-  T* of(int thread) const {
-    return reinterpret_cast<T*>(data + thread * pitch);
-  }
-};
-
-class Stream final : public runtime::Stream {
+class Command : public runtime::Command {
  public:
-  explicit Stream(Machine machine) : machine_(std::move(machine)) {}
+  void run(runtime::Stream&, std::byte* scratch) final { execute(scratch); }
+  size_t scratch_bytes() const final { return layout_.bytes(); }
 
-  const Machine& machine() const { return machine_; }
-  ThreadPool& pool() const { return *machine_.pool; }
-
-  // Two separate areas, which only grow. Ask on the calling thread; each lasts until it is asked for again.
-  Scratch thread_scratch(size_t bytes_each, size_t common_bytes = 0);
-  std::byte* shared_scratch(size_t bytes);
-
-  void copy(const Tensor& from, const Tensor& to) override;
-  void enter() override {
-    if (depth_++ == 0) caller_mode_.enter();
-  }
-  void leave() noexcept override {
-    if (--depth_ == 0) caller_mode_.leave();
-  }
+ protected:
+  ScratchLayout layout_;
 
  private:
-  Machine machine_;
-  std::shared_ptr<Buffer> thread_scratch_;
-  std::shared_ptr<Buffer> shared_scratch_;
-  FloatMode caller_mode_;
-  int depth_ = 0;
+  virtual void execute(std::byte* scratch) = 0;
 };
+
+// A command that calls body(scratch).
+template <class Body>
+std::unique_ptr<runtime::Command> make_command(const ScratchLayout& layout, Body body) {
+  struct Closure final : Command {
+    Closure(const ScratchLayout& layout, Body&& body) : body(std::move(body)) { layout_ = layout; }
+    void execute(std::byte* scratch) override { body(scratch); }
+    Body body;
+  };
+  return std::make_unique<Closure>(layout, std::move(body));
+}
 
 class Kernel : public runtime::Kernel {
  public:
-  void run(const Launch& launch, runtime::Stream& stream) const final {
-    execute(launch, static_cast<Stream&>(stream));
-  }
+  explicit Kernel(Machine machine) : machine_(std::move(machine)) {}
 
- private:
-  virtual void execute(const Launch& launch, Stream& stream) const = 0;
+ protected:
+  const Machine machine_;
 };
 
 // Factories are called one at a time, and may use the pool.

@@ -1,13 +1,14 @@
 // A nest of loops that walks several strided arrays together.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "core/tensor.h"
 
 namespace sardonyx::cpu {
 
-// Lives on the stack, and only the axes in use are ever touched. Strides are in the caller's own units.
+// It allocates nothing, and only the axes in use are ever touched. Strides are in the caller's own units.
 template <int kArrays>
 struct Nest {
   struct Axis {
@@ -21,6 +22,8 @@ struct Nest {
   };
 
   Nest() {}  // NOLINT(modernize-use-equals-default): leaves the axes uninitialised
+  Nest(const Nest& other) : rank(other.rank) { std::copy_n(other.axes, rank, axes); }
+  Nest& operator=(const Nest&) = default;
 
   // Adds an innermost axis. It is dropped if its extent is 1, and merged with the last if all strides allow.
   void push(const Axis& axis) {
@@ -108,5 +111,7 @@ inline Nest<1> nest_of(const Shape& shape, const Shape& strides, size_t first, s
 }
 
 constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t count, int64_t multiple) { return divide_up(count, multiple) * multiple; }
+constexpr int64_t round_down(int64_t count, int64_t multiple) { return count / multiple * multiple; }
 
 }  // namespace sardonyx::cpu

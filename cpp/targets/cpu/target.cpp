@@ -3,7 +3,9 @@
 #include <typeindex>
 
 #include "core/error.h"
-#include "targets/cpu/kernel.h"
+#include "targets/cpu/elementwise/copy.h"
+#include "targets/cpu/gemm/types.h"
+#include "targets/cpu/machine/float_mode.h"
 
 namespace sardonyx::cpu {
 namespace {
@@ -28,6 +30,24 @@ const Entry* find_entry(const ir::Primitive& primitive) {
   return found == kernels().end() ? nullptr : &found->second;
 }
 
+class Stream final : public runtime::Stream {
+ public:
+  explicit Stream(Machine machine) : machine_(std::move(machine)) {}
+
+  void copy(const Tensor& from, const Tensor& to) override { copy_tensor(from, to, machine_); }
+  void enter() override {
+    if (depth_++ == 0) caller_mode_.enter();
+  }
+  void leave() noexcept override {
+    if (--depth_ == 0) caller_mode_.leave();
+  }
+
+ private:
+  Machine machine_;
+  FloatMode caller_mode_;
+  int depth_ = 0;
+};
+
 class CpuTarget final : public runtime::Target {
  public:
   explicit CpuTarget(int threads) : machine_{chosen_isa(), ThreadPool::shared(threads)} {}
@@ -39,6 +59,8 @@ class CpuTarget final : public runtime::Target {
     const Entry* entry = find_entry(primitive);
     return entry && (!entry->accepts || entry->accepts(primitive, inputs));
   }
+
+  std::optional<std::pair<DType, DType>> preferred_bytes() const override { return byte_types(machine_.isa); }
 
   void rewrite(ir::Graph& graph) const override {
     for (const auto& step : rewrites()) step.second(graph, machine_);
@@ -69,7 +91,7 @@ class CpuTarget final : public runtime::Target {
 
 runtime::TargetInfo probe() {
   try {
-    const int threads = available_threads();
+    const int threads = default_threads();
     return {"cpu", true, cat(name_of(chosen_isa()), ", ", threads, threads == 1 ? " thread" : " threads")};
   } catch (const Error& error) {
     return {"cpu", false, error.what()};
@@ -83,14 +105,6 @@ std::shared_ptr<runtime::Target> create(const runtime::TargetOptions& options) {
 
 const runtime::TargetRegistration registration("cpu", probe, create);
 
-std::byte* reserve(std::shared_ptr<Buffer>& buffer, size_t bytes) {
-  if (!buffer || buffer->bytes < bytes) {
-    buffer.reset();
-    buffer = allocate_host(bytes);
-  }
-  return buffer->data;
-}
-
 }  // namespace
 
 Machine host_machine() {
@@ -98,16 +112,6 @@ Machine host_machine() {
   static const auto* const pool = new std::shared_ptr<ThreadPool>(ThreadPool::shared(0));
   return {chosen_isa(), *pool};
 }
-
-Scratch Stream::thread_scratch(size_t bytes_each, size_t common_bytes) {
-  // Neighbouring lines are fetched in pairs.
-  const size_t pitch = (bytes_each / (2 * kAlignment) + 1) * 2 * kAlignment;
-  const size_t own_bytes = pitch * pool().threads();
-  std::byte* const data = reserve(thread_scratch_, own_bytes + common_bytes);
-  return {data, pitch, data + own_bytes};
-}
-
-std::byte* Stream::shared_scratch(size_t bytes) { return reserve(shared_scratch_, bytes); }
 
 KernelRegistration::KernelRegistration(const std::type_info& primitive, KernelFactory factory,
                                        Accepts accepts) {

@@ -20,14 +20,24 @@ bool is_set_to(const char* variable, std::string_view value) {
   return text && text == value;
 }
 
+// A library's workspace depends on its own choice of algorithm, and so cannot be planned.
+template <class Problem>
+bool call_library(Stream& stream, bool (Queue::*call)(const Problem&, const Workspace&),
+                  const Problem& problem) {
+  std::shared_ptr<Buffer> workspace;
+  return (stream.queue().*call)(problem,
+                                [&](size_t bytes) { return (workspace = stream.allocate(bytes))->data; });
+}
+
 }  // namespace
 
 Settings Settings::from_environment() {
   return {!is_set_to("SARDONYX_CUDA_LIBRARIES", "0"), is_set_to("SARDONYX_CUDA_INDEX_BITS", "64")};
 }
 
-Dispatch::Dispatch(Gpu& gpu, Settings settings, const Launch& launch, Stream* stream)
-    : gpu_(gpu), settings_(settings), stream_(stream), wide_(settings.wide_indices) {
+Dispatch::Dispatch(Gpu& gpu, Settings settings, const Launch& launch, Stream* stream,
+                   std::span<std::byte> arena)
+    : gpu_(gpu), settings_(settings), stream_(stream), arena_(arena), wide_(settings.wide_indices) {
   for (const Argument& input : launch.inputs) allow(input, false);
   for (const Argument& operand : launch.operands) allow(operand, false);
   for (const Argument& output : launch.outputs) allow(output, true);
@@ -53,8 +63,12 @@ void Dispatch::allow(const Argument& argument, bool writable) {
 }
 
 std::byte* Dispatch::scratch(size_t bytes) {
+  const size_t offset =
+      std::exchange(scratch_bytes, scratch_bytes + divide_up(bytes, kAlignment) * kAlignment);
   if (!stream_) return reinterpret_cast<std::byte*>(kAlignedAddress);
-  std::byte* data = scratch_.emplace_back(stream_->allocate(bytes))->data;
+  if (scratch_bytes > arena_.size()) recording.reset();
+  std::byte* data = scratch_bytes <= arena_.size() ? arena_.data() + offset
+                                                   : scratch_.emplace_back(stream_->allocate(bytes))->data;
   regions_.push_back({data, data + bytes, true});
   return data;
 }
@@ -66,7 +80,10 @@ Argument Dispatch::scratch(DType dtype, const Shape& shape) {
 void Dispatch::add_fault_site(Part& part, const std::shared_ptr<const std::string>& origin) {
   std::byte* fault = stream_ ? stream_->fault() : nullptr;
   if (fault) regions_.push_back({fault, fault + sizeof(IndexFault), true});
-  part.pointer(fault).word(stream_ ? stream_->add_fault_site(origin) : 0);
+  const int64_t site = stream_ ? stream_->add_fault_site(origin) : 0;
+  if (stream_)
+    queue([=](Stream& stream) { return stream.fault() == fault && stream.add_fault_site(origin) == site; });
+  part.pointer(fault).word(site);
 }
 
 void Dispatch::launch(std::string_view file, const Part& kernel, int64_t blocks) {
@@ -87,50 +104,51 @@ void Dispatch::launch(std::string_view file, const Part& kernel, int64_t blocks)
     gpu_.functions.load({instance()});
     function = gpu_.functions.find(type);
   }
-  stream_->queue().launch(function, static_cast<unsigned>(blocks), kernel.words(), regions_);
+  queue([function, blocks, words = kernel.words(), regions = regions_](Stream& stream) {
+    stream.queue().launch(function, static_cast<unsigned>(blocks), words, regions);
+    return true;
+  });
 }
 
 void Dispatch::copy_bytes(std::byte* to, const std::byte* from, size_t bytes) {
-  if (stream_) return stream_->queue().copy(to, from, bytes);
-  steps.emplace_back("memcpy");
+  if (!stream_) return void(steps.emplace_back("memcpy"));
+  queue([=](Stream& stream) {
+    stream.queue().copy(to, from, bytes);
+    return true;
+  });
 }
 
-Workspace Dispatch::workspace() {
-  return [this](size_t bytes) { return scratch(bytes); };
+bool Dispatch::queue(Replay work) {
+  const bool is_queued = work(*stream_);
+  if (is_queued && recording) recording->push_back(std::move(work));
+  return is_queued;
 }
 
 bool Dispatch::call(const Gemm& gemm) {
-  if (stream_) return stream_->queue().multiply(gemm, workspace());
+  if (stream_) return queue([=](Stream& stream) { return call_library(stream, &Queue::multiply, gemm); });
   steps.emplace_back("cuBLASLt");
   return true;
 }
 
 bool Dispatch::call(const Convolution& convolution) {
-  if (stream_) return stream_->queue().convolve(convolution, workspace());
+  if (stream_)
+    return queue([=](Stream& stream) { return call_library(stream, &Queue::convolve, convolution); });
   steps.emplace_back("cuDNN");
   return true;
 }
 
-void Kernel::run(const Launch& launch, runtime::Stream& stream) const {
-  Dispatch dispatch(*gpu, settings, launch, &static_cast<Stream&>(stream));
-  enqueue(launch, dispatch);
-}
-
-std::string Kernel::describe(const Launch& launch) const {
-  Dispatch rehearsal(*gpu, settings, launch, nullptr);
-  if (has_results(launch)) enqueue(launch, rehearsal);
-  const auto& steps = rehearsal.steps;
-  std::string text;
-  for (size_t first = 0, end = 0; first < steps.size(); first = end) {
-    while (end < steps.size() && steps[end] == steps[first]) ++end;
-    text += cat(first ? ", " : "", steps[first], end - first > 1 ? cat(" x", end - first) : "");
+Dispatch rehearse(const Kernel& kernel, Launch launch) {
+  for (std::vector<Argument>* arguments : {&launch.inputs, &launch.outputs, &launch.operands}) {
+    for (Argument& argument : *arguments) {
+      if (argument.dtype != DType::Undefined)
+        argument.data =
+            reinterpret_cast<std::byte*>(kAlignedAddress + argument.first * size_of(argument.dtype));
+    }
   }
-  return text;
-}
-
-bool has_results(const Launch& launch) {
-  return std::any_of(launch.outputs.begin(), launch.outputs.end(),
-                     [](const Argument& output) { return element_count(output.shape) > 0; });
+  Dispatch rehearsal(*kernel.gpu, kernel.settings, launch, nullptr);
+  const auto has_elements = [](const Argument& output) { return element_count(output.shape) > 0; };
+  if (std::ranges::any_of(launch.outputs, has_elements)) kernel.enqueue(launch, rehearsal);
+  return rehearsal;
 }
 
 }  // namespace sardonyx::cuda

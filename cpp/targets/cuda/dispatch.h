@@ -1,10 +1,12 @@
 // What a primitive's host code talks to: it asks for scratch memory, kernels and library calls.
 //
-// Which kernel fits depends on sizes, strides and alignment, which come only with a launch. So the same code
-// is also run as a rehearsal, with the sizes of the trace, to learn what to compile ahead and to explain it.
+// Which kernel fits depends on sizes, strides and alignment. So the same code is also run as a rehearsal, on
+// addresses that are aligned as a run's usually are, to learn what to compile ahead and how much scratch it
+// takes.
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "targets/cuda/gpu.h"
 #include "targets/cuda/walk.h"
@@ -22,10 +24,14 @@ struct Settings {
   static Settings from_environment();
 };
 
+// Queues one piece of work again. False if that can no longer be done as it was.
+using Replay = std::function<bool(Stream&)>;
+
 class Dispatch {
  public:
-  // Without a stream it is a rehearsal.
-  Dispatch(Gpu& gpu, Settings settings, const Launch& launch, Stream* stream);
+  // Without a stream it is a rehearsal. What does not fit in `arena` is allocated.
+  Dispatch(Gpu& gpu, Settings settings, const Launch& launch, Stream* stream,
+           std::span<std::byte> arena = {});
 
   // Of positions and offsets: 32 bits, unless an argument or a count given to expect() is too large.
   std::string_view index_type() const { return wide_ ? "Word" : "int"; }
@@ -53,29 +59,32 @@ class Dispatch {
   // What a rehearsal found.
   std::vector<Instance> instances;
   std::vector<std::string> steps;
+  size_t scratch_bytes = 0;
+  // What a run queued, if the same addresses would queue the same again.
+  std::optional<std::vector<Replay>> recording{std::in_place};
 
  private:
-  Workspace workspace();
+  bool queue(Replay work);
 
   Gpu& gpu_;
   Settings settings_;
   Stream* stream_;
+  std::span<std::byte> arena_;
   bool wide_;
   std::vector<Region> regions_;
   std::vector<std::shared_ptr<Buffer>> scratch_;
 };
 
-// Whether any output has an element. No kernel is run otherwise.
-bool has_results(const Launch& launch);
+// The launch at a rehearsal's addresses, where each Argument::first is the offset in its storage.
+Dispatch rehearse(const class Kernel& kernel, Launch launch);
 
 // A primitive's kernel. The target sets `gpu` and `settings`.
 class Kernel : public runtime::Kernel {
  public:
-  void run(const Launch& launch, runtime::Stream& stream) const final;
-  std::string describe(const Launch& launch) const final;
+  std::unique_ptr<runtime::Command> prepare(const Launch& launch) const final;
   virtual void enqueue(const Launch& launch, Dispatch& dispatch) const = 0;
   // Once, before the first run: the place to upload a form of a constant.
-  virtual void prepare(Stream& /*stream*/) {}
+  virtual void upload(Stream& /*stream*/) {}
 
   Gpu* gpu = nullptr;
   Settings settings;

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "core/error.h"
-#include "targets/cpu/copy.h"
+#include "targets/cpu/elementwise/copy.h"
 #include "targets/cuda/primitives/map.h"
 
 namespace sardonyx::cuda {

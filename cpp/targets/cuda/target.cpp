@@ -19,15 +19,14 @@ std::unordered_map<std::type_index, Entry>& registry() {
   return entries;
 }
 
-// The value as it is in the trace, in a storage that is aligned as the executor's are.
+// As they are in the trace.
 std::vector<Argument> traced(const ir::Values& values) {
   std::vector<Argument> arguments;
   for (const ir::Value value : values) {
-    Argument& argument = arguments.emplace_back();
-    if (!value) continue;
-    const uintptr_t address = kAlignment + value.offset().hint() * size_of(value.dtype());
-    argument = {value.dtype(), ir::hints(value.shape()), ir::hints(value.strides()),
-                reinterpret_cast<std::byte*>(address), value.storage().kind == ir::Storage::Kind::Index};
+    arguments.push_back(!value ? Argument()
+                               : Argument{value.dtype(), ir::hints(value.shape()), ir::hints(value.strides()),
+                                          nullptr, value.storage().kind == ir::Storage::Kind::Index,
+                                          value.offset().hint()});
   }
   return arguments;
 }
@@ -54,11 +53,10 @@ class Target final : public runtime::Target {
       auto kernel = found->second.factory(*node);
       kernel->gpu = &gpu_;
       kernel->settings = settings_;
-      kernel->prepare(uploads);
+      kernel->upload(uploads);
       const Launch launch{traced(node->inputs), traced(node->outputs), traced(node->operands),
                           ir::hints(node->sizes)};
-      Dispatch rehearsal(gpu_, settings_, launch, nullptr);
-      if (has_results(launch)) kernel->enqueue(launch, rehearsal);
+      Dispatch rehearsal = rehearse(*kernel, launch);
       for (Instance& instance : rehearsal.instances) instances.push_back(std::move(instance));
       kernels.push_back(std::move(kernel));
     }

@@ -34,5 +34,17 @@ TEST_CASE("a chain needs two blocks") {
   CHECK(plan_memory(blocks) == 2 * 4096);
 }
 
+TEST_CASE("a block that grows by a token at a time is seldom laid out again") {
+  Block roomy{0, 0}, tight{0, 0};
+  int layouts = 0;
+  for (int64_t tokens = 100; tokens <= 4000; ++tokens) {
+    layouts += roomy.resize(tokens * 256, false);
+    tight.resize(tokens * 256, true);
+    REQUIRE((roomy.bytes >= tokens * 256 && roomy.bytes <= tokens * 321 && tight.bytes == tokens * 256));
+  }
+  CHECK(layouts < 20);
+  CHECK((roomy.resize(256, false) && roomy.bytes == 256));
+}
+
 }  // namespace
 }  // namespace sardonyx::passes

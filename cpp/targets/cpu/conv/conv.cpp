@@ -1,27 +1,22 @@
 // The Conv kernel: picks an algorithm, and brings the input and the weights to the form that it reads.
-#include <cstring>
-
 #include "core/error.h"
-#include "targets/cpu/conv/algorithms.h"
-#include "targets/cpu/conv/line_winograd.h"
+#include "targets/cpu/conv/depthwise.h"
+#include "targets/cpu/conv/isa/depthwise.h"
 #include "targets/cpu/conv/weights.h"
 #include "targets/cpu/conv/window_rows.h"
 #include "targets/cpu/conv/winograd.h"
-#include "targets/cpu/isa/depthwise.h"
+#include "targets/cpu/conv/winograd_guard.h"
 
 namespace sardonyx::cpu {
 namespace {
 
 // With so many filters for each channel, the lanes are better spent on one channel's filters.
 constexpr int64_t kManyFilters = 8;
-
-enum class Algorithm : uint8_t { Empty, Pointwise, Direct, Winograd, LineWinograd, Depthwise };
-
-struct Choice {
-  Algorithm algorithm;
-  int tile = 0;  // Winograd's outputs along an axis
-  TileCheck check{};
-};
+// With fewer channels or filters integer transforms cost more than they save, and with fewer pixels their
+// weights.
+constexpr int64_t kFewestIntegerChannels = 32, kFewestIntegerPixels = 25;
+// Four times the result must fit in int32.
+constexpr int64_t kMostIntegerChannels = INT32_MAX / (4 * 9 * 255 * 255);
 
 // The channels that each filter reads, if the depthwise loops suit the node, and otherwise 0.
 int depthwise_group(const ir::Node& node, Isa isa) {
@@ -36,203 +31,233 @@ int depthwise_group(const ir::Node& node, Isa isa) {
   return 0;
 }
 
-// Zero times a weight is zero unless that is infinite or NaN.
-bool are_finite(const Panels& weights, const FactorTypes& types) {
-  if (types.arithmetic != Arithmetic::Float32 || !types.packed_loop->multiply || weights.bytes() == 0)
+// Both factors are then bytes, or int16 differences of two bytes, which is all that lowerings make. So their
+// transforms fit in int16.
+bool suits_integer_winograd(const ir::Node& node) {
+  const ir::Conv& conv = *node.as<ir::Conv>();
+  const auto is_quantized = [](ir::Value x) {
+    return is_integer(x.dtype()) && (size_of(x.dtype()) == 1 || x.dtype() == DType::Int16);
+  };
+  const Shape ones = {1, 1};
+  if (!conv.allows_transforms || conv.groups != 1 || conv.strides != ones || conv.dilations != ones)
     return false;
+  if (!std::ranges::all_of(node.inputs, is_quantized) || !static_view(node.inputs[1])) return false;
+  const Shape weights = ir::hints(node.inputs[1].shape()), result = ir::hints(node.outputs[0].shape());
+  return weights[1] == 3 && weights[2] == 3 && std::min(weights[0], weights[3]) >= kFewestIntegerChannels &&
+         weights[3] <= kMostIntegerChannels && result[1] * result[2] >= kFewestIntegerPixels;
+}
+
+GemmTypes types_for(const ir::Node& node, bool is_depthwise, Isa isa) {
+  const ir::Value x = node.inputs[0], weights = node.inputs[1];
+  if (is_depthwise) return GemmTypes::plain(x.dtype(), isa);
+  const bool packs_once = static_view(weights) && !suits_integer_winograd(node);
+  return {x.dtype(), weights.dtype(), isa, packs_once ? weights.storage().constant.get() : nullptr};
+}
+
+// Zero times a weight is zero unless that is infinite or NaN.
+bool are_finite(const Panels& weights, const GemmTypes& types) {
+  if (types.sum != DType::Float32 || weights.bytes() == 0) return false;
   const std::vector<float> zeros(weights.panel_bytes / weights.step_bytes);
   std::vector<float> sums(weights.count * weights.width);
-  types.packed_loop->multiply({.a = zeros.data(),
-                               .b = weights.data,
-                               .b_pitch = weights.step_bytes,
-                               .panel_pitch = weights.panel_bytes,
-                               .panel_vectors = static_cast<int>(weights.width / types.loop->lanes),
-                               .c = sums.data(),
-                               .rows = 1,
-                               .columns = std::ssize(sums),
-                               .depth = std::ssize(zeros)});
+  GemmCall call{.a = zeros.data(),
+                .c = sums.data(),
+                .rows = 1,
+                .columns = std::ssize(sums),
+                .depth = std::ssize(zeros)};
+  weights.multiply(call, 0, 0);
   return std::ranges::all_of(sums, [](float sum) { return sum == 0; });
 }
 
 class ConvKernel final : public Kernel {
  public:
   ConvKernel(const ir::Node& node, const Machine& machine)
-      : conv_(*node.as<ir::Conv>()),
+      : Kernel(machine),
+        conv_(*node.as<ir::Conv>()),
         group_(depthwise_group(node, machine.isa)),
-        depthwise_(group_ > 0),
-        types_(node.inputs[0], node.inputs[1], /*batch_axes=*/0, machine.isa, /*plain=*/depthwise_),
-        input_converter_(node.inputs[0].dtype(), types_.operand, machine.isa),
-        weight_converter_(types_.packed, types_.operand, machine.isa),
-        epilogue_(node, types_.sum, machine.isa),
-        panels_(pack_constant_weights(node.inputs[1], conv_.groups, depthwise_, types_, *machine.pool)),
-        skips_padding_(panels_ && !depthwise_ &&
-                       std::ranges::any_of(conv_.dilations, [](int64_t step) { return step > 1; }) &&
-                       are_finite(*panels_, types_)) {
-    if (conv_.allows_transforms) guard_transforms(node.inputs[1], *machine.pool);
+        types_(types_for(node, group_ > 0, machine.isa)),
+        converter_(node.inputs[0].dtype(), types_.operand, machine.isa),
+        epilogue_(node, types_.sum, machine.isa) {
+    const ir::Value weights = node.inputs[1];
+    if (suits_integer_winograd(node)) {
+      add_integer_form(weights);
+      return;
+    }
+    panels_ = pack_constant_weights(weights, conv_.groups, group_ > 0, types_, *machine.pool);
+    // Weights that change from run to run would take as long to examine as the transforms save.
+    if (!panels_ || group_ > 0) return;
+    skips_padding_ = std::ranges::any_of(conv_.dilations, [](int64_t step) { return step > 1; }) &&
+                     are_finite(*panels_, types_);
+    if (conv_.allows_transforms && conv_.groups == 1 && types_.sum == DType::Float32 && panels_->bytes() > 0)
+      add_float_forms(weights);
   }
 
   bool holds_input(size_t index) const override { return index == 1 && panels_; }
-
-  std::string describe(const Launch& launch) const override {
-    const Choice choice = choose(Geometry(conv_, launch));
-    switch (choice.algorithm) {
-      case Algorithm::Empty: return "";
-      case Algorithm::Pointwise: return "pointwise";
-      case Algorithm::Direct: return "direct";
-      case Algorithm::Winograd: return cat("Winograd F(", choice.tile, ")");
-      case Algorithm::LineWinograd: return cat("Winograd F(", choice.tile, ") along lines");
-      case Algorithm::Depthwise: return "depthwise";
-    }
-    return "";
-  }
+  std::unique_ptr<runtime::Command> prepare(const Launch& launch) const override;
 
  private:
-  // Weights that change from run to run would take as long to examine as the transforms save.
-  void guard_transforms(ir::Value weights, ThreadPool& pool) {
-    if (!panels_ || panels_->bytes() == 0 || conv_.groups != 1) return;
-    if (types_.arithmetic != Arithmetic::Float32 || !types_.packed_loop->multiply) return;
+  class ConvCommand;
+
+  std::string name_for(std::string_view what, ir::Value weights) const {
+    return cat(what, name_of(types_.isa), panels_->width, weights, weights.strides(), weights.offset());
+  }
+
+  // Only the transformed weights are kept.
+  void add_integer_form(ir::Value weights) {
+    const WeightLayout layout({weights.dtype(), ir::hints(weights.shape()), ir::hints(weights.strides())}, 1,
+                              false, types_, machine_.threads());
+    panels_ = std::make_shared<Panels>(layout, types_, layout.panel_width);
+    forms_.emplace_back(integer_form(types_, *panels_, layout.depth))->stored =
+        weights.storage().constant->derived<Buffer>(name_for("integer Winograd ", weights), [&] {
+          const auto packed = pack_constant_weights(weights, 1, false, types_, *machine_.pool);
+          return transform_all_weights(*integer_form(types_, *packed, layout.depth), *machine_.pool);
+        });
+  }
+
+  void add_float_forms(ir::Value weights) {
     const Shape shape = ir::hints(weights.shape());
     size_t axis = shape.size() - 2;
     while (axis > 1 && shape[axis] == 1) --axis;
     const int64_t taps = shape[axis], stride = conv_.strides[axis - 1], channels = shape.back();
     if (taps <= 2 * stride) return;
-    guard_ = weights.storage().constant->derived<WinogradGuard>(
-        cat("Winograd's guard for ", name_of(types_.isa), weights, weights.strides(), weights.offset()),
-        [&] { return std::make_shared<WinogradGuard>(*panels_, types_, pool); });
+    guard_ = weights.storage().constant->derived<WinogradGuard>(name_for("Winograd's guard ", weights), [&] {
+      return std::make_shared<WinogradGuard>(*panels_, types_, *machine_.pool);
+    });
     const int64_t lines = element_count(shape) / (shape[0] * taps * channels);
-    if (lines == 3 && taps == 3) square_check_ = winograd_check(*guard_, channels);
-    line_checks_ = line_winograd_checks(*guard_, lines, taps, stride, channels);
-  }
-
-  Choice choose(const Geometry& geometry) const {
-    if (geometry.channels * geometry.outer_taps() * geometry.last().taps == 0) return {Algorithm::Empty};
-    if (depthwise_) return {Algorithm::Depthwise};
-    if (const int tile = square_check_ ? winograd_tile(geometry, types_) : 0)
-      return {Algorithm::Winograd, tile, *square_check_};
-    const int outputs = guard_ ? line_winograd_outputs(geometry, types_, line_checks_) : 0;
-    if (const std::optional<TileCheck>& check = line_checks_[outputs])
-      return {Algorithm::LineWinograd, outputs, *check};
-    bool pointwise = geometry.groups == 1;
-    for (int i = 0; i < geometry.rank; ++i) {
-      const SlidingAxis& axis = geometry.axes[i];
-      pointwise &= axis.taps == 1 && axis.stride == 1 && axis.pad == 0 && axis.positions <= axis.extent;
-    }
-    return {pointwise ? Algorithm::Pointwise : Algorithm::Direct};
-  }
-
-  std::optional<Staging> staging_for(const Geometry& geometry, Algorithm algorithm) const {
-    if (algorithm == Algorithm::Empty || algorithm == Algorithm::Pointwise) return {};
-    const SlidingAxis& axis = geometry.last();
-    Staging staging;
-    staging.pads_lines = algorithm == Algorithm::Direct && geometry.groups == 1 &&
-                         geometry.channels < kFewChannels && axis.taps > 1 && axis.dilation == 1 &&
-                         axis.stride <= axis.taps;
-    staging.repeats = group_ == 1 ? geometry.filters : 1;
-    staging.group_pitch = round_up(geometry.channels * staging.repeats, types_.per_step);
-    const bool readable = !input_converter_.converts() && types_.per_step == 1 && geometry.channel_pitch == 1;
-    if (readable && !staging.pads_lines && staging.repeats == 1) return {};
-    return staging;
-  }
-
-  void execute(const Launch& launch, Stream& stream) const override {
-    Geometry geometry(conv_, launch);
-    const auto [algorithm, tile, check] = choose(geometry);
-    const std::optional<Staging> staging = staging_for(geometry, algorithm);
-    const bool whole_windows = staging && staging->pads_lines;
-    const WeightLayout layout(launch.inputs[1], conv_.groups, depthwise_, types_);
-    Panels packed_now(layout, types_, layout.panel_width);
-    const Panels& panels = panels_ ? *panels_ : packed_now;
-
-    const int element_bytes = input_converter_.to_width();
-    const size_t staged_bytes = staging ? staging->bytes(geometry, element_bytes) : 0;
-    const size_t packed_bytes = panels_ ? 0 : round_up(static_cast<int64_t>(packed_now.bytes()), kAlignment);
-    size_t winograd_bytes = 0;
-    if (algorithm == Algorithm::LineWinograd)
-      winograd_bytes = line_winograd_shared_bytes(geometry, tile, panels);
-    if (algorithm == Algorithm::Winograd)
-      winograd_bytes = winograd_shared_bytes(geometry, tile, panels, stream.pool().threads());
-    const int64_t zero_runs = whole_windows ? geometry.last().taps : geometry.groups;
-    const size_t zero_bytes = algorithm == Algorithm::Direct || tile
-                                  ? zero_runs * types_.steps(geometry.channels) * types_.width
-                                  : 0;
-    std::byte* const scratch =
-        stream.shared_scratch(staged_bytes + packed_bytes + winograd_bytes + zero_bytes);
-    if (staging) staging->apply(geometry, input_converter_, scratch, stream.pool());
-    if (!panels_) {
-      packed_now.data = scratch + staged_bytes;
-      pack(launch.inputs[1].data, launch.inputs[1].dtype, layout, types_, packed_now, stream.pool());
-    }
-    std::byte* const zeros = scratch + staged_bytes + packed_bytes + winograd_bytes;
-    std::memset(zeros, 0, zero_bytes);
-
-    const RightFactor weights{.panels = &panels, .converter = &weight_converter_};
-    const Output output(epilogue_, launch);
-    switch (algorithm) {
-      case Algorithm::Empty: return store_zeros(geometry, output, stream);
-      case Algorithm::Pointwise: return convolve_pointwise(geometry, weights, output, stream);
-      case Algorithm::Direct:
-        return convolve_direct(geometry, whole_windows, zeros, skips_padding_, types_, weights, output,
-                               stream);
-      case Algorithm::Winograd:
-      case Algorithm::LineWinograd: {
-        const auto convolve = algorithm == Algorithm::Winograd ? convolve_winograd : convolve_line_winograd;
-        const std::vector<PixelRun> failed =
-            convolve(geometry, tile, check, zeros, types_, panels, output, zeros - winograd_bytes, stream);
-        return convolve_runs(geometry, failed, zeros, types_, panels, output, stream);
-      }
-      case Algorithm::Depthwise: return convolve_depthwise(geometry, types_, panels, group_, output, stream);
-    }
-  }
-
-  void convolve_pointwise(const Geometry& geometry, const RightFactor& weights, const Output& output,
-                          Stream& stream) const {
-    const Nest<1> one_batch;
-    Nest<1> pixels;
-    pixels.push({geometry.images, {geometry.image_pitch}});
-    for (int i = 0; i < geometry.rank; ++i)
-      pixels.push({geometry.axes[i].positions, {geometry.axes[i].pitch}});
-    multiply({.rows = pixels.size(), .columns = geometry.filters, .depth = geometry.channels}, types_,
-             StridedRows(geometry.data, one_batch, pixels, geometry.channels, geometry.channel_pitch, types_,
-                         input_converter_),
-             weights, output, stream);
-  }
-
-  // A product of no depth, which still runs the epilogue.
-  void store_zeros(const Geometry& geometry, const Output& output, Stream& stream) const {
-    const Nest<1> none;
-    multiply({.rows = geometry.output_lines() * geometry.last().positions,
-              .columns = geometry.groups * geometry.filters},
-             types_, StridedRows(nullptr, none, none, 0, 0, types_, input_converter_),
-             {.converter = &weight_converter_}, output, stream);
+    if (lines == 3 && taps == 3) add_square_forms(forms_, types_, *panels_, channels, *guard_);
+    add_line_forms(forms_, types_, *panels_, lines, taps, stride, channels, *guard_);
   }
 
   const ir::Conv& conv_;
-  int group_;
-  bool depthwise_;
-  FactorTypes types_;
-  BlockConverter input_converter_;
-  BlockConverter weight_converter_;
-  SplitEpilogue epilogue_;
+  int group_;  // for the depthwise loops; 0 if they do not suit it
+  GemmTypes types_;
+  BlockConverter converter_;
+  CompiledEpilogue epilogue_;
   std::shared_ptr<const Panels> panels_;
-  bool skips_padding_;  // of which a dilated kernel may see more than of the image
+  bool skips_padding_ = false;  // of which a dilated kernel may see more than of the image
   std::shared_ptr<const WinogradGuard> guard_;
-  std::optional<TileCheck> square_check_;
-  LineChecks line_checks_;
+  WinogradForms forms_;
 };
 
-void allow_transforms(ir::Graph& graph, const Machine&) {
-  graph.sweep([&](const ir::Node& node) {
-    if (!node.as<ir::Conv>()) return;
-    auto conv = std::make_shared<ir::Conv>(*node.as<ir::Conv>());
-    conv->allows_transforms = true;
-    ir::Node changed = node;
-    changed.primitive = std::move(conv);
-    graph.update(node, std::move(changed));
-  });
+class ConvKernel::ConvCommand final : public Command {
+ public:
+  enum class Algorithm : uint8_t { Empty, Pointwise, Direct, Depthwise };
+
+  // With a form, the algorithm is for the pixels that fail its check.
+  ConvCommand(const ConvKernel& kernel, const Launch& launch, const Geometry& source, Algorithm algorithm,
+              const WinogradForm* form, const std::optional<Staging>& staging)
+      : kernel_(kernel),
+        launch_(launch),
+        algorithm_(algorithm),
+        form_(form),
+        image_(source, staging, kernel.converter_, layout_),
+        epilogue_(kernel.epilogue_, launch) {
+    const GemmTypes& types = kernel.types_;
+    if (!kernel.panels_) {
+      const WeightLayout& weights = unpacked_.emplace(launch.inputs[1], source.groups, kernel.group_ > 0,
+                                                      types, kernel.machine_.threads());
+      packed_ = layout_.add(packed_now_.emplace(weights, types, weights.panel_width).bytes());
+    }
+    const Panels& panels = packed_now_ ? *packed_now_ : *kernel.panels_;
+    if (algorithm == Algorithm::Depthwise) {
+      depthwise_ =
+          plan_depthwise(image_, types, panels, kernel.group_, epilogue_, *kernel.machine_.pool, layout_);
+      return;
+    }
+    // With padded lines, a line of the window is one run of elements.
+    const int64_t run = staging && staging->pads_lines ? image_.last().taps : 1;
+    GemmShape shape{.rows = image_.output_pixels(), .groups = image_.groups, .columns = image_.filters};
+    if (algorithm == Algorithm::Direct) {
+      zeros_.resize(image_.groups * run * types.steps(image_.channels) * types.width);
+      if (form) winograd_.emplace(*form, image_, zeros_.data(), epilogue_, kernel.machine_, layout_);
+      if (form && form->stored) return;
+      windows_.emplace(image_, image_.last().taps / run, size_of(types.operand), zeros_.data(),
+                       kernel.skips_padding_);
+      shape.segments = windows_->segments();
+      shape.depth = image_.channels * run;
+    } else {
+      Nest<1> pixels;
+      pixels.push({image_.images, {image_.image_pitch}});
+      for (int i = 0; i < image_.rank; ++i) pixels.push({image_.axes[i].positions, {image_.axes[i].pitch}});
+      shape.depth = algorithm == Algorithm::Empty ? 0 : image_.channels;
+      pixels_.emplace(Nest<1>(), pixels, shape.depth, image_.channel_pitch, types, kernel.converter_);
+    }
+    gemm_.emplace(shape, types, windows_ ? static_cast<RowSource&>(*windows_) : *pixels_,
+                  weights_.emplace(panels, shape, types), epilogue_, kernel.machine_, layout_);
+  }
+
+  std::string describe() const override {
+    if (form_ || !gemm_) return form_ ? form_->name() : "depthwise";
+    return cat(algorithm_ == Algorithm::Direct ? "direct, " : "pointwise, ", gemm_->describe());
+  }
+
+ private:
+  void execute(std::byte* scratch) override {
+    ThreadPool& pool = *kernel_.machine_.pool;
+    image_.load(launch_.inputs[0], scratch, pool);
+    epilogue_.take_addresses();
+    if (pixels_) pixels_->data = image_.data;
+    if (packed_now_ && unpacked_) {
+      packed_now_->data = packed_.in(scratch);
+      pack(launch_.inputs[1].data, launch_.inputs[1].dtype, *unpacked_, kernel_.types_, *packed_now_, pool);
+    }
+    if (depthwise_) return depthwise_(scratch);
+    const std::span<const RowRun> failed = winograd_ ? winograd_->run(scratch) : std::span<const RowRun>();
+    if (gemm_) winograd_ ? gemm_->run(failed, scratch) : gemm_->run(scratch);
+  }
+
+  const ConvKernel& kernel_;
+  const Launch& launch_;
+  Algorithm algorithm_;
+  const WinogradForm* form_;
+  Image image_;
+  Epilogue epilogue_;
+  // Weights that are not constant.
+  std::optional<WeightLayout> unpacked_;
+  std::optional<Panels> packed_now_;
+  Scratch<> packed_;
+  std::vector<std::byte> zeros_;  // what the padding reads
+  std::optional<WindowRows> windows_;
+  std::optional<StridedRows> pixels_;
+  std::optional<PackedPanels> weights_;
+  std::optional<Gemm> gemm_;
+  std::optional<Winograd> winograd_;
+  std::function<void(std::byte*)> depthwise_;
+};
+
+std::unique_ptr<runtime::Command> ConvKernel::prepare(const Launch& launch) const {
+  using enum ConvCommand::Algorithm;
+  const Geometry geometry(conv_, launch);
+  const SlidingAxis& axis = geometry.last();
+  const int64_t terms = geometry.channels * geometry.outer_taps() * axis.taps;
+  const bool is_pointwise =
+      geometry.groups == 1 &&
+      std::all_of(geometry.axes, geometry.axes + geometry.rank, [](const SlidingAxis& a) {
+        return a.taps == 1 && a.stride == 1 && a.pad == 0 && a.positions <= a.extent;
+      });
+  const auto algorithm = terms == 0 ? Empty : group_ > 0 ? Depthwise : is_pointwise ? Pointwise : Direct;
+
+  const WinogradForm* form = nullptr;
+  double least = static_cast<double>(geometry.output_pixels()) *
+                 static_cast<double>(terms * round_up(geometry.filters, types_.loop->lanes));
+  for (const std::unique_ptr<WinogradForm>& candidate : forms_) {
+    if (const double cost = candidate->cost(geometry); cost < least)
+      std::tie(least, form) = std::pair(cost, candidate.get());
+  }
+
+  std::optional<Staging> staging(std::in_place);
+  staging->pads_lines = algorithm == Direct && !form && geometry.groups == 1 &&
+                        geometry.channels < kFewChannels && axis.taps > 1 && axis.dilation == 1 &&
+                        axis.stride <= axis.taps;
+  staging->repeats = group_ == 1 ? geometry.filters : 1;
+  staging->group_pitch = round_up(geometry.channels * staging->repeats, types_.kr);
+  const bool is_readable = !converter_.converts() && types_.kr == 1 && geometry.channel_pitch == 1;
+  if (algorithm == Empty || algorithm == Pointwise ||
+      (is_readable && !staging->pads_lines && staging->repeats == 1))
+    staging.reset();
+  return std::make_unique<ConvCommand>(*this, launch, geometry, algorithm, form, staging);
 }
 
-const RewriteRegistration rewrite_registration(100, allow_transforms);
-const KernelRegistration registration(typeid(ir::Conv), make_kernel<ConvKernel>);
+const KernelRegistration conv_kernel(typeid(ir::Conv), make_kernel<ConvKernel>);
 
 }  // namespace
 }  // namespace sardonyx::cpu

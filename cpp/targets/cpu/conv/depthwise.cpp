@@ -1,7 +1,6 @@
-// Shares out a depthwise convolution by pieces of output lines.
-#include "targets/cpu/isa/depthwise.h"
+#include "targets/cpu/conv/depthwise.h"
 
-#include "targets/cpu/conv/algorithms.h"
+#include "targets/cpu/conv/isa/depthwise.h"
 
 namespace sardonyx::cpu {
 namespace {
@@ -31,9 +30,9 @@ void convolve_by_phase(void (*convolve)(const DepthwiseLine&), const DepthwiseLi
     part.output = static_cast<std::byte*>(line.output) + phase * line.output_pitch * width;
     part.output_pitch *= step;
     part.count = divide_up(line.count - phase, step);
-    for (int i = 0; i < part.finish.addend_count; ++i) {
-      part.finish.addends[i].data += phase * part.finish.addends[i].pitch;
-      part.finish.addends[i].pitch *= step;
+    for (int i = 0; i < part.epilogue.addend_count; ++i) {
+      part.epilogue.addends[i].data += phase * part.epilogue.addends[i].pitch;
+      part.epilogue.addends[i].pitch *= step;
     }
     convolve(part);
   }
@@ -41,9 +40,10 @@ void convolve_by_phase(void (*convolve)(const DepthwiseLine&), const DepthwiseLi
 
 }  // namespace
 
-void convolve_depthwise(const Geometry& geometry, const FactorTypes& types, const Panels& weights, int group,
-                        const Output& output, Stream& stream) {
-  const auto convolve = loops<DepthwiseLoops>(types.isa).convolve[static_cast<int>(types.arithmetic)];
+std::function<void(std::byte*)> plan_depthwise(const Geometry& geometry, const GemmTypes& types,
+                                               const Panels& weights, int group, const Epilogue& epilogue,
+                                               ThreadPool& pool, ScratchLayout& layout) {
+  const auto convolve = loops<DepthwiseLoops>(types.isa).convolve[is_integer(types.sum)][types.width == 8];
   const SlidingAxis& axis = geometry.last();
   const int64_t channels = geometry.groups * geometry.filters, line_count = geometry.outer_taps();
   const bool by_phase = axis.stride == 1 && axis.dilation > 1 &&
@@ -53,42 +53,44 @@ void convolve_depthwise(const Geometry& geometry, const FactorTypes& types, cons
   const int64_t piece = std::min(
       axis.positions, round_up(divide_up(axis.positions, divide_up(axis.positions, most)), multiple));
   const int64_t pieces = divide_up(axis.positions, piece);
-  const int64_t list_bytes = round_up(2 * line_count * static_cast<int64_t>(sizeof(std::byte*)), kAlignment);
-  const Scratch scratch =
-      stream.thread_scratch(list_bytes + (output.is_direct() ? 0 : piece * channels * types.width));
-
+  const int64_t tasks = geometry.output_lines() * pieces, threads = std::min<int64_t>(tasks, pool.threads());
+  const auto lists = layout.add<const std::byte*>(2 * line_count, threads);
+  const auto buffers = layout.add(epilogue.is_direct() ? 0 : piece * channels * types.width, threads);
   const int64_t grain = divide_up(kGrainProducts, piece * channels * line_count * axis.taps * group);
-  stream.pool().split(geometry.output_lines() * pieces, grain, [&](int64_t begin, int64_t end, int thread) {
-    const auto** lines = scratch.of<const std::byte*>(thread);
-    for (int64_t task = begin; task < end; ++task) {
-      const int64_t line = task / pieces, first = task % pieces * piece;
-      const int64_t count = std::min(piece, axis.positions - first), row = line * axis.positions + first;
-      std::byte* const sums = output.is_direct() ? output.place(row, 0) : scratch.of(thread) + list_bytes;
-      geometry.find_lines(line, types.width, lines);
-      const DepthwiseLine work{.lines = lines,
-                               .line_count = line_count,
-                               .width = axis.extent,
-                               .pixel_pitch = axis.pitch,
-                               .first = first * axis.stride - axis.pad,
-                               .stride = axis.stride,
-                               .dilation = axis.dilation,
-                               .taps = axis.taps,
-                               .weights = weights.data,
-                               .weight_pitch = weights.width,
-                               .output = sums,
-                               .output_pitch = output.is_direct() ? output.pitch() / types.width : channels,
-                               .count = count,
-                               .channels = channels,
-                               .group = group,
-                               .finish = output.finish_at(row, 0)};
-      if (by_phase) {
-        convolve_by_phase(convolve, work, types.width, lines + line_count);
-      } else {
-        convolve(work);
+
+  return [=, &geometry, &types, &weights, &epilogue, &pool](std::byte* scratch) {
+    pool.split(tasks, grain, [&](int64_t begin, int64_t end, int thread) {
+      const std::byte** const lines = lists.in(scratch, thread);
+      for (int64_t task = begin; task < end; ++task) {
+        const int64_t line = task / pieces, first = task % pieces * piece;
+        const int64_t count = std::min(piece, axis.positions - first), row = line * axis.positions + first;
+        const Epilogue::Sums sums = epilogue.sums_at(row, 0, buffers.in(scratch, thread), channels);
+        geometry.find_lines(line, types.width, lines);
+        const DepthwiseLine work{.lines = lines,
+                                 .line_count = line_count,
+                                 .width = axis.extent,
+                                 .pixel_pitch = axis.pitch,
+                                 .first = first * axis.stride - axis.pad,
+                                 .stride = axis.stride,
+                                 .dilation = axis.dilation,
+                                 .taps = axis.taps,
+                                 .weights = weights.data,
+                                 .weight_pitch = weights.width,
+                                 .output = sums.data,
+                                 .output_pitch = sums.pitch / types.width,
+                                 .count = count,
+                                 .channels = channels,
+                                 .group = group,
+                                 .epilogue = epilogue.tile_epilogue(row, 0)};
+        if (by_phase) {
+          convolve_by_phase(convolve, work, types.width, lines + line_count);
+        } else {
+          convolve(work);
+        }
+        epilogue.store(sums, row, count, 0, channels);
       }
-      output.store(sums, channels, row, count, 0, channels);
-    }
-  });
+    });
+  };
 }
 
 }  // namespace sardonyx::cpu

@@ -16,8 +16,7 @@ int64_t staged_width(const SlidingAxis& axis, bool padded) {
 }  // namespace
 
 Geometry::Geometry(const Argument& image)
-    : data(image.data),
-      images(image.shape[0]),
+    : images(image.shape[0]),
       image_pitch(image.strides[0]),
       channel_pitch(image.shape.back() == 1 ? 1 : image.strides.back()),
       groups(1),
@@ -79,18 +78,26 @@ void Geometry::find_lines(int64_t output_line, int element_bytes, const std::byt
   }
 }
 
-size_t Staging::bytes(const Geometry& geometry, int element_bytes) const {
-  int64_t pixels = geometry.images * staged_width(geometry.last(), pads_lines);
-  for (int i = 0; i + 1 < geometry.rank; ++i) pixels *= geometry.axes[i].extent;
-  return round_up(pixels * geometry.groups * group_pitch * element_bytes, kAlignment);
+Geometry Staging::of(Geometry geometry) const {
+  SlidingAxis& last = geometry.axes[geometry.rank - 1];
+  last.extent = staged_width(last, pads_lines);
+  if (pads_lines) last.pad = 0;
+  geometry.channels = group_pitch;
+  geometry.channel_pitch = 1;
+  geometry.image_pitch = geometry.groups * group_pitch;
+  for (int i = geometry.rank - 1; i >= 0; --i) {
+    geometry.axes[i].pitch = geometry.image_pitch;
+    geometry.image_pitch *= geometry.axes[i].extent;
+  }
+  return geometry;
 }
 
-void Staging::apply(Geometry& geometry, const BlockConverter& converter, std::byte* to,
-                    ThreadPool& pool) const {
+void Staging::copy(const Geometry& geometry, const BlockConverter& converter, std::byte* to,
+                   ThreadPool& pool) const {
   Nest<1> lines;
   lines.push({geometry.images, {geometry.image_pitch}});
   for (int i = 0; i + 1 < geometry.rank; ++i) lines.push({geometry.axes[i].extent, {geometry.axes[i].pitch}});
-  SlidingAxis& last = geometry.axes[geometry.rank - 1];
+  const SlidingAxis& last = geometry.last();
   const int64_t width = staged_width(last, pads_lines), shift = pads_lines ? last.pad : 0;
   const int64_t pixel = geometry.groups * group_pitch;
   const int64_t piece = std::max<int64_t>(kPieceElements / pixel, 16), pieces = divide_up(width, piece);
@@ -117,17 +124,22 @@ void Staging::apply(Geometry& geometry, const BlockConverter& converter, std::by
       }
     }
   });
+}
 
-  last.extent = width;
-  last.pad -= shift;
-  geometry.data = to;
-  geometry.channels = group_pitch;
-  geometry.channel_pitch = 1;
-  geometry.image_pitch = pixel;
-  for (int i = geometry.rank - 1; i >= 0; --i) {
-    geometry.axes[i].pitch = geometry.image_pitch;
-    geometry.image_pitch *= geometry.axes[i].extent;
-  }
+Image::Image(const Geometry& source, const std::optional<Staging>& staging, const BlockConverter& converter,
+             ScratchLayout& layout)
+    : Geometry(staging ? staging->of(source) : source),
+      source_(source),
+      staging_(staging),
+      converter_(converter) {
+  if (staging) copy_ = layout.add(images * image_pitch * converter.to_width());
+}
+
+void Image::load(const Argument& input, std::byte* scratch, ThreadPool& pool) {
+  data = source_.data = input.data;
+  if (!staging_) return;
+  staging_->copy(source_, converter_, copy_.in(scratch), pool);
+  data = copy_.in(scratch);
 }
 
 }  // namespace sardonyx::cpu

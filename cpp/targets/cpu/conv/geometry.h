@@ -2,7 +2,8 @@
 #pragma once
 
 #include "ir/primitives.h"
-#include "targets/cpu/matmul/factors.h"
+#include "targets/cpu/elementwise/conversion.h"
+#include "targets/cpu/nest.h"
 
 namespace sardonyx::cpu {
 
@@ -22,7 +23,7 @@ struct Geometry {
   Geometry(const ir::Conv& conv, const Launch& launch);
   explicit Geometry(const Argument& image);  // under a kernel of one tap, and with no filters
 
-  const std::byte* data;
+  const std::byte* data = nullptr;  // set in each run
   int64_t images;
   int64_t image_pitch;
   int64_t channel_pitch;
@@ -34,6 +35,7 @@ struct Geometry {
 
   const SlidingAxis& last() const { return axes[rank - 1]; }
   int64_t output_lines() const;
+  int64_t output_pixels() const { return output_lines() * last().positions; }
   int64_t outer_taps() const;
   // Writes outer_taps() addresses: the input lines that an output line reads, and null for padding.
   void find_lines(int64_t output_line, int element_bytes, const std::byte** lines) const;
@@ -45,9 +47,22 @@ struct Staging {
   int64_t repeats = 1;      // of each channel
   int64_t group_pitch = 0;  // elements for each group of a pixel; zeros follow its channels
 
-  size_t bytes(const Geometry& geometry, int element_bytes) const;
-  // Copies on all threads, and makes `geometry` describe the copy.
-  void apply(Geometry& geometry, const BlockConverter& converter, std::byte* to, ThreadPool& pool) const;
+  Geometry of(Geometry source) const;  // the copy
+  void copy(const Geometry& source, const BlockConverter& converter, std::byte* to, ThreadPool& pool) const;
+};
+
+// A convolution's input as its loops read it: where it lies, or staged in scratch memory.
+class Image : public Geometry {
+ public:
+  Image(const Geometry& source, const std::optional<Staging>& staging, const BlockConverter& converter,
+        ScratchLayout& layout);
+  void load(const Argument& input, std::byte* scratch, ThreadPool& pool);
+
+ private:
+  Geometry source_;
+  std::optional<Staging> staging_;
+  const BlockConverter& converter_;
+  Scratch<> copy_;
 };
 
 }  // namespace sardonyx::cpu

@@ -4,103 +4,54 @@
 
 #include <utility>
 
+#include "core/error.h"
 #include "targets/cpu/conv/geometry.h"
+#include "targets/cpu/conv/isa/depthwise.h"
 #include "targets/cpu/conv/weights.h"
 #include "targets/cpu/conv/window_rows.h"
-#include "targets/cpu/isa/depthwise.h"
-#include "targets/cpu/matmul/multiplication.h"
+#include "targets/cpu/gemm/gemm.h"
 
 namespace sardonyx::cpu {
 namespace {
 
-// What a band adds to one panel's ring.
-constexpr int64_t kBandBytes = 20 << 10;
 // A task starts by expanding lines that its neighbour expands too, so it should have many more than those.
 // Even a few are better than dividing by panels, which sends the wide tensor from core to core.
 constexpr int64_t kTaskLines = 28;
 constexpr int64_t kFewestTaskLines = 7;
 constexpr int64_t kTasksPerThread = 4;
-// Tasks that take all the channels go through all the weights for each band, so those must stay in L2.
-constexpr int64_t kResidentBytes = 512 << 10;
 
 using Input = SeparableConv::Input;
 
 // One of the convolutions, ready to run.
 struct Stage {
-  Stage(ir::Value weights, bool depthwise, const SeparableConv::Inner& inner, const Machine& machine)
-      : types(DType::Float32, weights.dtype(), machine.isa, /*plain=*/true),
-        panels(pack_constant_weights(weights, 1, depthwise, types, *machine.pool)),
-        finish(inner.finish) {
-    if (inner.rest.empty()) return;
-    ir::Program program = inner.rest;
-    if (const auto ending = RoundedEnding::match(program, {}, machine.isa)) {
-      round = ending->loop.round_in_place;
-      return;
-    }
-    if (program.back().dtype != DType::Float32) {
-      program.push_back({ScalarOp::Cast, DType::Float32, {static_cast<int>(program.size()) - 1}});
-    }
-    rest.emplace(program, DType::Float32, machine.isa);
+  Stage(ir::Value weights, bool depthwise, const ProgramSplit& inner, const GemmTypes& types,
+        const Machine& machine)
+      : panels(pack_constant_weights(weights, 1, depthwise, types, *machine.pool)),
+        epilogue(inner, machine.isa) {}
+
+  TileEpilogue tile_epilogue(const Argument& bias, int64_t channel) const {
+    TileEpilogue steps = epilogue.split.epilogue;
+    if (steps.addend_count > 0) steps.addends[0] = {reinterpret_cast<const float*>(bias.data) + channel, 0};
+    return steps;
   }
 
-  // Some rows by the panels from `column` on.
-  void multiply(Product product, int64_t column) const {
-    product.b = panels->at(0, column / panels->width);
-    product.b_pitch = panels->step_bytes;
-    product.panel_pitch = product.upcoming_bytes = panels->panel_bytes;
-    product.panel_vectors = static_cast<int>(panels->width / types.loop->lanes);
-    product.upcoming = static_cast<const std::byte*>(product.b) + panels->panel_bytes;
-    types.loop->multiply(product);
-  }
-
-  FactorTypes types;
   std::shared_ptr<const Panels> panels;
-  Finish finish;
-  // What is left after the Finish: a rounding, a program, or nothing.
-  decltype(RoundingLoop::round_in_place) round = nullptr;
-  std::optional<CompiledProgram> rest;
-};
-
-// A stage's own epilogue, on sums that lie in scratch memory.
-class InnerEpilogue {
- public:
-  InnerEpilogue(const Stage& stage, const Argument& bias) : stage_(stage), bias_(bias) {}
-
-  Finish finish_at(int64_t channel) const {
-    Finish finish = stage_.finish;
-    if (finish.addend_count > 0)
-      finish.addends[0] = {reinterpret_cast<const float*>(bias_.data) + channel, 0};
-    return finish;
-  }
-
-  void complete(float* sums, int64_t pitch, int64_t rows, int64_t columns) const {
-    if (stage_.round) stage_.round(sums, pitch, rows, columns);
-    if (!stage_.rest) return;
-    thread_local Launch block{.outputs = {{DType::Float32, {0, 0}, {0, 1}}}};
-    Argument& place = block.outputs[0];
-    place.data = reinterpret_cast<std::byte*>(sums);
-    place.shape = {rows, columns};
-    place.strides[0] = pitch;
-    Epilogue(*stage_.rest, block).store(sums, pitch, 0, rows, 0, columns);
-  }
-
- private:
-  const Stage& stage_;
-  const Argument& bias_;
+  CompiledEpilogue epilogue;
 };
 
 class SeparableKernel final : public Kernel {
  public:
   SeparableKernel(const ir::Node& node, const Machine& machine)
-      : block_(*node.as<SeparableConv>()),
-        expand_(node.inputs[Input::ExpandWeights], false, block_.expand, machine),
-        depthwise_(node.inputs[Input::DepthwiseWeights], true, block_.depthwise, machine),
+      : Kernel(machine),
+        block_(*node.as<SeparableConv>()),
+        types_(GemmTypes::plain(DType::Float32, machine.isa)),
+        expand_(node.inputs[Input::ExpandWeights], false, block_.expand, types_, machine),
+        depthwise_(node.inputs[Input::DepthwiseWeights], true, block_.depthwise, types_, machine),
         input_converter_(node.inputs[Input::Image].dtype(), DType::Float32, machine.isa),
         plain_converter_(DType::Float32, DType::Float32, machine.isa),
         epilogue_(node, DType::Float32, machine.isa) {
-    if (const ir::Value weights = node.inputs[Input::ProjectWeights]) {
-      project_.emplace(weights, false, SeparableConv::Inner{}, machine);
-    }
+    if (const ir::Value weights = node.inputs[Input::ProjectWeights])
+      project_ = pack_constant_weights(weights, 1, false, types_, *machine.pool);
   }
 
   bool holds_input(size_t index) const override {
@@ -108,9 +59,7 @@ class SeparableKernel final : public Kernel {
            (index == Input::ProjectWeights && project_);
   }
 
-  std::string describe(const Launch&) const override {
-    return cat(has_stem() ? "direct" : "pointwise", ", depthwise", project_ ? ", pointwise" : "");
-  }
+  std::unique_ptr<runtime::Command> prepare(const Launch& launch) const override;
 
   std::optional<double> flops(const Launch& launch) const override {
     const Shape& result = launch.outputs[0].shape;
@@ -126,45 +75,39 @@ class SeparableKernel final : public Kernel {
   }
 
  private:
-  class Run;
+  class SeparableCommand;
 
   bool has_stem() const { return !block_.stem_strides.empty(); }
-  void execute(const Launch& launch, Stream& stream) const override;
 
   const SeparableConv& block_;
+  GemmTypes types_;
   Stage expand_;
   Stage depthwise_;
-  std::optional<Stage> project_;
+  std::shared_ptr<const Panels> project_;
   BlockConverter input_converter_;
   BlockConverter plain_converter_;
-  SplitEpilogue epilogue_;
+  CompiledEpilogue epilogue_;
 };
 
 // Tasks take runs of lines of one image. Either each does all the panels and projects band by band, or each
 // does one panel and the projection is a product of its own. Both add up every sum in the same order.
-class SeparableKernel::Run {
+class SeparableKernel::SeparableCommand final : public Command {
  public:
-  Run(const SeparableKernel& kernel, const Launch& launch, int threads)
+  SeparableCommand(const SeparableKernel& kernel, const Launch& launch, const Geometry& source,
+                   const std::optional<Staging>& staging)
       : kernel_(kernel),
-        expanded_(kernel.expand_, launch.inputs[Input::ExpandBias]),
-        filtered_(kernel.depthwise_, launch.inputs[Input::DepthwiseBias]),
-        output_(kernel.epilogue_, launch),
-        image_(launch.inputs[Input::Image]),
+        inputs_(launch.inputs),
+        epilogue_(kernel.epilogue_, launch),
+        image_(source, staging, kernel.input_converter_, layout_),
         channels_(launch.inputs[Input::ExpandWeights].shape[0]),
         results_(launch.outputs[0].shape[3]),
         panel_(kernel.expand_.panels->width),
         panels_(kernel.expand_.panels->count),
-        loops_(loops<DepthwiseLoops>(kernel.depthwise_.types.isa)),
+        loops_(loops<DepthwiseLoops>(kernel.machine_.isa)),
         pitch_(loops_.ring_pitch) {
     const Shape& taps = launch.inputs[Input::DepthwiseWeights].shape;
     for (int i = 0; i < 2; ++i) {
-      if (SlidingAxis& stem = image_.axes[i]; kernel.has_stem()) {
-        stem.taps = launch.inputs[Input::ExpandWeights].shape[1 + i];
-        stem.stride = kernel.block_.stem_strides[i];
-        stem.pad = launch.sizes[2 + i];
-        stem.positions = launch.sizes[4 + i];
-      }
-      axes_[i] = {image_.axes[i].positions,
+      axes_[i] = {source.axes[i].positions,
                   0,
                   launch.outputs[0].shape[1 + i],
                   taps[1 + i],
@@ -172,81 +115,88 @@ class SeparableKernel::Run {
                   1,
                   launch.sizes[i]};
     }
+    choose_bands(kernel.machine_.caches, kernel.machine_.threads());
+    if (kernel.has_stem()) {
+      alignas(kAlignment) static constexpr float kZeros[kFewChannels * SeparableConv::kMostStemTaps] = {};
+      windows_.emplace(image_, 1, kFloat, reinterpret_cast<const std::byte*>(kZeros), /*skips_zeros=*/false);
+    }
+    const int64_t band_pixels = band_ * axes_[1].positions,
+                  threads = std::min<int64_t>(tasks(), kernel.machine_.threads());
+    ring_memory_ = layout_.add<float>(rings_ * ring_floats_, threads);
+    filtered_ = layout_.add<float>(band_pixels * (all_panels_ ? channels_ : panel_), threads);
+    sums_ = layout_.add<float>(kernel.project_ && all_panels_ ? band_pixels * results_ : 0, threads);
+    lines_ = layout_.add<const std::byte*>(axes_[0].taps, threads);
+    table_ = layout_.add(windows_ ? ring_lines_ * axes_[1].extent * windows_->scratch_per_row() : 0, threads);
+    if (!kernel.project_ || all_panels_) return;
+
+    const GemmShape shape{.rows = image_.images * axes_[0].positions * axes_[1].positions,
+                          .columns = results_,
+                          .depth = channels_};
+    whole_memory_ = layout_.add<float>(shape.rows * channels_);
+    projection_.emplace(shape, kernel.types_,
+                        pixels_.emplace(Nest<1>(), nest_of({shape.rows}, {channels_}, 0, 1), channels_, 1,
+                                        kernel.types_, kernel.plain_converter_),
+                        weights_.emplace(*kernel.project_, shape, kernel.types_), epilogue_, kernel.machine_,
+                        layout_);
+  }
+
+  std::string describe() const override {
+    return cat(kernel_.has_stem() ? "direct" : "pointwise", ", depthwise",
+               kernel_.project_ ? ", pointwise" : "");
+  }
+
+ private:
+  void choose_bands(const Caches& caches, int threads) {
     const SlidingAxis& y = axes_[0];
     const size_t weight_bytes =
-        kernel.expand_.panels->bytes() + (kernel.project_ ? kernel.project_->panels->bytes() : 0);
+        kernel_.expand_.panels->bytes() + (kernel_.project_ ? kernel_.project_->bytes() : 0);
     const int64_t fewest_runs = divide_up(threads, image_.images);
-    all_panels_ = static_cast<int64_t>(weight_bytes) <= kResidentBytes &&
+    // Tasks that take all the channels go through all the weights for each band, so those must stay in L2.
+    all_panels_ = static_cast<int64_t>(weight_bytes) <= caches.l2 &&
                   (fewest_runs == 1 || y.positions / fewest_runs * y.stride >= kFewestTaskLines);
     const int64_t tasks_each = image_.images * (all_panels_ ? 1 : panels_);
     const int64_t wanted_runs = threads == 1 ? 1 : divide_up(kTasksPerThread * threads, tasks_each);
     runs_ = std::clamp<int64_t>(y.positions * y.stride / kTaskLines, 1, std::min(wanted_runs, y.positions));
-    if (all_panels_) runs_ = std::min(round_up(runs_, fewest_runs), y.positions);
+    runs_ = all_panels_ ? round_up(runs_, fewest_runs) : std::max(runs_, divide_up(threads, tasks_each));
+    runs_ = std::min(runs_, y.positions);
 
     const int64_t line_bytes = std::max<int64_t>(axes_[1].extent, 1) * pitch_ * kFloat;
     const int64_t longest = divide_up(y.positions, runs_);
-    band_ =
-        divide_up(longest, divide_up(longest, std::max<int64_t>(kBandBytes / (y.stride * line_bytes), 1)));
+    // What a band adds to one panel's ring stays in L1.
+    band_ = divide_up(longest,
+                      divide_up(longest, std::max<int64_t>(caches.l1 * 5 / 8 / (y.stride * line_bytes), 1)));
     ring_lines_ = std::clamp<int64_t>(y.extent, 1, (band_ - 1) * y.stride + y.taps);
     ring_floats_ = round_up((ring_lines_ * axes_[1].extent + 2 * kRingMargin) * pitch_, kAlignment);
     // Lines are carried from band to band, so with several bands each panel needs a ring of its own.
     rings_ = all_panels_ && band_ < longest ? panels_ : 1;
   }
 
-  void run(Stream& stream) {
-    const SlidingAxis &rows = image_.axes[0], &columns = image_.axes[1];
-    const bool readable = !kernel_.has_stem() && !kernel_.input_converter_.converts() &&
-                          image_.channel_pitch == 1 && rows.pitch == columns.extent * columns.pitch;
-    const Staging staging{.pads_lines = kernel_.has_stem(), .group_pitch = image_.channels};
-    const size_t staged_bytes = readable ? 0 : staging.bytes(image_, sizeof(float));
-    const int64_t pixels = image_.images * axes_[0].positions * axes_[1].positions;
-    const bool projects_later = kernel_.project_ && !all_panels_;
-    std::byte* const shared =
-        stream.shared_scratch(staged_bytes + (projects_later ? pixels * channels_ * sizeof(float) : 0));
-    if (!readable) staging.apply(image_, kernel_.input_converter_, shared, stream.pool());
-    if (projects_later) whole_ = reinterpret_cast<float*>(shared + staged_bytes);
+  int64_t tasks() const { return image_.images * runs_ * (all_panels_ ? 1 : panels_); }
 
-    if (kernel_.has_stem()) {
-      alignas(kAlignment) static constexpr float kZeros[kFewChannels * SeparableConv::kMostStemTaps] = {};
-      windows_.emplace(image_, 1, kFloat, reinterpret_cast<const std::byte*>(kZeros), /*skips_zeros=*/false);
-    }
-
-    const int64_t band_pixels = band_ * axes_[1].positions;
-    ScratchLayout layout;
-    const auto rings = layout.add<float>(rings_ * ring_floats_),
-               filtered = layout.add<float>(band_pixels * (all_panels_ ? channels_ : panel_)),
-               sums = layout.add<float>(kernel_.project_ && all_panels_ ? band_pixels * results_ : 0);
-    const auto lines = layout.add<const std::byte*>(axes_[0].taps);
-    const auto table =
-        layout.add<std::byte>(windows_ ? ring_lines_ * axes_[1].extent * windows_->scratch_per_row() : 0);
-    const Scratch scratch = stream.thread_scratch(layout.bytes());
+  void execute(std::byte* scratch) override {
+    ThreadPool& pool = *kernel_.machine_.pool;
+    image_.load(inputs_[Input::Image], scratch, pool);
+    epilogue_.take_addresses();
+    whole_ = projection_ ? whole_memory_.in(scratch) : nullptr;
     const int64_t blocks = all_panels_ ? 1 : panels_;
-    stream.pool().run(image_.images * runs_ * blocks, [&](int64_t task, int thread) {
-      std::byte* const own = scratch.of(thread);
+    pool.run(tasks(), [&](int64_t task, int thread) {
       run_task(task / blocks / runs_, task / blocks % runs_, task % blocks,
-               {rings.in(own), filtered.in(own), sums.in(own), lines.in(own), table.in(own)});
+               {ring_memory_.in(scratch, thread), filtered_.in(scratch, thread), sums_.in(scratch, thread),
+                lines_.in(scratch, thread), table_.in(scratch, thread)});
     });
-    if (!projects_later) return;
-
-    const Nest<1> one_batch;
-    Nest<1> all_pixels;
-    all_pixels.push({pixels, {channels_}});
-    const Stage& project = *kernel_.project_;
-    multiply({.rows = pixels, .columns = results_, .depth = channels_}, project.types,
-             StridedRows(shared + staged_bytes, one_batch, all_pixels, channels_, 1, project.types,
-                         kernel_.plain_converter_),
-             {.panels = project.panels.get(), .converter = &kernel_.plain_converter_}, output_, stream);
+    if (!projection_ || !pixels_) return;
+    pixels_->data = reinterpret_cast<const std::byte*>(whole_);
+    projection_->run(scratch);
   }
 
- private:
-  struct Workspace {
+  struct Buffers {
     float* rings;
     float* filtered;
     float* sums;
     const std::byte** lines;
     std::byte* table;  // of a stem's windows
   };
-  // Output lines, and the input lines that they need and no earlier band did.
+  // Epilogue lines, and the input lines that they need and no earlier band did.
   struct Band {
     int64_t image;
     int64_t begin;
@@ -257,7 +207,7 @@ class SeparableKernel::Run {
     int64_t pixels;
   };
 
-  void run_task(int64_t image, int64_t run, int64_t first_panel, const Workspace& workspace) const {
+  void run_task(int64_t image, int64_t run, int64_t first_panel, const Buffers& buffers) const {
     const SlidingAxis& y = axes_[0];
     const auto input_line = [&](int64_t line, int64_t tap) {
       return std::clamp<int64_t>(line * y.stride - y.pad + tap, 0, y.extent);
@@ -269,56 +219,56 @@ class SeparableKernel::Run {
       band.first_pixel = (image * y.positions + band.begin) * axes_[1].positions;
       band.pixels = (band.end - band.begin) * axes_[1].positions;
       for (int64_t panel = first_panel; panel < (all_panels_ ? panels_ : first_panel + 1); ++panel) {
-        float* const ring = workspace.rings + kRingMargin * pitch_ + (rings_ > 1 ? panel * ring_floats_ : 0);
+        float* const ring = buffers.rings + kRingMargin * pitch_ + (rings_ > 1 ? panel * ring_floats_ : 0);
         const int64_t channel = panel * panel_, count = std::min(panel_, channels_ - channel);
-        expand(band, channel, count, ring, workspace);
-        filter(band, channel, count, ring, workspace);
+        expand(band, channel, count, ring, buffers);
+        filter(band, channel, count, ring, buffers);
       }
-      if (kernel_.project_ && all_panels_) project(band, workspace);
+      if (kernel_.project_ && all_panels_) project(band, buffers);
     }
   }
 
-  void expand(const Band& band, int64_t channel, int64_t count, float* ring,
-              const Workspace& workspace) const {
+  void expand(const Band& band, int64_t channel, int64_t count, float* ring, const Buffers& buffers) const {
     const int64_t width = axes_[1].extent;
     for (int64_t line = band.input_begin, lines = 0; line < band.input_end && width > 0; line += lines) {
       const int64_t slot = line % ring_lines_;
       lines = std::min(band.input_end - line, ring_lines_ - slot);
       float* const sums = ring + slot * width * pitch_;
-      Product product{.c = sums,
-                      .c_pitch = pitch_ * kFloat,
-                      .rows = lines * width,
-                      .columns = count,
-                      .depth = image_.channels * image_.last().taps,
-                      .segments = image_.axes[0].taps,
-                      .finish = expanded_.finish_at(channel)};
+      GemmCall call{.c = sums,
+                    .c_pitch = pitch_ * kFloat,
+                    .rows = lines * width,
+                    .columns = count,
+                    .depth = image_.channels * image_.last().taps,
+                    .segments = image_.axes[0].taps,
+                    .epilogue = kernel_.expand_.tile_epilogue(inputs_[Input::ExpandBias], channel)};
       if (windows_) {
-        windows_->fetch(0, (band.image * axes_[0].extent + line) * width, product.rows, workspace.table,
-                        product);
+        windows_->fetch(0, (band.image * axes_[0].extent + line) * width, call.rows, buffers.table, call);
       } else {
-        product.a = image_.data + (band.image * image_.image_pitch + line * image_.axes[0].pitch) * kFloat;
-        product.a_pitch = image_.axes[1].pitch * kFloat;
+        call.a = image_.data + (band.image * image_.image_pitch + line * image_.axes[0].pitch) * kFloat;
+        call.a_pitch = image_.axes[1].pitch * kFloat;
       }
-      kernel_.expand_.multiply(product, channel);
-      expanded_.complete(sums, pitch_, lines * width, count);
+      kernel_.expand_.panels->multiply(call, 0, channel);
+      kernel_.expand_.epilogue.finish_in_place(sums, pitch_, lines * width, count);
     }
   }
 
   void filter(const Band& band, int64_t channel, int64_t count, const float* ring,
-              const Workspace& workspace) const {
+              const Buffers& buffers) const {
     const SlidingAxis &y = axes_[0], &x = axes_[1];
     const bool last = !kernel_.project_;
-    float* sums = workspace.filtered + (all_panels_ && !last ? channel : 0);
+    float* sums = buffers.filtered + (all_panels_ && !last ? channel : 0);
     int64_t pitch = all_panels_ && !last ? channels_ : count;
     if (whole_) {
       sums = whole_ + band.first_pixel * channels_ + channel;
       pitch = channels_;
-    } else if (last && output_.is_direct()) {
-      sums = reinterpret_cast<float*>(output_.place(band.first_pixel, channel));
-      pitch = output_.pitch() / kFloat;
+    }
+    const Epilogue::Sums results = epilogue_.sums_at(band.first_pixel, last ? channel : 0, sums, pitch);
+    if (last) {
+      sums = results.floats();
+      pitch = results.pitch / kFloat;
     }
     const Panels& weights = *kernel_.depthwise_.panels;
-    DepthwiseLine line{.lines = workspace.lines,
+    DepthwiseLine line{.lines = buffers.lines,
                        .line_count = y.taps,
                        .width = x.extent,
                        .pixel_pitch = pitch_,
@@ -332,46 +282,44 @@ class SeparableKernel::Run {
                        .output_pitch = pitch,
                        .count = x.positions,
                        .channels = count,
-                       .finish = filtered_.finish_at(channel)};
+                       .epilogue = kernel_.depthwise_.tile_epilogue(inputs_[Input::DepthwiseBias], channel)};
 
     for (int64_t i = 0; i < band.end - band.begin; ++i) {
       for (int64_t tap = 0; tap < y.taps; ++tap) {
         const int64_t at = (band.begin + i) * y.stride - y.pad + tap;
         const int64_t slot = at < ring_lines_ ? at : at % ring_lines_;
-        workspace.lines[tap] = at >= 0 && at < y.extent
-                                   ? reinterpret_cast<const std::byte*>(ring + slot * x.extent * pitch_)
-                                   : nullptr;
+        buffers.lines[tap] = at >= 0 && at < y.extent
+                                 ? reinterpret_cast<const std::byte*>(ring + slot * x.extent * pitch_)
+                                 : nullptr;
       }
       line.output = sums + i * x.positions * pitch;
-      if (last) line.finish = output_.finish_at(band.first_pixel + i * x.positions, channel);
-      loops_.convolve[static_cast<int>(Arithmetic::Float32)](line);
+      if (last) line.epilogue = epilogue_.tile_epilogue(band.first_pixel + i * x.positions, channel);
+      loops_.convolve[0][0](line);
     }
-    if (last) return output_.store(sums, pitch, band.first_pixel, band.pixels, channel, count);
-    filtered_.complete(sums, pitch, band.pixels, count);
+    if (last) return epilogue_.store(results, band.first_pixel, band.pixels, channel, count);
+    kernel_.depthwise_.epilogue.finish_in_place(sums, pitch, band.pixels, count);
   }
 
-  void project(const Band& band, const Workspace& workspace) const {
-    void* const sums =
-        output_.is_direct() ? static_cast<void*>(output_.place(band.first_pixel, 0)) : workspace.sums;
-    kernel_.project_->multiply({.a = workspace.filtered,
-                                .a_pitch = channels_ * kFloat,
-                                .c = sums,
-                                .c_pitch = output_.is_direct() ? output_.pitch() : results_ * kFloat,
-                                .rows = band.pixels,
-                                .columns = results_,
-                                .depth = channels_,
-                                .finish = output_.finish_at(band.first_pixel, 0)},
-                               0);
-    output_.store(sums, results_, band.first_pixel, band.pixels, 0, results_);
+  void project(const Band& band, const Buffers& buffers) const {
+    const Epilogue::Sums sums = epilogue_.sums_at(band.first_pixel, 0, buffers.sums, results_);
+    GemmCall call{.a = buffers.filtered,
+                  .a_pitch = channels_ * kFloat,
+                  .c = sums.data,
+                  .c_pitch = sums.pitch,
+                  .rows = band.pixels,
+                  .columns = results_,
+                  .depth = channels_,
+                  .epilogue = epilogue_.tile_epilogue(band.first_pixel, 0)};
+    kernel_.project_->multiply(call, 0, 0);
+    epilogue_.store(sums, band.first_pixel, band.pixels, 0, results_);
   }
 
   static constexpr int64_t kFloat = sizeof(float);
 
   const SeparableKernel& kernel_;
-  const InnerEpilogue expanded_;
-  const InnerEpilogue filtered_;
-  const Output output_;
-  Geometry image_;                     // under the first convolution
+  const std::vector<Argument>& inputs_;
+  Epilogue epilogue_;
+  Image image_;                        // under the first convolution
   std::optional<WindowRows> windows_;  // of a stem
   SlidingAxis axes_[2];                // of the depthwise convolution
   const int64_t channels_;
@@ -386,11 +334,31 @@ class SeparableKernel::Run {
   int64_t ring_lines_;
   int64_t ring_floats_;
   int64_t rings_;
-  float* whole_ = nullptr;  // all of the depthwise result, when the projection comes afterwards
+  Scratch<float> ring_memory_, filtered_, sums_;
+  Scratch<const std::byte*> lines_;
+  Scratch<> table_;
+  // When the projection comes afterwards, on all of the depthwise result.
+  Scratch<float> whole_memory_;
+  float* whole_ = nullptr;
+  std::optional<StridedRows> pixels_;
+  std::optional<PackedPanels> weights_;
+  std::optional<Gemm> projection_;
 };
 
-void SeparableKernel::execute(const Launch& launch, Stream& stream) const {
-  Run(*this, launch, stream.pool().threads()).run(stream);
+std::unique_ptr<runtime::Command> SeparableKernel::prepare(const Launch& launch) const {
+  Geometry image(launch.inputs[Input::Image]);
+  for (int i = 0; i < 2 && has_stem(); ++i) {
+    SlidingAxis& stem = image.axes[i];
+    stem.taps = launch.inputs[Input::ExpandWeights].shape[1 + i];
+    stem.stride = block_.stem_strides[i];
+    stem.pad = launch.sizes[2 + i];
+    stem.positions = launch.sizes[4 + i];
+  }
+  const bool is_readable = !has_stem() && !input_converter_.converts() && image.channel_pitch == 1 &&
+                           image.axes[0].pitch == image.axes[1].extent * image.axes[1].pitch;
+  const Staging staging{.pads_lines = has_stem(), .group_pitch = image.channels};
+  return std::make_unique<SeparableCommand>(*this, launch, image,
+                                            is_readable ? std::nullopt : std::optional(staging));
 }
 
 const KernelRegistration registration(typeid(SeparableConv), make_kernel<SeparableKernel>);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ir/primitives.h"
-#include "targets/cpu/matmul/output.h"
+#include "targets/cpu/gemm/epilogue.h"
 
 namespace sardonyx::cpu {
 
@@ -23,16 +23,11 @@ struct SeparableConv final : ir::Primitive {
     Count
   };
 
-  // The epilogue of a convolution whose result is not stored.
-  struct Inner {
-    Finish finish;     // its addend, if it has one, is a bias
-    ir::Program rest;  // without operands
-  };
-
   Shape strides;
   Shape stem_strides;  // empty if the first convolution is pointwise
-  Inner expand;
-  Inner depthwise;  // only with ProjectWeights
+  // The epilogues of the convolutions whose results are not stored. Each has at most a bias as its operand.
+  ProgramSplit expand;
+  ProgramSplit depthwise;  // only with ProjectWeights
 
   std::string_view name() const override { return "SeparableConv"; }
   std::string attributes() const override;

@@ -2,8 +2,8 @@
 
 namespace sardonyx::cpu {
 
-WeightLayout::WeightLayout(const Argument& weights, int64_t groups, bool depthwise,
-                           const FactorTypes& types) {
+WeightLayout::WeightLayout(const Argument& weights, int64_t groups, bool depthwise, const GemmTypes& types,
+                           int threads) {
   const size_t last = weights.shape.size() - 1;
   const int64_t lanes = types.loop->lanes;
   if (depthwise) groups = 1;
@@ -12,14 +12,14 @@ WeightLayout::WeightLayout(const Argument& weights, int64_t groups, bool depthwi
   strides = {weights.strides[last], weights.strides[0]};
   matrices.push({groups, {columns * weights.strides[0]}});
   for (size_t axis = 1; axis < last; ++axis) segments.push({weights.shape[axis], {weights.strides[axis]}});
-  panel_width = depthwise ? std::max(round_up(columns, lanes), lanes) : types.panel_vectors(columns) * lanes;
+  panel_width = depthwise ? std::max(round_up(columns, lanes), lanes) : types.panel_width(columns, threads);
 }
 
 std::shared_ptr<const Panels> pack_constant_weights(ir::Value weights, int64_t groups, bool depthwise,
-                                                    const FactorTypes& types, ThreadPool& pool) {
+                                                    const GemmTypes& types, ThreadPool& pool) {
   const std::optional<Argument> view = static_view(weights);
   if (!view) return nullptr;
-  const WeightLayout layout(*view, groups, depthwise, types);
+  const WeightLayout layout(*view, groups, depthwise, types, pool.threads());
   return pack_constant(weights, layout, types, layout.panel_width, pool);
 }
 

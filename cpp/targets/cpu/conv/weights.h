@@ -1,19 +1,19 @@
 // A convolution's weights[M, kernel..., C / groups] as the right-hand factor of a product.
 #pragma once
 
-#include "targets/cpu/matmul/panels.h"
+#include "targets/cpu/gemm/packing.h"
 
 namespace sardonyx::cpu {
 
 // Depthwise weights are one matrix, and one panel as wide as all the filters.
 struct WeightLayout : MatrixLayout {
-  WeightLayout(const Argument& weights, int64_t groups, bool depthwise, const FactorTypes& types);
+  WeightLayout(const Argument& weights, int64_t groups, bool depthwise, const GemmTypes& types, int threads);
 
   int64_t panel_width;
 };
 
 // Null unless they have a static_view.
 std::shared_ptr<const Panels> pack_constant_weights(ir::Value weights, int64_t groups, bool depthwise,
-                                                    const FactorTypes& types, ThreadPool& pool);
+                                                    const GemmTypes& types, ThreadPool& pool);
 
 }  // namespace sardonyx::cpu

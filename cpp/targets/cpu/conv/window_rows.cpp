@@ -2,7 +2,7 @@
 
 namespace sardonyx::cpu {
 
-void WindowRows::fetch(int64_t, int64_t first, int64_t count, std::byte* scratch, Product& product) const {
+void WindowRows::fetch(int64_t, int64_t first, int64_t count, std::byte* scratch, GemmCall& call) const {
   const auto** table = reinterpret_cast<const std::byte**>(scratch);
   const std::byte** lines = table + segments() * count;
   const SlidingAxis axis = geometry_.last();
@@ -27,9 +27,9 @@ void WindowRows::fetch(int64_t, int64_t first, int64_t count, std::byte* scratch
       }
     }
   }
-  product.table = table;
-  product.table_pitch = count;
-  if (skips_zeros_) product.skipped = zeros_;
+  call.table = table;
+  call.table_pitch = count;
+  if (skips_zeros_) call.skipped = zeros_;
 }
 
 }  // namespace sardonyx::cpu

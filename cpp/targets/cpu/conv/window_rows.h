@@ -2,7 +2,7 @@
 #pragma once
 
 #include "targets/cpu/conv/geometry.h"
-#include "targets/cpu/matmul/multiplication.h"
+#include "targets/cpu/gemm/sources.h"
 
 namespace sardonyx::cpu {
 
@@ -27,7 +27,7 @@ class WindowRows final : public RowSource {
     return (segments() + outer_taps_) * static_cast<int64_t>(sizeof(std::byte*));
   }
 
-  void fetch(int64_t, int64_t first, int64_t count, std::byte* scratch, Product& product) const override;
+  void fetch(int64_t, int64_t first, int64_t count, std::byte* scratch, GemmCall& call) const override;
 
  private:
   const Geometry& geometry_;

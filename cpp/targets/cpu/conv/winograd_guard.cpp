@@ -21,7 +21,7 @@ constexpr double kFewestTerms = 1024;
 
 }  // namespace
 
-WinogradGuard::WinogradGuard(const Panels& weights, const FactorTypes& types, ThreadPool& pool)
+WinogradGuard::WinogradGuard(const Panels& weights, const GemmTypes& types, ThreadPool& pool)
     : taps_(weights.panel_bytes / weights.segment_bytes),
       channels_(weights.segment_bytes / weights.step_bytes),
       filters_(weights.count * weights.width) {
@@ -41,7 +41,7 @@ WinogradGuard::WinogradGuard(const Panels& weights, const FactorTypes& types, Th
 
   // A filter of zeros has no factor, and is exact anyway.
   std::vector<float> sizes(filters_), fractions(filters_), filter_factors(filters_);
-  std::vector<float> channel_sizes(weights.count * channels_);
+  std::vector<float> channel_sizes(filters_ / types.loop->lanes * channels_);
   pool.run(weights.count, [&](int64_t panel, int) {
     const int64_t first = panel * width;
     for_each_tap(panel, [&](int64_t, const TapWeights& tap) {
@@ -51,7 +51,8 @@ WinogradGuard::WinogradGuard(const Panels& weights, const FactorTypes& types, Th
       if (sizes[i] > 0) filter_factors[i] = 1 / std::max(sizes[i] / (taps_ * channels_), kSmallestFilter);
     }
     for_each_tap(panel, [&](int64_t, const TapWeights& tap) {
-      measure.measure_channels(tap, &filter_factors[first], &channel_sizes[panel * channels_]);
+      measure.measure_channels(tap, &filter_factors[first],
+                               &channel_sizes[first / types.loop->lanes * channels_]);
     });
   });
   int64_t live_filters = 0;
@@ -65,8 +66,7 @@ WinogradGuard::WinogradGuard(const Panels& weights, const FactorTypes& types, Th
   std::vector<float> channel_factors(channels_);
   for (int64_t channel = 0; channel < channels_; ++channel) {
     float size = 0;
-    for (int64_t panel = 0; panel < weights.count; ++panel)
-      size += channel_sizes[panel * channels_ + channel];
+    for (size_t i = channel; i < channel_sizes.size(); i += channels_) size += channel_sizes[i];
     if (size == 0) continue;
     scales_[channel] = std::max(size / (taps_ * live_filters), kSmallestScale);
     channel_factors[channel] = 1 / scales_[channel];

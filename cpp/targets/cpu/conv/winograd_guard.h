@@ -12,8 +12,8 @@
 
 #include <optional>
 
-#include "targets/cpu/isa/winograd_guard.h"
-#include "targets/cpu/matmul/panels.h"
+#include "targets/cpu/conv/isa/winograd_guard.h"
+#include "targets/cpu/gemm/packing.h"
 
 namespace sardonyx::cpu {
 
@@ -27,7 +27,7 @@ constexpr int core_start(int core, int64_t outputs) {
 
 class WinogradGuard {
  public:
-  WinogradGuard(const Panels& weights, const FactorTypes& types, ThreadPool& pool);
+  WinogradGuard(const Panels& weights, const GemmTypes& types, ThreadPool& pool);
 
   // For an algorithm whose products have this depth, and whose outputs meet their cores with one of these
   // sets of taps. `gain` is how much its transforms magnify rounding. Absent if hardly any tile would pass.

@@ -79,7 +79,7 @@ class ConvKernel final : public Kernel {
         separate_(node, node.inputs[0].dtype(), /*accumulates=*/true) {}
 
   // Constant weights are put in channels-last order once.
-  void prepare(Stream& stream) override {
+  void upload(Stream& stream) override {
     const ir::Value view = node_.inputs[1];
     const auto& source = view.storage().constant;
     if (!source || !ir::is_static(view)) return;

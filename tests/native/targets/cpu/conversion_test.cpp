@@ -1,5 +1,5 @@
 // Every form of Cast, scalar and vector, against its definition.
-#include "targets/cpu/conversion.h"
+#include "targets/cpu/elementwise/conversion.h"
 
 #include <cstring>
 #include <numeric>

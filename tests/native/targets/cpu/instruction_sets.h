@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "targets/cpu/isa.h"
+#include "targets/cpu/machine/isa.h"
 
 namespace sardonyx::cpu {
 

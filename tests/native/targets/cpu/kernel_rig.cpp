@@ -145,7 +145,7 @@ void run(const Call& call, Isa isa) {
     for (const Tensor& output : call.outputs) std::memset(output.buffer->data, 0x55, output.buffer->bytes);
     const auto target = create_target(isa, attempt == 0 ? 1 : 3);
     const ir::Node* nodes[] = {&node};
-    target->compile(nodes)[0]->run(launch, *target->create_stream());
+    run_once(*target, *target->compile(nodes)[0], launch);
     for (const Tensor& output : call.outputs) {
       results[attempt].emplace_back(reinterpret_cast<const char*>(output.buffer->data), output.buffer->bytes);
     }

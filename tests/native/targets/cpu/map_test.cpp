@@ -3,9 +3,9 @@
 #include <cstring>
 #include <numeric>
 
-#include "targets/cpu/copy.h"
+#include "targets/cpu/elementwise/copy.h"
+#include "targets/cpu/elementwise/program.h"
 #include "targets/cpu/kernel_rig.h"
-#include "targets/cpu/program.h"
 #include "testing.h"
 
 namespace sardonyx::cpu::rig {
@@ -271,7 +271,7 @@ TEST_CASE("an epilogue stores blocks of any size, from elsewhere or in place", "
     Launch launch{.outputs = {argument_for(result)}};
     for (const Tensor& operand : operands) launch.operands.push_back(argument_for(operand));
     const CompiledProgram compiled(program.size() == 1 ? ir::Program() : program, DType::Float32, isa);
-    const Epilogue epilogue(compiled, launch);
+    const ProgramRunner epilogue(compiled, launch);
     const int64_t columns = shape.back(), rows = sums.size() / columns;
     const int64_t row = source.between(0, rows), column = source.between(0, columns);
     const int64_t rest = row * columns, middle = source.between(rest, sums.size());

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <cstdio>
 
-#include "targets/cpu/isa/elementwise.h"
+#include "targets/cpu/elementwise/isa/elementwise.h"
 #include "targets/cpu/kernel_rig.h"
 #include "testing.h"
 

@@ -1,6 +1,6 @@
 #include <cstring>
 
-#include "targets/cpu/matmul/panels.h"
+#include "targets/cpu/gemm/packing.h"
 #include "targets/cpu/product_rig.h"
 #include "testing.h"
 
@@ -165,15 +165,15 @@ TEST_CASE("Packed weights replace their source, and can rebuild it", "[matmul]")
   storage.constant = std::make_shared<ir::Constant>(fresh());
   const std::weak_ptr<Buffer> source = storage.constant->tensor().buffer;
   const ir::Value weights = graph.add_storage(storage);
-  const FactorTypes types(Float32, Float32, best_isa());
+  const GemmTypes types(Float32, Float32, best_isa());
   ThreadPool pool(1);
 
   const MatrixLayout part{{}, {}, 130, 200, {203, 1}}, transposed{{}, {}, 203, 130, {1, 203}};
-  pack_constant(weights, part, types, 16, /*may_pair=*/false, pool);
+  pack_constant(weights, part, types, 16, pool);
   CHECK(!source.expired());
-  const auto panels = pack_constant(weights, transposed, types, 16, /*may_pair=*/false, pool);
+  const auto panels = pack_constant(weights, transposed, types, 16, pool);
   CHECK(source.expired());
-  CHECK(pack_constant(weights, transposed, types, 16, /*may_pair=*/false, pool) == panels);
+  CHECK(pack_constant(weights, transposed, types, 16, pool) == panels);
   CHECK(std::memcmp(storage.constant->tensor().data, fresh().data, fresh().bytes()) == 0);
 }
 

@@ -148,8 +148,8 @@ Tensor ProductRig::run(Isa isa, int threads, std::string* description) const {
   const ir::Node* nodes[] = {&node};
   const auto kernels = target->compile(nodes);
   if (kernels[0]->holds_input(1)) launch.inputs[1].data = nullptr;
-  if (description) *description = kernels[0]->describe(launch);
-  kernels[0]->run(launch, *target->create_stream());
+  const std::string ran = run_once(*target, *kernels[0], launch);
+  if (description) *description = ran;
 
   // A packed form that replaced the weights must give them back.
   if (constant) {

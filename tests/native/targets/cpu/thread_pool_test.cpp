@@ -56,6 +56,39 @@ TEST_CASE("a small job stays on the caller, and sleeping workers wake for a larg
   CHECK(has_help(pool));
 }
 
+TEST_CASE("a job of few tasks has only so many threads", "[threads]") {
+  ThreadPool pool(8);
+  std::atomic<int> highest = 0;
+  for (int job = 0; job < 200; ++job) {
+    pool.run(3, [&](int64_t, int thread) {
+      if (thread > 2) highest = thread;
+      usleep(10);
+    });
+  }
+  CHECK(highest == 0);
+}
+
+TEST_CASE("a caller gets its share of workers that are busy with another's job", "[threads]") {
+  ThreadPool pool(5);
+  std::atomic<int> first_threads = 0, second_threads = 0;
+  const auto note = [](std::atomic<int>& threads, int thread) { threads |= 1 << thread; };
+  const auto is_shared = [&] { return second_threads == 0b111; };
+  std::thread first([&] {
+    pool.run(50000, [&](int64_t, int thread) {
+      note(first_threads, thread);
+      if (!is_shared()) usleep(1000);
+    });
+  });
+  while (first_threads != 0b11111) usleep(100);
+  pool.run(20000, [&](int64_t, int thread) {
+    if (is_shared()) return;
+    note(second_threads, thread);
+    usleep(500);
+  });
+  first.join();
+  CHECK(is_shared());
+}
+
 TEST_CASE("the lowest task's exception reaches the caller", "[threads]") {
   ThreadPool pool(3);
   const auto failing = [](int64_t task, int) { require(task < 7, "task ", task); };
@@ -79,7 +112,7 @@ TEST_CASE("a forked child gets workers of its own", "[cpu][fork]") {
 
 TEST_CASE("pools of one size are shared, and a senseless size is refused", "[threads]") {
   CHECK(ThreadPool::shared(2) == ThreadPool::shared(2));
-  CHECK(ThreadPool::shared(0)->threads() == available_threads());
+  CHECK(ThreadPool::shared(0)->threads() == default_threads());
   CHECK_THROWS_AS(ThreadPool::shared(-1), Error);
   CHECK_THROWS_AS(ThreadPool::shared(kMaxThreads + 1), Error);
 }

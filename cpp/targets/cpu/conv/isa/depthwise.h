@@ -1,0 +1,44 @@
+// Depthwise convolution, one line of the output at a time, with the channels in the lanes.
+#pragma once
+
+#include "targets/cpu/gemm/microkernel.h"
+
+namespace sardonyx::cpu {
+
+constexpr int64_t kRingMargin = 4;
+
+// Pitches are in elements.
+struct DepthwiseLine {
+  // The input lines that the kernel's outer axes cover, each at its first pixel; null in the padding.
+  const std::byte* const* lines;
+  int64_t line_count;
+  int64_t width;  // pixels outside [0, width) are zeros
+  int64_t pixel_pitch;
+  // Whether that is DepthwiseLoops::ring_pitch, and kRingMargin pixels can be read on each side of a line.
+  bool in_ring;
+
+  // Along a line, tap t of output i reads pixel first + i * stride + t * dilation.
+  int64_t first;
+  int64_t stride;
+  int64_t dilation;
+  int64_t taps;
+
+  const void* weights;  // [line][tap][input of the group][channel], readable in whole vectors
+  int64_t weight_pitch;
+
+  void* output;
+  int64_t output_pitch;
+  int64_t count;
+  int64_t channels;
+  int group = 1;  // each output channel reads so many inputs; above 1, a power of two up to
+                  // DepthwiseLoops::largest_group
+  TileEpilogue epilogue;
+};
+
+struct DepthwiseLoops {
+  void (*convolve[2][2])(const DepthwiseLine&);  // [is an integer][has 64 bits]
+  int largest_group;                             // of float32
+  int64_t ring_pitch;                            // the widest panel of float32
+};
+
+}  // namespace sardonyx::cpu

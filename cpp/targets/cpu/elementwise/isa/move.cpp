@@ -1,0 +1,234 @@
+// Two-dimensional copies: rows, fills, transposes and interleavings.
+#include "targets/cpu/elementwise/isa/move.h"
+
+#include <utility>
+
+#include "targets/cpu/machine/simd.h"
+
+namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
+namespace {
+
+struct Wide {
+  uint64_t halves[2];
+};
+
+// From here on the C library's copy, with its aligned and streaming stores, repays the call.
+constexpr int64_t kLongRowBytes = 2048;
+
+// Rows of at least one piece. The last piece of each overlaps the one before it.
+template <int kPiece>
+void copy_pieces(const char* from, int64_t from_pitch, char* to, int64_t to_pitch, int64_t rows,
+                 int64_t bytes) {
+  using Piece = Vector<uint8_t, kPiece>;
+  if constexpr (kPiece > 1) {
+    if (bytes < kPiece) return copy_pieces<kPiece / 2>(from, from_pitch, to, to_pitch, rows, bytes);
+  }
+  const int64_t last = bytes - kPiece;
+  for (; rows > 0; --rows, from += from_pitch, to += to_pitch) {
+    if constexpr (kPiece == kVectorBytes) {
+      for (int64_t i = 0; i < last; i += kPiece) store(to + i, load_as<Piece>(from + i));
+    } else {
+      store(to, load_as<Piece>(from));
+    }
+    store(to + last, load_as<Piece>(from + last));
+  }
+}
+
+void copy_rows(const char* from, int64_t from_pitch, char* to, int64_t to_pitch, int64_t rows,
+               int64_t bytes) {
+  if (to_pitch == bytes && from_pitch == bytes) {
+    bytes *= rows;
+    rows = 1;
+  }
+  if (bytes < kLongRowBytes) return copy_pieces<kVectorBytes>(from, from_pitch, to, to_pitch, rows, bytes);
+  for (; rows > 0; --rows, from += from_pitch, to += to_pitch) __builtin_memcpy(to, from, bytes);
+}
+
+template <class T, int N>
+void fill_rows(const T* from, int64_t from_pitch, T* to, int64_t to_pitch, int64_t rows, int64_t columns) {
+  if constexpr (N > 2) {
+    if (columns < N) return fill_rows<T, N / 2>(from, from_pitch, to, to_pitch, rows, columns);
+  }
+  for (; rows > 0; --rows, from += from_pitch, to += to_pitch) {
+    const auto v = splat<T, N>(load_as<T>(from));
+    for (int64_t i = 0; i < columns - N; i += N) store(to + i, v);
+    store(to + columns - N, v);
+  }
+}
+
+// Interleaves the low or the high halves of each 16 bytes: one instruction everywhere.
+template <int kHalf, class V, int... kLane>
+SARDONYX_VECTOR_INLINE V zip(V a, V b, std::integer_sequence<int, kLane...>) {
+  constexpr int kGroup = 16 / sizeof(LaneOf<V>);
+  return __builtin_shufflevector(
+      a, b, (kLane / kGroup * kGroup + kLane % kGroup / 2 + kHalf * kGroup / 2 + kLane % 2 * kLanesOf<V>)...);
+}
+
+// Two pieces of 16 bytes side by side where vectors are wide enough, else the first alone.
+template <class T, int N>
+SARDONYX_VECTOR_INLINE Vector<T, N> load_pieces(const T* first, [[maybe_unused]] const T* second) {
+#if defined(SARDONYX_BUILD_AVX2) || defined(SARDONYX_BUILD_AVX512)
+  if constexpr (N * sizeof(T) == 32) {
+    return bit_cast<Vector<T, N>>(_mm256_inserti128_si256(_mm256_castsi128_si256(load_as<__m128i>(first)),
+                                                          load_as<__m128i>(second), 1));
+  }
+#endif
+  return load_as<Vector<T, N>>(first);
+}
+
+// to[i * to_pitch + j] = from[j * from_pitch + i], in blocks of 16 bytes along i by N along j. Blocks at the
+// far edges overlap their neighbours.
+template <class T, int N>
+void transpose(const T* from, int64_t from_pitch, T* to, int64_t to_pitch, int64_t rows, int64_t columns) {
+  constexpr int kGroup = 16 / sizeof(T);
+  constexpr auto kEachLane = std::make_integer_sequence<int, N>();
+  if constexpr (N > kGroup) {
+    if (columns < N) return transpose<T, kGroup>(from, from_pitch, to, to_pitch, rows, columns);
+  }
+  for (int64_t row = 0; row < rows; row += kGroup) {
+    const int64_t i = min(row, rows - kGroup);
+    for (int64_t column = 0; column < columns; column += N) {
+      const int64_t j = min(column, columns - N);
+      Vector<T, N> v[kGroup], next[kGroup];
+#pragma GCC unroll 16
+      for (int k = 0; k < kGroup; ++k) {
+        const T* first = from + (j + k) * from_pitch + i;
+        v[k] = load_pieces<T, N>(first, first + (N - kGroup) * from_pitch);
+      }
+#pragma GCC unroll 4
+      for (int round = 1; round < kGroup; round *= 2) {
+#pragma GCC unroll 8
+        for (int k = 0; k < kGroup / 2; ++k) {
+          next[2 * k] = zip<0>(v[k], v[k + kGroup / 2], kEachLane);
+          next[2 * k + 1] = zip<1>(v[k], v[k + kGroup / 2], kEachLane);
+        }
+#pragma GCC unroll 16
+        for (int k = 0; k < kGroup; ++k) v[k] = next[k];
+      }
+#pragma GCC unroll 16
+      for (int k = 0; k < kGroup; ++k) store(to + (i + k) * to_pitch + j, v[k]);
+    }
+  }
+}
+
+template <int kFirst, int kStep, class V, int... kLane>
+SARDONYX_VECTOR_INLINE V pick(V a, V b, std::integer_sequence<int, kLane...>) {
+  return __builtin_shufflevector(a, b, (kFirst + kLane * kStep)...);
+}
+
+// Each of at least a vector of elements twice over, as nearest upsampling wants them.
+template <class T, int... kLane>
+void double_each(const T* from, T* to, int64_t count, std::integer_sequence<int, kLane...>) {
+  constexpr int N = kLanes<T>;
+  for (int64_t next = 0; next < count; next += N) {
+    const int64_t i = min(next, count - N);
+    const auto v = load(from + i);
+    store(to + 2 * i, __builtin_shufflevector(v, v, (kLane / 2)...));
+    store(to + 2 * i + N, __builtin_shufflevector(v, v, ((kLane + N) / 2)...));
+  }
+}
+
+// Three planes of at least a vector each, as the channels of pixels. Three is prime to the count of lanes, so
+// one shuffle of a plane puts each element in its final lane, whichever vector that is in.
+template <class T, int... kLane>
+void interleave_three(const T* from, int64_t plane, T* to, int64_t count,
+                      std::integer_sequence<int, kLane...>) {
+  constexpr int N = kLanes<T>, kThird = N % 3 == 1 ? (2 * N + 1) / 3 : (N + 1) / 3;  // 3 * kThird % N is 1
+  for (int64_t next = 0; next < count; next += N) {
+    const int64_t i = min(next, count - N);
+    const auto placed = [&]<int kPlane>() {
+      const auto v = load(from + kPlane * plane + i);
+      return __builtin_shufflevector(v, v, ((kLane + N - kPlane) * kThird % N)...);
+    };
+    const auto a = placed.template operator()<0>(), b = placed.template operator()<1>(),
+               c = placed.template operator()<2>();
+    const auto write = [&]<int kFirst>() {
+      const auto two = __builtin_shufflevector(a, b, (kLane + ((kFirst + kLane) % 3 == 1) * N)...);
+      store(to + 3 * i + kFirst,
+            __builtin_shufflevector(two, c, (kLane + ((kFirst + kLane) % 3 == 2) * N)...));
+    };
+    write.template operator()<0>();
+    write.template operator()<N>();
+    write.template operator()<2 * N>();
+  }
+}
+
+template <class T>
+void copy_line(const T* from, int64_t from_step, T* to, int64_t to_step, int64_t count) {
+  int64_t i = 0;
+  if constexpr (sizeof(T) == 4 || sizeof(T) == 8) {
+    constexpr int N = kLanes<T>;
+    constexpr auto kEachLane = std::make_integer_sequence<int, N>();
+    if (to_step == 1 && from_step == 2) {
+      for (; i + N < count; i += N) {
+        store(to + i, pick<0, 2>(load(from + 2 * i), load(from + 2 * i + N), kEachLane));
+      }
+      if (count > N) {
+        // The last vector, read from one element earlier so as to end with the source.
+        const T* last = from + 2 * (count - N) - 1;
+        return store(to + count - N, pick<1, 2>(load(last), load(last + N), kEachLane));
+      }
+    } else if (to_step == 1 && from_step == -1) {
+      for (; i + N <= count; i += N) {
+        const auto v = load(from - i - (N - 1));
+        store(to + i, pick<N - 1, -1>(v, v, kEachLane));
+      }
+    }
+  }
+#pragma GCC unroll 4
+  for (; i < count; ++i) store(to + i * to_step, load_as<T>(from + i * from_step));
+}
+
+template <class T>
+void copy_block(const void* from_data, BlockStrides from_strides, void* to_data, BlockStrides to_strides,
+                int64_t rows, int64_t columns) {
+  if (rows <= 0 || columns <= 0) return;
+  const T* from = static_cast<const T*>(from_data);
+  T* to = static_cast<T*>(to_data);
+  const auto swap_axes = [&] {
+    from_strides = {from_strides.column, from_strides.row};
+    to_strides = {to_strides.column, to_strides.row};
+    const int64_t old_rows = rows;
+    rows = columns;
+    columns = old_rows;
+  };
+  if (columns == 1 || (rows > 1 && to_strides.column != 1 && to_strides.row == 1)) swap_axes();
+
+  if (to_strides.column == 1 && columns > 1) {
+    constexpr int64_t kWidth = sizeof(T);
+    if (from_strides.column == 1) {
+      return copy_rows(static_cast<const char*>(from_data), from_strides.row * kWidth,
+                       static_cast<char*>(to_data), to_strides.row * kWidth, rows, columns * kWidth);
+    }
+    if constexpr (kWidth <= 8) {
+      if (from_strides.column == 0) {
+        if (columns == 2 && from_strides.row == 1 && to_strides.row == 2 && rows >= kLanes<T>) {
+          return double_each(from, to, rows, std::make_integer_sequence<int, kLanes<T>>());
+        }
+        return fill_rows<T, kLanes<T>>(from, from_strides.row, to, to_strides.row, rows, columns);
+      }
+      if constexpr (kWidth == 4) {
+        if (columns == 3 && from_strides.row == 1 && to_strides.row == 3 && rows >= kLanes<T>) {
+          return interleave_three(from, from_strides.column, to, rows,
+                                  std::make_integer_sequence<int, kLanes<T>>());
+        }
+      }
+      if (from_strides.row == 1 && min(rows, columns) * kWidth >= 16) {
+        constexpr int N = (kVectorBytes > 16 ? 32 : 16) / kWidth;
+        return transpose<T, N>(from, from_strides.column, to, to_strides.row, rows, columns);
+      }
+    }
+  }
+  // Element by element, where a loop needs some length to pay for itself.
+  if (columns < 8 && rows > columns) swap_axes();
+  for (int64_t i = 0; i < rows; ++i) {
+    copy_line(from + i * from_strides.row, from_strides.column, to + i * to_strides.row, to_strides.column,
+              columns);
+  }
+}
+
+}  // namespace
+}  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE
+
+SARDONYX_EXPORT_LOOPS(MoveLoops, {{copy_block<uint8_t>, copy_block<uint16_t>, copy_block<uint32_t>,
+                                   copy_block<uint64_t>, copy_block<Wide>}})

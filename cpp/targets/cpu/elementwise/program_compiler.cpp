@@ -1,0 +1,324 @@
+// Turns an ir::Program into steps, and gives them registers.
+#include <cmath>
+#include <optional>
+
+#include "core/error.h"
+#include "targets/cpu/elementwise/copy.h"
+#include "targets/cpu/elementwise/program_code.h"
+
+namespace sardonyx::cpu {
+namespace {
+
+using enum ScalarOp;
+
+// Larger tiles save no more overhead, and share out less evenly.
+constexpr int64_t kLargestRegister = 16 << 10;
+// The float32 lanes of the widest vector.
+constexpr int64_t kCapacityUnit = 16;
+// A chain's largest block.
+constexpr int64_t kLongCapacity = 8 * kCapacityUnit;
+
+int shift_of(DType dtype) { return cpu::shift_of(size_of(dtype)); }
+
+// Whether the result in the compute type is always a value of the narrow type too.
+bool is_exact(ScalarOp op) {
+  return (op >= Minimum && op <= Xor) || (op >= Equal && op <= LessEqual) || op == Select;
+}
+
+int cost_of(ScalarOp op) {
+  if ((op >= Exp && op <= Gelu) || (op >= Remainder && op <= Power) || op == Random) return 8;
+  return op == Sqrt || op == Divide ? 3 : 1;
+}
+
+std::optional<Link> link_for(ScalarOp op, bool takes_number) {
+  switch (op) {
+    case Add: return Link::Add;
+    case Multiply: return Link::Multiply;
+    case Subtract: return Link::Subtract;
+    case Divide: return Link::Divide;
+    case Minimum: return takes_number ? Link::AtMost : Link::Minimum;
+    case Maximum: return takes_number ? Link::AtLeast : Link::Maximum;
+    case Round: return Link::Round;
+    default: return {};
+  }
+}
+
+// The link that gives the same with its two arguments exchanged. A division is left out, because its divisor
+// is often one number per row, and is then cheaper on its own.
+std::optional<Link> mirrored(Link link) {
+  if (link == Link::Add || link == Link::Multiply) return link;
+  if (link == Link::Subtract) return Link::SubtractFrom;
+  return {};
+}
+
+class Compiler {
+ public:
+  Compiler(const ir::Program& program, Isa isa, CompiledProgram::Code& code)
+      : program_(program),
+        convert_(loops<ConvertLoops>(isa)),
+        functions_(loops<ElementwiseLoops>(isa)),
+        code_(code),
+        stored_(program.size(), -1),
+        computed_(program.size(), -1) {
+    for (int i = 0; i < std::ssize(program); ++i)
+      is_bytes_.push_back(program[i].op < Cast || is_stored_logic(i));
+  }
+
+  // The step that holds an instruction's result as a tensor would.
+  int stored(int index) {
+    if (stored_[index] >= 0) return stored_[index];
+    const ir::Instruction& instruction = program_[index];
+    const ConvertLoop narrow = convert_.narrow[static_cast<int>(instruction.dtype)];
+    int step;
+    if (instruction.op == Load || instruction.op == Accumulator) {
+      step = add({.kind = instruction.op == Load ? Step::Kind::Load : Step::Kind::Accumulator,
+                  .shift = shift_of(instruction.dtype),
+                  .arguments = {instruction.arguments[0]}});
+    } else if (instruction.op == Constant) {
+      step = constant(instruction.constant, instruction.dtype);
+    } else if (is_stored_logic(index)) {
+      step =
+          apply(instruction.op, DType::Bool,
+                {stored(instruction.arguments[0]), stored(instruction.arguments[arity(instruction.op) - 1])});
+    } else if (is_exact(instruction.op)) {
+      step = converted(computed(index), narrow, instruction.dtype, {.saturate = false});
+    } else {
+      step = converted(unrounded(instruction), narrow, instruction.dtype,
+                       instruction.op == Cast ? instruction.mode : CastMode{.saturate = false});
+    }
+    return stored_[index] = step;
+  }
+
+ private:
+  // Logic on bools that come from memory is done on their bytes.
+  bool is_stored_logic(int index) const {
+    const ir::Instruction& instruction = program_[index];
+    const ScalarOp op = instruction.op;
+    if (instruction.dtype != DType::Bool || (op != Not && (op < And || op > Xor))) return false;
+    return std::all_of(instruction.arguments.begin(), instruction.arguments.begin() + arity(op),
+                       [&](int argument) { return is_bytes_[argument]; });
+  }
+
+  // The slope, if the instruction is `x < 0 ? x * slope : x`; else -1.
+  int slope_of(const ir::Instruction& select) const {
+    if (select.op != Select || select.dtype != DType::Float32) return -1;
+    const ir::Instruction& test = program_[select.arguments[0]];
+    const ir::Instruction& product = program_[select.arguments[1]];
+    const int x = select.arguments[2];
+    if (test.op != Less || test.arguments[0] != x || product.op != Multiply) return -1;
+    const ir::Instruction& limit = program_[test.arguments[1]];
+    if (limit.op != Constant || limit.constant.real() != 0) return -1;
+    return product.arguments[0] == x   ? product.arguments[1]
+           : product.arguments[1] == x ? product.arguments[0]
+                                       : -1;
+  }
+
+  // x, if the instruction is `x * sigmoid(x)`; else -1.
+  int silu_argument(const ir::Instruction& product) const {
+    if (product.op != Multiply || product.dtype != DType::Float32) return -1;
+    const auto [x, gate] = std::minmax(product.arguments[0], product.arguments[1]);
+    return program_[gate].op == Sigmoid && program_[gate].arguments[0] == x ? x : -1;
+  }
+
+  // A 16-bit float that is only on its way to the next instruction need not leave the registers.
+  std::optional<Link> rounding_link(const ir::Instruction& instruction) const {
+    if (instruction.op < Cast) return {};
+    if (instruction.dtype == DType::BFloat16) return Link::ToBFloat16;
+    if (instruction.dtype == DType::Float16 && code_.chain.rounds_to_float16) return Link::ToFloat16;
+    return {};
+  }
+
+  // The step that holds the same in the compute type.
+  int computed(int index) {
+    if (computed_[index] >= 0) return computed_[index];
+    const ir::Instruction& instruction = program_[index];
+    const DType wide = compute_type(instruction.dtype);
+    const bool is_logical_not = instruction.op == Not && instruction.dtype == DType::Bool;
+    int step;
+    if (instruction.op == Constant) {
+      step = constant(instruction.constant, wide);
+    } else if (stored_[index] < 0 && !is_stored_logic(index) &&
+               (is_exact(instruction.op) || is_logical_not)) {
+      step = unrounded(instruction);
+    } else if (const auto rounding = rounding_link(instruction)) {
+      step = link(*rounding, unrounded(instruction), constant({}, wide));
+    } else {
+      step = converted(stored(index), convert_.widen[static_cast<int>(instruction.dtype)], wide, {});
+    }
+    return computed_[index] = step;
+  }
+
+  int unrounded(const ir::Instruction& instruction) {
+    const ScalarOp op = instruction.op;
+    std::array<int, 3> arguments{};
+    const ir::Instruction& last = program_[instruction.arguments[arity(op) - 1]];
+    const DType type = compute_type(last.dtype);
+    if (const int slope = slope_of(instruction); slope >= 0) {
+      const int x = computed(instruction.arguments[2]);
+      return link(Link::ScaleNegative, x, computed(slope));
+    }
+    if (const int x = silu_argument(instruction); x >= 0)
+      return run_loop(functions_.silu, Sigmoid, type, {computed(x)});
+    arguments[0] = computed(instruction.arguments[0]);
+    if (op == Cast && type == DType::Int32 && instruction.dtype == DType::Float32) {
+      return link(Link::FromInteger, arguments[0], constant({}, DType::Float32));
+    }
+    if (op == Cast && type == DType::Float32 && compute_type(instruction.dtype) == DType::Int32 &&
+        is_integer(instruction.dtype) && info(instruction.dtype).bits >= 8) {
+      // Quantisation clamps first.
+      const bool bounded = size_of(instruction.dtype) <= 2 && last.op == Minimum &&
+                           program_[last.arguments[1]].op == Constant &&
+                           program_[last.arguments[1]].constant.real() < 0x1p31;
+      return link(bounded ? Link::ToLowBits : Link::ToInteger, arguments[0], constant({}, type));
+    }
+    if (op == Cast) {
+      return converted(arguments[0], convert_.bridge(last.dtype, instruction.dtype),
+                       compute_type(instruction.dtype), {});
+    }
+    if (op == Not && last.dtype == DType::Bool) {
+      return apply(Xor, type, {arguments[0], constant({type, 1}, type)});
+    }
+    if (op >= Floor && op <= Truncate && !is_float(type)) return arguments[0];
+    if (op == Power && last.op == Constant && (last.constant.real() == 2 || last.constant.real() == 3)) {
+      const int square = apply(Multiply, type, {arguments[0], arguments[0]});
+      return last.constant.real() == 2 ? square : apply(Multiply, type, {square, arguments[0]});
+    }
+    for (int i = 1; i < arity(op); ++i) arguments[i] = computed(instruction.arguments[i]);
+    return apply(op, type, arguments, last.op == Constant && !std::isnan(last.constant.real()));
+  }
+
+  int link(Link kind, int x, int operand) {
+    ++code_.cost;
+    return add({.kind = Step::Kind::Chain,
+                .shift = shift_of(DType::Float32),
+                .arity = 2,
+                .arguments = {x, operand},
+                .links = {kind}});
+  }
+
+  int apply(ScalarOp op, DType type, std::array<int, 3> arguments, bool takes_number = false) {
+    if (const auto kind = link_for(op, takes_number); kind && type == DType::Float32) {
+      return link(*kind, arguments[0], arity(op) == 2 ? arguments[1] : constant({}, type));
+    }
+    return run_loop(functions_.find(op, type), op, type, arguments);
+  }
+
+  int run_loop(TileLoop loop, ScalarOp op, DType type, std::array<int, 3> arguments) {
+    ensure(loop != nullptr, name_of(op), " is not defined on ", type);
+    code_.cost += cost_of(op);
+    return add({.kind = Step::Kind::Apply,
+                .shift = shift_of(op >= Equal && op <= LessEqual ? DType::Int32 : type),
+                .arity = arity(op),
+                .arguments = {arguments[0], arguments[1], arguments[2]},
+                .apply = loop});
+  }
+
+  int converted(int source, ConvertLoop loop, DType dtype, CastMode mode) {
+    if (!loop) return source;
+    ++code_.cost;
+    return add({.kind = Step::Kind::Convert,
+                .shift = shift_of(dtype),
+                .arity = 1,
+                .arguments = {source},
+                .convert = loop,
+                .mode = mode});
+  }
+
+  int constant(Number number, DType dtype) {
+    Step step{.kind = Step::Kind::Constant, .shift = shift_of(dtype)};
+    store_number({dtype == DType::String ? DType::UInt64 : dtype, number.bits}, step.constant);
+    return add(step);
+  }
+
+  int add(const Step& step) {
+    code_.steps.push_back(step);
+    return static_cast<int>(code_.steps.size()) - 1;
+  }
+
+  const ir::Program& program_;
+  const ConvertLoops& convert_;
+  const ElementwiseLoops& functions_;
+  CompiledProgram::Code& code_;
+  std::vector<int> stored_;
+  std::vector<int> computed_;
+  std::vector<bool> is_bytes_;
+};
+
+// Appends each link to the chain that makes its argument, if nothing else reads that.
+void join_chains(std::vector<Step>& steps) {
+  std::vector<int> reads(steps.size());
+  for (const Step& step : steps) {
+    for (int k = 0; k < step.arity; ++k) ++reads[step.arguments[k]];
+  }
+  const auto can_grow = [&](int index) {
+    return steps[index].kind == Step::Kind::Chain && reads[index] == 1 &&
+           steps[index].arity < Step::kMaxArguments;
+  };
+  for (Step& step : steps) {
+    if (step.kind != Step::Kind::Chain) continue;
+    const int side = can_grow(step.arguments[0]) ? 0 : 1;
+    const std::optional<Link> link = side == 0 ? step.links[0] : mirrored(step.links[0]);
+    const int head = step.arguments[side], operand = step.arguments[1 - side];
+    if (!link || !can_grow(head)) continue;
+    reads[head] = 0;
+    step = steps[head];
+    step.links[step.arity - 1] = *link;
+    step.arguments[step.arity++] = operand;
+  }
+
+  std::vector<int> places(steps.size());
+  int kept = 0;
+  for (size_t i = 0; i < steps.size(); ++i) {
+    if (reads[i] == 0 && i + 1 < steps.size()) continue;
+    for (int k = 0; k < steps[i].arity; ++k) steps[i].arguments[k] = places[steps[i].arguments[k]];
+    places[i] = kept;
+    steps[kept++] = steps[i];
+  }
+  steps.resize(kept);
+}
+
+// A register is free again after its last reader, so no step writes one that it reads.
+void allocate_registers(CompiledProgram::Code& code) {
+  std::vector<Step>& steps = code.steps;
+  std::vector<size_t> last_reader(steps.size(), steps.size());
+  for (size_t i = 0; i < steps.size(); ++i) {
+    for (int k = 0; k < steps[i].arity; ++k) last_reader[steps[i].arguments[k]] = i;
+  }
+  std::vector<size_t> holders;
+  int shift = 0;
+  for (size_t i = 0; i < steps.size(); ++i) {
+    if (steps[i].kind == Step::Kind::Constant) continue;
+    size_t free = 0;
+    while (free < holders.size() && last_reader[holders[free]] >= i) ++free;
+    holders.resize(std::max(holders.size(), free + 1));
+    holders[free] = i;
+    steps[i].offset = static_cast<int>(free);
+    shift = std::max(shift, steps[i].shift);
+  }
+  const int64_t fitting =
+      std::min(kLargestRegister, code.kRegisterBytes / std::max<int64_t>(1, std::ssize(holders))) >> shift;
+  code.capacity = fitting < kLongCapacity ? fitting / kCapacityUnit * kCapacityUnit
+                                          : fitting / kLongCapacity * kLongCapacity;
+  for (Step& step : steps) step.offset *= static_cast<int>(code.capacity << shift);
+}
+
+}  // namespace
+
+CompiledProgram::CompiledProgram(const ir::Program& program, DType accumulator, Isa isa) {
+  ensure(program.size() <= ir::kMaxInstructions, "a program has ", program.size(), " instructions");
+  auto code = std::make_shared<Code>();
+  code->min_columns = loops<ElementwiseLoops>(isa).min_columns;
+  code->copy_block = loops<MoveLoops>(isa).copy_block;
+  code->accumulator_shift = shift_of(accumulator);
+  code->chain = loops<ChainLoops>(isa);
+  code->cost = 1;
+  const ir::Program plain_store{{.op = Accumulator, .dtype = accumulator}};
+  const ir::Program& source = program.empty() ? plain_store : program;
+  code->steps.resize(Compiler(source, isa, *code).stored(static_cast<int>(source.size()) - 1) + 1);
+  ensure(code->steps.size() <= Code::kMaxSteps, "a program takes ", code->steps.size(), " steps");
+  join_chains(code->steps);
+  allocate_registers(*code);
+  code_ = std::move(code);
+}
+
+}  // namespace sardonyx::cpu

@@ -1,0 +1,189 @@
+#include "targets/cpu/gemm/epilogue.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/error.h"
+#include "ir/epilogue.h"
+#include "targets/cpu/elementwise/copy.h"
+
+namespace sardonyx::cpu {
+namespace {
+
+// Makes `epilogue` do the step too, if that is a Minimum or a Maximum with a constant.
+bool add_bound(const ir::Instruction& step, const ir::Instruction& other, TileEpilogue& epilogue) {
+  if ((step.op != ScalarOp::Maximum && step.op != ScalarOp::Minimum) || other.op != ScalarOp::Constant)
+    return false;
+  const auto bound = static_cast<float>(other.constant.real());
+  if (std::isnan(bound)) return false;
+  // A TileEpilogue takes the maximum first, so a later lower bound must lift the upper one too.
+  if (step.op == ScalarOp::Maximum) epilogue.low = std::max(epilogue.low, bound);
+  epilogue.high =
+      step.op == ScalarOp::Maximum ? std::max(epilogue.high, bound) : std::min(epilogue.high, bound);
+  epilogue.clamps = true;
+  return true;
+}
+
+bool is_narrowing(const ir::Instruction& step) {
+  return step.op == ScalarOp::Cast && (step.dtype == DType::BFloat16 || step.dtype == DType::Float16);
+}
+
+bool adds_dense_rows(const ir::Instruction& step, const ir::Instruction& other, const ir::Values& operands) {
+  if (step.op != ScalarOp::Add || other.op != ScalarOp::Load) return false;
+  const ir::Value addend = operands[other.arguments[0]];
+  return addend.strides().back().is(1) || addend.shape().back().is(1);
+}
+
+// From one row to the next, if that is always the same.
+std::optional<int64_t> row_pitch(const Argument& operand) {
+  const Nest<1> rows = nest_of(operand.shape, operand.strides, 0, operand.shape.size() - 1);
+  if (rows.rank > 1) return {};
+  return rows.rank ? rows.axes[0].strides[0] : 0;
+}
+
+int64_t output_pitch(const Argument& output) {
+  const std::optional<int64_t> pitch = row_pitch(output);
+  ensure(pitch.has_value(), "the rows of a product of shape ", output.shape, " are not evenly spaced");
+  return *pitch;
+}
+
+}  // namespace
+
+ProgramSplit::ProgramSplit(const ir::Program& program, const ir::Values& operands, DType accumulator)
+    : rest(program) {
+  int value = find_accumulator(program);
+  if (accumulator != DType::Float32 || value < 0) return;
+
+  // Rounding keeps the order of numbers, so a clamp after it can be done before.
+  std::optional<ir::Instruction> rounding;
+  for (int reader; (reader = only_reader(program, value)) >= 0; value = reader) {
+    const ir::Instruction& step = program[reader];
+    if (is_narrowing(step) && !rounding) {
+      rounding = step;
+      continue;
+    }
+    if (arity(step.op) != 2) break;
+    const ir::Instruction& other = other_argument(program, step, value);
+    if (adds_dense_rows(step, other, operands)) {
+      if (rounding || epilogue.clamps || epilogue.addend_count == TileEpilogue::kMaxAddends) break;
+      addends[epilogue.addend_count++] = other.arguments[0];
+    } else if (!add_bound(step, other, epilogue)) {
+      break;
+    }
+  }
+  if (rounding) rest[value] = *rounding;
+  if (!rounding && value + 1 == std::ssize(program)) rest.clear();
+  if (!rest.empty()) rest = program_after(rest, rounding ? rounding->arguments[0] : value);
+}
+
+std::optional<RoundedEnding> RoundedEnding::match(const ir::Program& program, const ir::Values& operands,
+                                                  Isa isa) {
+  int value = find_accumulator(program);
+  if (value < 0 || program[value].dtype != DType::Float32) return {};
+  value = only_reader(program, value);
+  if (value < 0 || !is_narrowing(program[value])) return {};
+  const auto& table = loops<RoundingLoops>(isa);
+  RoundedEnding ending{program[value].dtype == DType::BFloat16 ? table.bfloat16 : table.float16};
+  for (int reader; (reader = only_reader(program, value)) >= 0; value = reader) {
+    const ir::Instruction& step = program[reader];
+    if (arity(step.op) != 2) return {};
+    const ir::Instruction& other = other_argument(program, step, value);
+    if (ending.residual >= 0 ? !add_bound(step, other, ending.bounds)
+                             : !adds_dense_rows(step, other, operands))
+      return {};
+    if (ending.residual < 0) ending.residual = other.arguments[0];
+  }
+  if (!ending.loop.store || value + 1 != std::ssize(program)) return {};
+  return ending;
+}
+
+CompiledEpilogue::CompiledEpilogue(const ir::Node& node, DType accumulator, Isa isa)
+    : sum_bytes(size_of(accumulator)),
+      split(node.program, node.operands, accumulator),
+      rounded(RoundedEnding::match(split.rest, node.operands, isa)),
+      whole(std::in_place, node.program, accumulator, isa) {
+  if (split.rest.empty()) return;
+  const bool is_whole = split.epilogue.addend_count == 0 && !split.epilogue.clamps;
+  rest = is_whole ? whole : CompiledProgram(split.rest, accumulator, isa);
+}
+
+CompiledEpilogue::CompiledEpilogue(ProgramSplit parts, Isa isa)
+    : split(std::move(parts)), rounded(RoundedEnding::match(split.rest, {}, isa)) {
+  ir::Program program = split.rest;
+  if (program.empty() || rounded) return;
+  if (program.back().dtype != DType::Float32)
+    program.push_back({ScalarOp::Cast, DType::Float32, {static_cast<int>(program.size()) - 1}});
+  rest.emplace(program, DType::Float32, isa);
+}
+
+void CompiledEpilogue::finish_in_place(float* sums, int64_t pitch, int64_t rows, int64_t columns) const {
+  if (rounded) rounded->loop.round_in_place(sums, pitch, rows, columns);
+  if (rest) rest->run_in_place(sums, pitch, rows, columns);
+}
+
+Epilogue::Epilogue(const CompiledEpilogue& compiled, const Launch& launch, bool in_registers)
+    : compiled_(compiled),
+      launch_(launch),
+      output_(launch.outputs[0]),
+      width_(size_of(output_.dtype)),
+      pitch_(output_pitch(output_) * width_),
+      sum_bytes_(compiled.sum_bytes),
+      in_registers_(compiled.split.epilogue),
+      footprint_{{{nullptr, pitch_, width_}}, 1},
+      fetched_{&output_} {
+  for (const Argument& operand : launch.operands) {
+    if (operand.is_index || operand.strides.back() != 1 || footprint_.count == Footprint::kMaxArrays)
+      continue;
+    const int64_t pitch = row_pitch(operand).value_or(0), width = size_of(operand.dtype);
+    if (pitch == 0) continue;
+    fetched_[footprint_.count] = &operand;
+    footprint_.arrays[footprint_.count++] = {nullptr, pitch * width, width};
+  }
+  for (int i = 0; i < in_registers_.addend_count; ++i) {
+    const std::optional<int64_t> pitch = row_pitch(launch.operands[compiled.split.addends[i]]);
+    in_registers &= pitch.has_value();
+    in_registers_.addends[i].pitch = pitch.value_or(0);
+  }
+  if (!in_registers) {
+    in_registers_ = {};
+    rest_.emplace(*compiled.whole, launch);
+    return;
+  }
+  if (const std::optional<RoundedEnding>& ending = compiled.rounded) {
+    if (const std::optional<int64_t> pitch =
+            ending->residual < 0 ? 0 : row_pitch(launch.operands[ending->residual])) {
+      round_ = ending->loop.store;
+      rounded_ = {.residual_pitch = *pitch, .low = ending->bounds.low, .high = ending->bounds.high};
+      return;
+    }
+  }
+  if (compiled.rest) rest_.emplace(*compiled.rest, launch);
+}
+
+void Epilogue::take_addresses() {
+  for (int i = 0; i < footprint_.count; ++i) footprint_.arrays[i].data = fetched_[i]->data;
+  for (int i = 0; i < in_registers_.addend_count; ++i)
+    in_registers_.addends[i].data =
+        reinterpret_cast<const float*>(launch_.operands[compiled_.split.addends[i]].data);
+  if (const std::optional<RoundedEnding>& ending = compiled_.rounded; ending && ending->residual >= 0)
+    rounded_.residual = reinterpret_cast<const uint16_t*>(launch_.operands[ending->residual].data);
+}
+
+void Epilogue::store(const Sums& sums, int64_t row, int64_t rows, int64_t column, int64_t columns) const {
+  const int64_t leading = sums.pitch >> shift_of(sum_bytes_), together = sums.step == 1 ? rows : 1;
+  for (int64_t i = 0; rest_ && i < rows; i += together)
+    rest_->store(sums.data + i * sums.pitch, leading, row + i * sums.step, together, column, columns);
+  if (!round_) return;
+  RoundedBlock block = rounded_;
+  block.sums = sums.floats();
+  block.sum_pitch = leading;
+  if (block.residual) block.residual += row * block.residual_pitch + column;
+  block.residual_pitch *= sums.step;
+  block.output = reinterpret_cast<uint16_t*>(place(row, column));
+  block.output_pitch = pitch_ / 2 * sums.step;
+  block.rows = rows;
+  block.columns = columns;
+  round_(block);
+}
+
+}  // namespace sardonyx::cpu

@@ -1,0 +1,255 @@
+// A tile of sums in registers: how it grows by one segment of depth, and how it is finished.
+#pragma once
+
+#include "targets/cpu/gemm/microkernel.h"
+#include "targets/cpu/machine/simd.h"
+
+// GCC keeps an array in registers only if every loop over it is unrolled early.
+#define SARDONYX_UNROLLED _Pragma("GCC unroll 32")
+
+namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
+
+// Six row pointers are as many as x86-64 has registers for, beside the loop's own.
+constexpr int kMaxTileRows = 6;
+constexpr int kCacheLine = 64;
+// Streams of weights are fetched so many steps ahead: over the ends of pages, where the hardware stops.
+constexpr int kStreamLead = 8;
+
+template <class V>
+SARDONYX_VECTOR_INLINE void multiply_add(V& sum, V a, V b) {
+#if defined(SARDONYX_BUILD_AVX512) || defined(SARDONYX_BUILD_AVX2)
+  // Left to choose among the instruction's three forms, GCC moves and spills the sums of an unrolled tile.
+  if constexpr (std::is_same_v<V, Floats>) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return;
+  } else if constexpr (std::is_same_v<V, Doubles>) {
+    asm volatile("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return;
+  }
+#endif
+  sum = fma(a, b, sum);
+}
+
+SARDONYX_VECTOR_INLINE Floats plus(Floats sum, float factor, Floats x) { return fma(splat(factor), x, sum); }
+
+// A microkernel's arithmetic. The others derive from this, and say what differs.
+template <class T>
+struct PlainMath {
+  using Element = T;  // of A and C
+  using Weight = T;   // of B
+  static constexpr bool kFused = kHasFma && std::is_floating_point_v<T>;
+  static constexpr int kMaxVectors = !std::is_same_v<T, float> || !kFused ? 2 : kVectorRegisters > 16 ? 4 : 3;
+  static constexpr int kUnroll = kFused ? 4 : 1;
+  static constexpr bool kKeepsWeights = false;
+  static constexpr int kMaxRows = kMaxTileRows;
+  static constexpr bool kAvailable = true;
+  static constexpr bool kBatches = std::is_same_v<T, float>;  // for Winograd
+
+  SARDONYX_VECTOR_INLINE static Vector<T> load_weights(const void* from) { return load_as<Vector<T>>(from); }
+  SARDONYX_VECTOR_INLINE static void add_product(Vector<T>& sum, Vector<T> a, Vector<T> b) {
+    multiply_add(sum, a, b);
+  }
+};
+
+// Adds the products of neighbouring int16.
+SARDONYX_VECTOR_INLINE void add_pair_products(UInts& sum, UInts a, UInts b) {
+#if defined(SARDONYX_BUILD_AVX512)
+  sum += bit_cast<UInts>(_mm512_madd_epi16(bit_cast<__m512i>(a), bit_cast<__m512i>(b)));
+#elif defined(SARDONYX_BUILD_AVX2)
+  sum += bit_cast<UInts>(_mm256_madd_epi16(bit_cast<__m256i>(a), bit_cast<__m256i>(b)));
+  asm volatile("" : "+v"(sum));  // or the products are all made first, and spilled
+#elif defined(__x86_64__)
+  sum += bit_cast<UInts>(_mm_madd_epi16(bit_cast<__m128i>(a), bit_cast<__m128i>(b)));
+#else
+  const auto low = [](UInts x) { return bit_cast<UInts>(bit_cast<Ints>(x << 16) >> 16); };
+  const auto high = [](UInts x) { return bit_cast<UInts>(bit_cast<Ints>(x) >> 16); };
+  sum += low(a) * low(b) + high(a) * high(b);
+#endif
+}
+
+// Elsewhere the narrow floats are widened when they are packed.
+constexpr bool kWidensInRegisters = kHasFma;
+
+struct BFloat16Math : PlainMath<float> {
+  using Weight = uint16_t;
+  static constexpr int kUnroll = 2;
+  static constexpr bool kAvailable = kWidensInRegisters, kBatches = false;
+
+  SARDONYX_VECTOR_INLINE static Floats load_weights(const void* from) {
+#if defined(SARDONYX_BUILD_AVX512)
+    return bit_cast<Floats>(bit_cast<UInts>(_mm512_maskz_cvtepu16_epi32(0xffff, load_as<__m256i>(from)))
+                            << 16);
+#elif defined(SARDONYX_BUILD_AVX2)
+    // The broadcast is part of the load, so this is one operation where extending and shifting are two.
+    const UInts sources = UInts{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+    return bit_cast<Floats>(
+        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_as<__m128i>(from)), bit_cast<__m256i>(sources)));
+#else
+    return bit_cast<Floats>(convert_lanes<uint32_t>(load_as<Vector<uint16_t, kLanes<float>>>(from)) << 16);
+#endif
+  }
+};
+
+struct Float16Math : BFloat16Math {
+#if defined(SARDONYX_BUILD_AVX512)
+  SARDONYX_VECTOR_INLINE static Floats load_weights(const void* from) {
+    return _mm512_maskz_cvtph_ps(0xffff, load_as<__m256i>(from));
+  }
+#elif defined(SARDONYX_BUILD_AVX2)
+  SARDONYX_VECTOR_INLINE static Floats load_weights(const void* from) {
+    return _mm256_cvtph_ps(load_as<__m128i>(from));
+  }
+#elif defined(__aarch64__)
+  SARDONYX_VECTOR_INLINE static Floats load_weights(const void* from) {
+    return vcvt_f32_f16(load_as<float16x4_t>(from));
+  }
+#else
+  static Floats load_weights(const void* from) = delete;
+#endif
+};
+
+template <class Math>
+struct KeepingWeights : Math {
+  static constexpr bool kKeepsWeights = true;
+};
+
+// The sums, one row of B, one element of A, and a product where that is a step of its own.
+template <class Math>
+constexpr int tile_rows(int vectors) {
+  const int rows = (kVectorRegisters - vectors - (Math::kFused ? 1 : 2)) / vectors;
+  return rows < Math::kMaxRows ? rows : Math::kMaxRows;
+}
+
+// Walks through memory that will be wanted next, two touches for each round of a tile's loop.
+struct Prefetcher {
+  const char* next;
+  int64_t step;
+
+  SARDONYX_VECTOR_INLINE void touch() {
+    __builtin_prefetch(next, 0, 2);
+    next += step;
+  }
+};
+
+template <int kBytes>
+SARDONYX_VECTOR_INLINE void prefetch_rows(const Footprint& footprint, int64_t first, int64_t column,
+                                          int rows) {
+  for (int i = 0; i < footprint.count; ++i) {
+    const auto [data, pitch, width] = footprint.arrays[i];
+    const std::byte* row = data + first * pitch + column * width;
+    for (int r = 0; r < rows; ++r, row += pitch) {
+      SARDONYX_UNROLLED for (int j = 0; j < kBytes; j += kCacheLine) __builtin_prefetch(row + j, 0, 2);
+    }
+  }
+}
+
+// kPanels panels side by side give a tile of few rows enough independent sums, and streams from memory.
+template <class Math, int kRows, int kVectors, int kPanels = 1>
+struct RegisterTile {
+  using Element = typename Math::Element;
+  using Sum = Vector<Element>;
+  static constexpr int kAcross = kVectors * kPanels;
+  static constexpr int kUnroll = kPanels == 1 ? Math::kUnroll : 1;
+  static constexpr int kStepsPerTouch = 2;
+
+  Sum sums[kRows][kAcross];
+  char* kept;  // where the next row of B goes, if Math::kKeepsWeights
+
+  SARDONYX_VECTOR_INLINE void clear() {
+    SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
+      SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) sums[r][v] = Sum{};
+    }
+  }
+
+  SARDONYX_VECTOR_INLINE void read(const char* from, int64_t pitch) {
+    SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r, from += pitch) {
+      SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) sums[r][v] = load_as<Sum>(from + v * kVectorBytes);
+    }
+  }
+
+  SARDONYX_VECTOR_INLINE void write(char* to, int64_t pitch) const {
+    SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r, to += pitch) {
+      SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) store(to + v * kVectorBytes, sums[r][v]);
+    }
+  }
+
+  SARDONYX_VECTOR_INLINE void step(const Element* const (&a)[kRows], int64_t k, const char* b,
+                                   int64_t panel_pitch) {
+    constexpr int kPitch = kLanes<Element> * sizeof(typename Math::Weight);
+    Sum elements[kRows];
+    SARDONYX_UNROLLED for (int p = 0; p < kPanels; ++p) {
+      if constexpr (kPanels > 1) {
+        SARDONYX_UNROLLED for (int v = 0; v < kVectors; ++v) {
+          const Sum weights = Math::load_weights(b + p * panel_pitch + v * kPitch);
+          SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
+            if (p == 0 && v == 0) elements[r] = splat(a[r][k]);
+            Math::add_product(sums[r][p * kVectors + v], elements[r], weights);
+          }
+        }
+      } else {
+        Sum weights[kVectors];
+        SARDONYX_UNROLLED for (int v = 0; v < kVectors; ++v) weights[v] = Math::load_weights(b + v * kPitch);
+        if constexpr (Math::kKeepsWeights) {
+          SARDONYX_UNROLLED for (int v = 0; v < kVectors; ++v, kept += kVectorBytes) store(kept, weights[v]);
+        }
+        SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
+          elements[r] = splat(a[r][k]);
+          SARDONYX_UNROLLED for (int v = 0; v < kVectors; ++v) {
+            Math::add_product(sums[r][v], elements[r], weights[v]);
+          }
+        }
+      }
+    }
+  }
+
+  SARDONYX_VECTOR_INLINE static void fetch_streams(const char* b, int64_t panel_pitch) {
+    constexpr int kBytes = kVectors * kLanes<Element> * sizeof(typename Math::Weight);
+    SARDONYX_UNROLLED for (int p = 0; p < kPanels; ++p) {
+      SARDONYX_UNROLLED for (int i = 0; i < kBytes; i += kCacheLine)
+          __builtin_prefetch(b + p * panel_pitch + i);
+    }
+  }
+
+  // `ends` point just past each row's segment, so that one counter both indexes them and ends the loop.
+  SARDONYX_VECTOR_INLINE void add_segment(const Element* const (&ends)[kRows], int64_t depth, const char*& b,
+                                          int64_t b_pitch, int64_t panel_pitch, Prefetcher& prefetcher) {
+    int64_t k = -depth;
+    if constexpr (kUnroll > 1) {
+      for (; k % kUnroll != 0; ++k, b += b_pitch) step(ends, k, b, panel_pitch);
+    }
+    for (; k != 0; k += kUnroll) {
+      SARDONYX_UNROLLED for (int u = 0; u < kUnroll; ++u, b += b_pitch) {
+        if constexpr (kPanels > 1) fetch_streams(b + kStreamLead * b_pitch, panel_pitch);
+        if (kPanels == 1 && u % kStepsPerTouch == 0) prefetcher.touch();
+        step(ends, k + u, b, panel_pitch);
+      }
+    }
+  }
+
+  SARDONYX_VECTOR_INLINE void apply(const TileEpilogue& how, int64_t row, int64_t column) {
+    for (int i = 0; i < how.addend_count; ++i) {
+      const int64_t pitch = how.addends[i].pitch;
+      const float* addend = how.addends[i].data + row * pitch + column;
+      SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r, addend += pitch) {
+        SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) sums[r][v] += load(addend + v * kLanes<float>);
+      }
+    }
+    if (!how.clamps) return;
+    const Floats low = splat(how.low), high = splat(how.high);
+    SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
+      SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) sums[r][v] = min(max(sums[r][v], low), high);
+    }
+  }
+};
+
+// The same for the first `count` lanes of one vector.
+SARDONYX_VECTOR_INLINE Floats finished(Floats sum, const TileEpilogue& how, int64_t row, int64_t column,
+                                       int64_t count) {
+  for (int i = 0; i < how.addend_count; ++i) {
+    const float* addend = how.addends[i].data + row * how.addends[i].pitch + column;
+    sum += count == kLanes<float> ? load(addend) : load_first(addend, count);
+  }
+  return how.clamps ? min(max(sum, splat(how.low)), splat(how.high)) : sum;
+}
+
+}  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE

@@ -1,0 +1,315 @@
+// Makes a microkernel of an arithmetic: cuts a product into register tiles.
+#pragma once
+
+#include "targets/cpu/gemm/isa/tile.h"
+
+// At global scope, at the end of a microkernel's file: defines what the table's row for `Name` finds.
+#define SARDONYX_EXPORT_MICROKERNEL(Name, Math)         \
+  namespace sardonyx::cpu {                             \
+  struct Name; /* NOLINT(bugprone-macro-parentheses) */ \
+  }                                                     \
+  SARDONYX_EXPORT_LOOPS(LoopsOf<Name>, {loops_for<Math>()})
+
+namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
+
+// Calls function.operator()<value>(), for a value from 1 to kMost.
+template <int kMost, class Function>
+SARDONYX_VECTOR_INLINE void with_constant(int64_t value, const Function& function) {
+  if constexpr (kMost > 1) {
+    if (value < kMost) return with_constant<kMost - 1>(value, function);
+  }
+  function.template operator()<kMost>();
+}
+
+// Tiles of one shape, one below the other.
+struct Stack {
+  int64_t row;
+  int64_t column;
+  int64_t columns;
+  int64_t tiles;
+  const char* b;
+  Prefetcher prefetcher;
+};
+
+// A tile whose last vector is not whole goes through a buffer, so that nothing beyond it is touched.
+template <class T>
+[[gnu::noinline]] void read_ragged(const GemmCall& call, const Stack& stack, int rows, T* tile, int pitch) {
+  for (int r = 0; r < rows; ++r) {
+    const auto* from =
+        reinterpret_cast<const T*>(static_cast<const char*>(call.c) + (stack.row + r) * call.c_pitch);
+    for (int64_t j = 0; j < stack.columns; j += kLanes<T>) {
+      store(tile + r * pitch + j,
+            load_first(from + stack.column + j, min<int64_t>(kLanes<T>, stack.columns - j)));
+    }
+  }
+}
+
+template <class T>
+[[gnu::noinline]] void write_ragged(const GemmCall& call, const Stack& stack, int rows, const T* tile,
+                                    int pitch) {
+  for (int r = 0; r < rows; ++r) {
+    auto* to = reinterpret_cast<T*>(static_cast<char*>(call.c) + (stack.row + r) * call.c_pitch);
+    for (int64_t j = 0; j < stack.columns; j += kLanes<T>) {
+      const int64_t count = min<int64_t>(kLanes<T>, stack.columns - j);
+      Vector<T> sum = load(tile + r * pitch + j);
+      if constexpr (std::is_same_v<T, float>) {
+        sum = finished(sum, call.epilogue, stack.row + r, stack.column + j, count);
+      }
+      store_first(to + stack.column + j, sum, count);
+    }
+  }
+}
+
+template <int kBytes>
+[[gnu::noinline]] void prefetch_tile(const Footprint& footprint, const Stack& stack, int rows) {
+  asm volatile("");  // or GCC finds that the function has no effect, and drops the call
+  prefetch_rows<kBytes>(footprint, stack.row, stack.column, rows);
+}
+
+[[gnu::noinline]] inline bool are_all_equal(const std::byte* const* starts, int count) {
+  while (--count > 0 && starts[count] == starts[0]) continue;
+  return count == 0;
+}
+
+template <class Math, int kRows, int kVectors, int kPanels = 1>
+[[gnu::noinline]] void run_stack(const GemmCall& call, Stack& stack) {
+  using Tile = RegisterTile<Math, kRows, kVectors, kPanels>;
+  using T = typename Math::Element;
+  constexpr int kColumns = Tile::kAcross * kLanes<T>;
+  constexpr int kRowBytes = kColumns * sizeof(T);
+  alignas(kVectorBytes) T buffer[kRows * kColumns];
+  const bool ragged = stack.columns < kColumns;
+  Prefetcher prefetcher = stack.prefetcher;
+
+  for (int64_t tiles = stack.tiles; tiles > 0; --tiles, stack.row += kRows) {
+    char* const c = static_cast<char*>(call.c) + stack.row * call.c_pitch + stack.column * sizeof(T);
+    if (call.footprint.count > 0) prefetch_tile<kRowBytes>(call.footprint, stack, kRows);
+    Tile tile;
+    tile.kept = static_cast<char*>(call.widened);
+    if (call.accumulates) {
+      if (ragged) read_ragged(call, stack, kRows, buffer, kColumns);
+      tile.read(ragged ? reinterpret_cast<char*>(buffer) : c, ragged ? kRowBytes : call.c_pitch);
+    } else {
+      tile.clear();
+    }
+
+    const char* b = stack.b;
+    int64_t segment = 0;
+    do {
+      const T* ends[kRows];
+      if (call.table) {
+        const std::byte* const* starts = call.table + segment * call.table_pitch + stack.row;
+        if (!Math::kKeepsWeights && starts[0] == call.skipped && are_all_equal(starts, kRows)) {
+          b += call.depth * call.b_pitch;
+          continue;
+        }
+        SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
+          ends[r] = reinterpret_cast<const T*>(starts[r] + call.table_offset) + call.depth;
+        }
+      } else {
+        const char* start = static_cast<const char*>(call.a) + stack.row * call.a_pitch;
+        SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r, start += call.a_pitch) {
+          ends[r] = reinterpret_cast<const T*>(start) + call.depth;
+        }
+      }
+      tile.add_segment(ends, call.depth, b, call.b_pitch, call.panel_pitch, prefetcher);
+    } while (++segment < call.segments);
+
+    if (ragged) {
+      tile.write(reinterpret_cast<char*>(buffer), kRowBytes);
+      write_ragged(call, stack, kRows, buffer, kColumns);
+      continue;
+    }
+    if constexpr (std::is_same_v<T, float>) tile.apply(call.epilogue, stack.row, stack.column);
+    tile.write(c, call.c_pitch);
+  }
+  stack.prefetcher = prefetcher;
+}
+
+template <class Math, int kVectors>
+SARDONYX_VECTOR_INLINE void run_stack_of_height(const GemmCall& call, Stack& stack, int64_t height,
+                                                int64_t tiles) {
+  stack.tiles = tiles;
+  if (tiles > 0)
+    with_constant<tile_rows<Math>(kVectors)>(
+        height, [&]<int kRows>() { run_stack<Math, kRows, kVectors>(call, stack); });
+}
+
+template <class Math, int kVectors = Math::kMaxVectors>
+SARDONYX_VECTOR_INLINE void run_panel(const GemmCall& call, Stack& stack) {
+  if constexpr (kVectors > 1) {
+    if (stack.columns <= (kVectors - 1) * kLanes<typename Math::Element>) {
+      return run_panel<Math, kVectors - 1>(call, stack);
+    }
+  }
+  constexpr int kHeight = tile_rows<Math>(kVectors);
+  const int64_t rows = call.rows - stack.row, tiles = (rows + kHeight - 1) / kHeight;
+  if (call.upcoming_bytes > 0) {
+    // In floating point, where division is several times quicker.
+    const auto steps = static_cast<float>(tiles * call.segments * call.depth + 1);
+    const float step = static_cast<float>(call.upcoming_bytes) * min(Math::kUnroll, 2) / steps;
+    stack.prefetcher.step = min<int64_t>(static_cast<int64_t>(step) + 1, kCacheLine);
+  }
+  // A low tile has too few sums to hide their latency, so the last two tiles share their rows evenly.
+  const int64_t whole = rows % kHeight == 0 ? tiles : max<int64_t>(tiles - 2, 0);
+  run_stack_of_height<Math, kVectors>(call, stack, kHeight, whole);
+  for (int64_t left = tiles - whole; left > 0; --left) {
+    run_stack_of_height<Math, kVectors>(call, stack, (call.rows - stack.row) >> (left - 1), 1);
+  }
+}
+
+// One or two rows by several panels at once. Returns how many panels it did.
+template <class Math, int kRows, int kVectors = Math::kMaxVectors>
+int64_t run_flat(const GemmCall& call) {
+  if constexpr (kVectors < 2) {
+    return 0;
+  } else {
+    if (call.panel_vectors != kVectors) return run_flat<Math, kRows, kVectors - 1>(call);
+    constexpr int kPanels = 4 / kRows;
+    constexpr int64_t kColumns = kPanels * kVectors * kLanes<typename Math::Element>;
+    int64_t panel = 0;
+    for (int64_t column = 0; column + kColumns <= call.columns; column += kColumns, panel += kPanels) {
+      Stack stack{0, column, kColumns, 1, static_cast<const char*>(call.b) + panel * call.panel_pitch};
+      run_stack<Math, kRows, kVectors, kPanels>(call, stack);
+    }
+    return panel;
+  }
+}
+
+// The first tile's arithmetic hides the stores, which as a pass of their own cost a twentieth of the time.
+template <class Math, int kVectors = Math::kMaxVectors>
+void widen_and_multiply(GemmCall call) {
+  if constexpr (kVectors > 1) {
+    if (call.panel_vectors < kVectors) return widen_and_multiply<Math, kVectors - 1>(call);
+  }
+  const auto* b = static_cast<const char*>(call.b);
+  Stack stack{0, 0, call.columns, 1, b, {b, 0}};
+  run_stack<KeepingWeights<Math>, tile_rows<Math>(kVectors), kVectors>(call, stack);
+  call.b_pitch = kVectors * kVectorBytes;
+  stack.b = static_cast<const char*>(call.widened);
+  stack.prefetcher.next = static_cast<const char*>(call.upcoming);
+  run_panel<PlainMath<float>>(call, stack);
+}
+
+template <class Math>
+void multiply(const GemmCall& call) {
+  if constexpr (!std::is_same_v<typename Math::Weight, typename Math::Element>) {
+    if (call.widened) return widen_and_multiply<Math>(call);
+  }
+  int64_t panel = call.rows == 1 ? run_flat<Math, 1>(call) : 0;
+  if (call.rows == 2) panel = run_flat<Math, 2>(call);
+  const int64_t width = call.panel_vectors * kLanes<typename Math::Element>;
+  for (int64_t column = panel * width; column < call.columns; column += width, ++panel) {
+    const int64_t offset = panel * call.panel_pitch;
+    const char* b = static_cast<const char*>(call.b) + offset;
+    const char* upcoming = call.upcoming ? static_cast<const char*>(call.upcoming) + offset : b;
+    Stack stack{0, column, min(width, call.columns - column), 0, b, {upcoming, 0}};
+    run_panel<Math>(call, stack);
+  }
+}
+
+// The rows and columns past the product's last repeat it, and are dropped.
+template <class T, int kRows, int kColumns>
+void dot_tiles(const GemmCall& call) {
+  const auto line = [](const void* first, int64_t pitch, int64_t index, int64_t count) {
+    return reinterpret_cast<const T*>(static_cast<const char*>(first) + min(index, count - 1) * pitch);
+  };
+  for (int64_t column = 0; column < call.columns; column += kColumns) {
+    for (int64_t row = 0; row < call.rows; row += kRows) {
+      const T* a[kRows];
+      const T* b[kColumns];
+      SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) a[r] = line(call.a, call.a_pitch, row + r, call.rows);
+      SARDONYX_UNROLLED for (int c = 0; c < kColumns; ++c) b[c] =
+          line(call.b, call.panel_pitch, column + c, call.columns);
+      RegisterTile<PlainMath<T>, kRows, kColumns> tile;
+      tile.clear();
+      const auto add = [&](auto load_from) __attribute__((always_inline)) {
+        Vector<T> rows[kRows];
+        SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) rows[r] = load_from(a[r]);
+        SARDONYX_UNROLLED for (int c = 0; c < kColumns; ++c) {
+          const Vector<T> weights = load_from(b[c]);
+          SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) tile.sums[r][c] =
+              fma(rows[r], weights, tile.sums[r][c]);
+        }
+      };
+      int64_t k = 0;
+      for (; k + kLanes<T> <= call.depth; k += kLanes<T>) add([&](const T* from) { return load(from + k); });
+      if (k < call.depth) add([&](const T* from) { return load_first(from + k, call.depth - k); });
+
+      Vector<T> lanes[kRows][kColumns];
+      tile.write(reinterpret_cast<char*>(lanes), sizeof lanes[0]);
+      T sums[kRows][kColumns + kLanes<T>] = {};
+      for (int r = 0; r < kRows; ++r) {
+        for (int c = 0; c < kColumns; ++c) sums[r][c] = sum_lanes(lanes[r][c]);
+      }
+      write_ragged(call, {row, column, min<int64_t>(kColumns, call.columns - column)},
+                   static_cast<int>(min<int64_t>(kRows, call.rows - row)), sums[0], kColumns + kLanes<T>);
+    }
+  }
+}
+
+template <class T>
+void dots(const GemmCall& call) {
+  if (call.columns == 1) return dot_tiles<T, 6, 1>(call);
+  if (call.rows == 1) return dot_tiles<T, 1, 8>(call);
+  dot_tiles<T, 2, 4>(call);
+}
+
+// `count` tiles from row `first` on, in each product of a batch.
+template <class Math, int kRows, int kVectors>
+[[gnu::noinline]] void run_batch(const GemmBatch& batch, int64_t first, int64_t count, int64_t prefetched,
+                                 int64_t prefetch_step) {
+  using T = typename Math::Element;
+  const int64_t c_pitch = batch.c.pitch;
+  for (int64_t index = 0; index < batch.count; ++index) {
+    Prefetcher prefetcher{reinterpret_cast<const char*>(batch.upcoming[index]) + prefetched, prefetch_step};
+    const std::byte* end =
+        batch.a.data + index * batch.a.step + first * batch.a.pitch + batch.depth * sizeof(T);
+    char* sums = reinterpret_cast<char*>(batch.c.data + index * batch.c.step + first * c_pitch);
+    for (int64_t i = 0; i < count; ++i, sums += kRows * c_pitch) {
+      RegisterTile<Math, kRows, kVectors> tile;
+      if (batch.accumulates) {
+        tile.read(sums, c_pitch);
+      } else {
+        tile.clear();
+      }
+      const T* ends[kRows];
+      SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r, end += batch.a.pitch) ends[r] =
+          reinterpret_cast<const T*>(end);
+      const char* b = reinterpret_cast<const char*>(batch.b.data + index * batch.b.step);
+      tile.add_segment(ends, batch.depth, b, batch.b.pitch, 0, prefetcher);
+      tile.write(sums, c_pitch);
+    }
+  }
+}
+
+template <class Math>
+void multiply_batch(const GemmBatch& batch) {
+  with_constant<Math::kMaxVectors>(batch.vectors, [&]<int kVectors>() {
+    // Tiles of two heights that differ by one.
+    constexpr int kHeight = tile_rows<Math>(kVectors);
+    const auto rows = static_cast<uint32_t>(batch.rows);
+    const uint32_t count = (rows + kHeight - 1) / kHeight, low = rows / count, tall = rows % count;
+    const auto touches = static_cast<uint32_t>(batch.depth / min(Math::kUnroll, 2));
+    const int64_t step =
+        min<int64_t>(static_cast<uint32_t>(batch.upcoming_bytes) / (count * touches + 1) + 1, kCacheLine);
+    const auto run = [&](int64_t height, int64_t first, int64_t tiles, int64_t prefetched) {
+      with_constant<kHeight>(height, [&]<int kRows>() {
+        run_batch<Math, kRows, kVectors>(batch, first, tiles, prefetched, step);
+      });
+    };
+    if (tall > 0) run(low + 1, 0, tall, 0);
+    run(low, tall * (low + 1), count - tall, tall * touches * step);
+  });
+}
+
+template <class Math>
+constexpr MicrokernelLoops loops_for() {
+  MicrokernelLoops loops{.lanes = kLanes<typename Math::Element>, .max_panel_vectors = Math::kMaxVectors};
+  if constexpr (Math::kAvailable) loops.multiply = multiply<Math>;
+  if constexpr (std::is_floating_point_v<typename Math::Weight>) loops.dots = dots<typename Math::Weight>;
+  if constexpr (Math::kBatches) loops.multiply_batch = multiply_batch<Math>;
+  return loops;
+}
+
+}  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE

@@ -1,0 +1,114 @@
+// The MatMul kernel.
+#include "core/error.h"
+#include "ir/primitives.h"
+#include "targets/cpu/gemm/gemm.h"
+
+namespace sardonyx::cpu {
+namespace {
+
+const ir::Constant* constant_matrices(ir::Value b) {
+  return static_view(b, b.rank() - 2) ? b.storage().constant.get() : nullptr;
+}
+
+class MatMulKernel final : public Kernel {
+ public:
+  MatMulKernel(const ir::Node& node, const Machine& machine)
+      : Kernel(machine),
+        types_(node.inputs[0].dtype(), node.inputs[1].dtype(), machine.isa,
+               constant_matrices(node.inputs[1])),
+        a_converter_(node.inputs[0].dtype(), types_.operand, machine.isa),
+        b_converter_(node.inputs[1].dtype(), types_.operand, machine.isa),
+        epilogue_(node, types_.sum, machine.isa) {
+    const ir::Value b = node.inputs[1];
+    const int batch_axes = b.rank() - 2;
+    const std::optional<Argument> view = static_view(b, batch_axes);
+    if (!view) return;
+    const MatrixLayout layout{nest_of(view->shape, view->strides, 0, batch_axes),
+                              {},
+                              view->shape[batch_axes],
+                              view->shape[batch_axes + 1],
+                              {view->strides[batch_axes], view->strides[batch_axes + 1]}};
+    // A dense column is already in the best form.
+    if (layout.columns == 1 && layout.strides.row == 1 && b.dtype() == types_.sum && types_.loop->dots)
+      return;
+    panels_ = pack_constant(b, layout, types_, types_.panel_width(layout.columns, machine.threads()),
+                            *machine.pool);
+    matrix_strides_.resize(batch_axes);
+    for (int64_t axis = batch_axes - 1, matrices = 1; axis >= 0; matrices *= view->shape[axis--]) {
+      matrix_strides_[axis] = view->shape[axis] == 1 ? 0 : matrices;
+    }
+  }
+
+  bool holds_input(size_t index) const override { return index == 1 && panels_; }
+
+  std::unique_ptr<runtime::Command> prepare(const Launch& launch) const override {
+    const Argument& a = launch.inputs[0];
+    const Shape& b_strides = panels_ ? matrix_strides_ : launch.inputs[1].strides;
+    // Batches that share their B are just more rows.
+    size_t batch_axes = a.shape.size() - 2;
+    while (batch_axes > 0 && (b_strides[batch_axes - 1] == 0 || a.shape[batch_axes - 1] == 1)) --batch_axes;
+    return std::make_unique<MatMulCommand>(*this, launch, nest_of(a.shape, a.strides, 0, batch_axes),
+                                           nest_of(a.shape, b_strides, 0, batch_axes),
+                                           nest_of(a.shape, a.strides, batch_axes, a.shape.size() - 1));
+  }
+
+ private:
+  class MatMulCommand final : public Command {
+   public:
+    MatMulCommand(const MatMulKernel& kernel, const Launch& launch, const Nest<1>& a_batches,
+                  const Nest<1>& b_batches, const Nest<1>& rows)
+        : kernel_(kernel),
+          launch_(launch),
+          shape_{a_batches.size(),
+                 rows.size(),
+                 1,
+                 launch.outputs[0].shape.back(),
+                 1,
+                 launch.inputs[0].shape.back()},
+          rows_(a_batches, rows, shape_.depth, launch.inputs[0].strides.back(), kernel.types_,
+                kernel.a_converter_),
+          epilogue_(kernel.epilogue_, launch),
+          gemm_(shape_, kernel.types_, rows_, source_of_b(b_batches), epilogue_, kernel.machine_, layout_) {}
+
+    std::string describe() const override {
+      return cat(packed_ ? cat(kernel_.types_.packed, " weights in panels of ", packed_->width, ", ") : "",
+                 gemm_.describe());
+    }
+
+   private:
+    const PanelSource& source_of_b(const Nest<1>& batches) {
+      if (kernel_.panels_) return packed_.emplace(*kernel_.panels_, shape_, kernel_.types_, batches);
+      const Shape& strides = launch_.inputs[1].strides;
+      return strided_.emplace(batches, BlockStrides{strides.end()[-2], strides.back()}, shape_,
+                              kernel_.types_, kernel_.b_converter_, kernel_.machine_);
+    }
+
+    void execute(std::byte* scratch) override {
+      rows_.data = launch_.inputs[0].data;
+      if (strided_) strided_->data = launch_.inputs[1].data;
+      epilogue_.take_addresses();
+      gemm_.run(scratch);
+    }
+
+    const MatMulKernel& kernel_;
+    const Launch& launch_;
+    GemmShape shape_;
+    StridedRows rows_;
+    std::optional<PackedPanels> packed_;
+    std::optional<StridedPanels> strided_;
+    Epilogue epilogue_;
+    Gemm gemm_;
+  };
+
+  GemmTypes types_;
+  BlockConverter a_converter_;
+  BlockConverter b_converter_;
+  CompiledEpilogue epilogue_;
+  std::shared_ptr<const Panels> panels_;
+  Shape matrix_strides_;  // along each batch axis, among the packed matrices
+};
+
+const KernelRegistration matmul_kernel(typeid(ir::MatMul), make_kernel<MatMulKernel>);
+
+}  // namespace
+}  // namespace sardonyx::cpu

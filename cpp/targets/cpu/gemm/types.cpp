@@ -1,0 +1,75 @@
+#include "targets/cpu/gemm/types.h"
+
+#include "core/error.h"
+#include "targets/cpu/gemm/byte_quads.h"
+
+namespace sardonyx::cpu {
+
+template <class Name>
+const MicrokernelLoops& loops_of(Isa isa) {
+  return loops<LoopsOf<Name>>(isa);
+}
+
+// The first row that can take a product gets it.
+constexpr Microkernel kMicrokernels[] = {
+    {DType::UInt8, DType::Int8, 4, loops_of<struct ByteQuads>, &kUnsaturatedPairs},
+    {DType::Int16, DType::Int16, 2, loops_of<struct Int16Pairs>},
+    {DType::Int32, DType::Int32, 1, loops_of<struct Int32Gemm>},
+    {DType::Int64, DType::Int64, 1, loops_of<struct Int64Gemm>},
+    {DType::Float32, DType::BFloat16, 1, loops_of<struct BFloat16Weights>},
+    {DType::Float32, DType::Float16, 1, loops_of<struct Float16Weights>},
+    {DType::Float32, DType::Float32, 1, loops_of<struct Float32Gemm>},
+    {DType::Float64, DType::Float64, 1, loops_of<struct Float64Gemm>},
+};
+
+namespace {
+
+// More threads than this divide the rows as well.
+constexpr int kMostPanelSharers = 4;
+
+bool holds(DType wide, DType dtype) {
+  if (wide == DType::Int16 && is_integer(dtype) && size_of(dtype) == 1) return true;
+  const DType sum = compute_type(dtype);
+  return wide == dtype || (is_float(wide) == is_float(sum) && size_of(wide) == size_of(sum));
+}
+
+const Microkernel& find_microkernel(DType a, DType b, Isa isa, const ir::Constant* weights) {
+  for (const Microkernel& row : kMicrokernels) {
+    if (!holds(row.a, a) || !holds(row.b, b) || !row.loops(isa).multiply) continue;
+    if (!row.rule || (weights && row.rule->suits(weights->tensor()))) return row;
+  }
+  fail(ErrorKind::Internal, "internal error: no microkernel multiplies ", a, " by ", b);
+}
+
+}  // namespace
+
+GemmTypes::GemmTypes(DType a, DType b, Isa isa, const ir::Constant* weights)
+    : isa(isa), sum(compute_type(a)), width(size_of(sum)) {
+  const Microkernel& row = find_microkernel(a, b, isa, weights);
+  operand = size_of(row.a) == width ? sum : row.a;
+  packed = size_of(row.b) == width ? sum : row.b;
+  kr = row.kr;
+  rule = row.rule;
+  packed_loop = &row.loops(isa);
+  loop = size_of(operand) == size_of(packed) ? packed_loop
+                                             : &find_microkernel(row.a, row.a, isa, nullptr).loops(isa);
+}
+
+int64_t GemmTypes::panel_width(int64_t columns, int threads) const {
+  const int64_t vectors = divide_up(columns, loop->lanes), widest = loop->max_panel_vectors;
+  if (vectors <= widest) return std::max<int64_t>(vectors, 1) * loop->lanes;
+  // The widest is a little quicker, unless it leaves a thin last panel, or a thread without one.
+  const auto padded = [&](int64_t panel) {
+    return round_up(vectors, std::min(threads, kMostPanelSharers) * panel);
+  };
+  return (widest > 2 && 15 * padded(widest) > 16 * padded(widest - 1) ? widest - 1 : widest) * loop->lanes;
+}
+
+std::optional<std::pair<DType, DType>> byte_types(Isa isa) {
+  for (const Microkernel& row : kMicrokernels) {
+    if (size_of(row.a) == 1 && row.loops(isa).multiply) return std::pair(row.a, row.b);
+  }
+  return {};
+}
+
+}  // namespace sardonyx::cpu

@@ -1,0 +1,159 @@
+// The Scatter kernel. Updates may meet, so they are applied in order, on one thread.
+#include <cstring>
+
+#include "core/scalar.h"
+#include "ir/primitives.h"
+#include "targets/cpu/compute_types.h"
+#include "targets/cpu/elementwise/copy.h"
+#include "targets/cpu/indexing/indexing.h"
+#include "targets/cpu/reduce/reader.h"
+#include "targets/cpu/reduce/reduction.h"
+
+namespace sardonyx::cpu {
+namespace {
+
+using ir::Reduction;
+
+constexpr int64_t kPiece = 1024;
+// From here on, a run of elements under one index is worth a vector loop.
+constexpr int64_t kLongRun = 8;
+
+using Update = void (*)(const std::byte* from, int64_t from_stride, std::byte* to, const int64_t* offsets,
+                        int64_t count);
+
+template <class T>
+void replace(const std::byte* from, int64_t from_stride, std::byte* to, const int64_t* offsets,
+             int64_t count) {
+  constexpr int64_t kWidth = sizeof(T);
+  for (int64_t i = 0; i < count; ++i)
+    std::memcpy(to + offsets[i] * kWidth, from + i * from_stride * kWidth, kWidth);
+}
+
+template <ScalarOp op, class T>
+void combine(const std::byte* from, int64_t from_stride, std::byte* to, const int64_t* offsets,
+             int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    T& element = reinterpret_cast<T*>(to)[offsets[i]];
+    element = apply_scalar<op>(element, reinterpret_cast<const T*>(from)[i * from_stride]);
+  }
+}
+
+template <Reduction op, class T>
+void combine_complex(const std::byte* from, int64_t from_stride, std::byte* to, const int64_t* offsets,
+                     int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    T* element = reinterpret_cast<T*>(to) + 2 * offsets[i];
+    const T* update = reinterpret_cast<const T*>(from) + 2 * i * from_stride;
+    const T a = element[0], b = element[1], c = update[0], d = update[1];
+    element[0] = op == Reduction::Sum ? a + c : a * c - b * d;
+    element[1] = op == Reduction::Sum ? b + d : a * d + b * c;
+  }
+}
+
+Update find_update(Reduction op, DType dtype) {
+  if (op == Reduction::Replace)
+    return with_width(size_of(dtype), []<class T>() -> Update { return replace<T>; });
+  if (dtype == DType::Complex64) {
+    return op == Reduction::Sum ? combine_complex<Reduction::Sum, float>
+                                : combine_complex<Reduction::Product, float>;
+  }
+  if (dtype == DType::Complex128) {
+    return op == Reduction::Sum ? combine_complex<Reduction::Sum, double>
+                                : combine_complex<Reduction::Product, double>;
+  }
+  return with_compute_type(compute_type(dtype), [op]<class T>() -> Update {
+    switch (op) {
+      case Reduction::Sum: return combine<ScalarOp::Add, T>;
+      case Reduction::Product: return combine<ScalarOp::Multiply, T>;
+      case Reduction::Max: return combine<ScalarOp::Maximum, T>;
+      default: return combine<ScalarOp::Minimum, T>;
+    }
+  });
+}
+
+class ScatterKernel final : public Kernel {
+ public:
+  ScatterKernel(const ir::Node& node, const Machine& machine)
+      : Kernel(machine),
+        op_(node.as<ir::Scatter>()->op),
+        dtype_(node.inputs[0].dtype()),
+        width_(size_of(dtype_)),
+        update_(find_update(op_, dtype_)),
+        copy_block_(copy_block_for(width_, machine.isa)),
+        combine_(loops<ReduceLoops>(machine.isa).combine(combination_of(op_), compute_type(dtype_))),
+        widen_(op_ == Reduction::Replace ? nullptr
+                                         : loops<ConvertLoops>(machine.isa).widen[static_cast<int>(dtype_)]),
+        narrow_(loops<ConvertLoops>(machine.isa).narrow[static_cast<int>(dtype_)]) {}
+
+ private:
+  std::unique_ptr<runtime::Command> prepare(const Launch& launch) const override {
+    const Argument &initial = launch.inputs[0], &result = launch.outputs[0];
+    const StridedCopy copy(machine_, result.shape, width_, initial.strides.data(), result.strides.data());
+    const auto run = launch.inputs.size() == 3 ? &ScatterKernel::scatter<kOneIndexArrays>
+                                               : &ScatterKernel::scatter<kManyIndexArrays>;
+    return make_command({}, [this, copy, run, &launch](std::byte*) {
+      copy(launch.inputs[0].data, launch.outputs[0].data);
+      if (element_count(launch.inputs[1].shape) > 0) (this->*run)(launch);
+    });
+  }
+
+  template <int kArrays>
+  void scatter(const Launch& launch) const {
+    const Indexing indexing(launch.inputs[1], launch.outputs[1], std::span(launch.inputs).subspan(2));
+    Nest<kArrays> nest;
+    indexing.fill(nest);
+    auto line = nest.take_last();
+    typename Nest<kArrays>::Axis run;
+    if (line.extent >= kLongRun && indexing.is_constant(line.strides) && line.strides[1] != 0 &&
+        (op_ == Reduction::Replace || (is_real(dtype_) && line.strides[0] == 1 && line.strides[1] == 1))) {
+      run = line;
+      line = nest.take_last();
+    }
+
+    std::byte* to = launch.outputs[1].data;
+    typename Nest<kArrays>::Cursor cursor(nest, 0);
+    for (int64_t left = nest.size(); left > 0; --left, cursor.advance()) {
+      for (int64_t first = 0; first < line.extent; first += kPiece) {
+        const int64_t count = std::min(kPiece, line.extent - first);
+        int64_t start[kArrays], offsets[kPiece];
+        for (int i = 0; i < std::ssize(launch.inputs); ++i) start[i] = cursor[i] + first * line.strides[i];
+        indexing.resolve(start, line.strides, count, offsets);
+        const std::byte* from = launch.inputs[1].data + start[0] * width_;
+        if (run.extent == 1 && !widen_) {
+          update_(from, line.strides[0], to, offsets, count);
+          continue;
+        }
+        for (int64_t i = 0; i < count; ++i) {
+          update_run(from + i * line.strides[0] * width_, to + offsets[i] * width_, run.strides, run.extent);
+        }
+      }
+    }
+  }
+
+  void update_run(const std::byte* from, std::byte* to, const int64_t* strides, int64_t length) const {
+    if (op_ == Reduction::Replace) return copy_block_(from, {0, strides[0]}, to, {0, strides[1]}, 1, length);
+    if (!widen_) return combine_.across({from, 0, 1, length}, 1, 0, to, true);
+    for (int64_t first = 0; first < length; first += kPiece) {
+      const int64_t count = std::min(kPiece, length - first);
+      alignas(kAlignment) std::byte updates[kPiece * sizeof(float)], totals[kPiece * sizeof(float)];
+      widen_(from + first * width_, updates, count, {});
+      widen_(to + first * width_, totals, count, {});
+      combine_.across({updates, 0, 1, count}, 1, 0, totals, true);
+      narrow_(totals, to + first * width_, count, {.saturate = false});
+    }
+  }
+
+  Reduction op_;
+  DType dtype_;
+  int width_;
+  Update update_;
+  CopyBlock copy_block_;
+  CombineLoops combine_;
+  ConvertLoop widen_;  // null unless narrow elements are combined
+  ConvertLoop narrow_;
+};
+
+const KernelRegistration registration(typeid(ir::Scatter), make_kernel<ScatterKernel>);
+
+}  // namespace
+}  // namespace sardonyx::cpu

@@ -1,0 +1,23 @@
+// What a kernel may know of the processor.
+#pragma once
+
+#include <memory>
+
+#include "targets/cpu/machine/isa.h"
+#include "targets/cpu/machine/thread_pool.h"
+#include "targets/cpu/machine/topology.h"
+
+namespace sardonyx::cpu {
+
+struct Machine {
+  Isa isa;
+  std::shared_ptr<ThreadPool> pool;
+  Caches caches = host_topology().caches;
+
+  int threads() const { return pool->threads(); }
+};
+
+// For work on host tensors outside any model: chosen_isa() and the default number of threads.
+Machine host_machine();
+
+}  // namespace sardonyx::cpu

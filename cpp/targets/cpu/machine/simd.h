@@ -1,0 +1,246 @@
+// Vectors for the files of isa/, which are built once per instruction set.
+//
+// Such a file puts everything in `namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE`, works on raw pointers,
+// and calls no inline function or template from outside it unless that is `static` (so no std::min, no
+// std::vector, no core/dtype.h): the linker keeps one copy of those, and it could be the AVX-512 one. For the
+// same reason it has no global that needs a constructor.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
+#include "targets/cpu/machine/isa.h"
+
+#if defined(SARDONYX_BUILD_AVX512)
+#define SARDONYX_ISA_NAMESPACE avx512
+#include <immintrin.h>
+#elif defined(SARDONYX_BUILD_AVX2)
+#define SARDONYX_ISA_NAMESPACE avx2
+#include <immintrin.h>
+#else
+#define SARDONYX_ISA_NAMESPACE baseline
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+#endif
+
+#define SARDONYX_VECTOR_INLINE [[gnu::always_inline]] inline
+
+// At global scope, at the end of a file: defines what loops<Loops>(isa) returns. The initialiser sees the
+// names of this build's namespace.
+#define SARDONYX_EXPORT_LOOPS(Loops, ...)                                                    \
+  namespace sardonyx::cpu {                                                                  \
+  template <>                                                                                \
+  const Loops& exported_loops<Loops, SARDONYX_ISA_NAMESPACE::kIsa>() {                       \
+    using namespace SARDONYX_ISA_NAMESPACE;                                                  \
+    static const Loops table = __VA_ARGS__; /* NOLINT(bugprone-macro-parentheses): a type */ \
+    return table;                                                                            \
+  }                                                                                          \
+  }
+
+namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
+
+#if defined(SARDONYX_BUILD_AVX512)
+constexpr Isa kIsa = Isa::Avx512;
+constexpr int kVectorBytes = 64;
+#elif defined(SARDONYX_BUILD_AVX2)
+constexpr Isa kIsa = Isa::Avx2;
+constexpr int kVectorBytes = 32;
+#else
+constexpr Isa kIsa = Isa::Baseline;
+constexpr int kVectorBytes = 16;
+#endif
+
+#if defined(SARDONYX_BUILD_AVX512) || defined(__aarch64__)
+constexpr int kVectorRegisters = 32;
+#else
+constexpr int kVectorRegisters = 16;
+#endif
+
+#if defined(SARDONYX_BUILD_AVX512) || defined(SARDONYX_BUILD_AVX2) || defined(__aarch64__)
+constexpr bool kHasFma = true;
+#else
+constexpr bool kHasFma = false;
+#endif
+
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <class T, int N>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(N * sizeof(T))));
+};
+// Operators work lane by lane. A comparison gives a signed integer vector of 0 and -1: `mask ? a : b`.
+template <class T, int N = kLanes<T>>
+using Vector = typename VectorOf<T, N>::Type;
+
+template <class V>
+using LaneOf = std::remove_cvref_t<decltype(V{}[0])>;
+template <class V>
+constexpr int kLanesOf = sizeof(V) / sizeof(LaneOf<V>);
+
+using Floats = Vector<float>;
+using Doubles = Vector<double>;
+using Ints = Vector<int32_t>;
+using UInts = Vector<uint32_t>;
+
+template <class To, class From>
+SARDONYX_VECTOR_INLINE To bit_cast(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+// Lane by lane, as static_cast.
+template <class T, class V>
+SARDONYX_VECTOR_INLINE Vector<T, kLanesOf<V>> convert_lanes(V v) {
+  return __builtin_convertvector(v, Vector<T, kLanesOf<V>>);
+}
+
+// For scalars and vectors. Each gives `a` when the two are equal or unordered.
+template <class T>
+SARDONYX_VECTOR_INLINE T min(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+SARDONYX_VECTOR_INLINE T max(T a, T b) {
+  return b > a ? b : a;
+}
+
+// x86 has just these as instructions, but GCC does not find them.
+#if defined(SARDONYX_BUILD_AVX512)
+SARDONYX_VECTOR_INLINE Floats min(Floats a, Floats b) { return _mm512_maskz_min_ps(-1, b, a); }
+SARDONYX_VECTOR_INLINE Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(-1, b, a); }
+#elif defined(SARDONYX_BUILD_AVX2)
+SARDONYX_VECTOR_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(b, a); }
+SARDONYX_VECTOR_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(b, a); }
+#elif defined(__x86_64__)
+SARDONYX_VECTOR_INLINE Floats min(Floats a, Floats b) { return _mm_min_ps(b, a); }
+SARDONYX_VECTOR_INLINE Floats max(Floats a, Floats b) { return _mm_max_ps(b, a); }
+#endif
+
+// Neither needs alignment.
+template <class V>
+SARDONYX_VECTOR_INLINE V load_as(const void* from) {
+  V v;
+  __builtin_memcpy(&v, from, sizeof v);
+  return v;
+}
+template <class T>
+SARDONYX_VECTOR_INLINE Vector<T> load(const T* from) {
+  return load_as<Vector<T>>(from);
+}
+template <class V>
+SARDONYX_VECTOR_INLINE void store(void* to, V v) {
+  __builtin_memcpy(to, &v, sizeof v);
+}
+
+template <class T, int N = kLanes<T>>
+SARDONYX_VECTOR_INLINE Vector<T, N> splat(T x) {
+  return x - Vector<T, N>{};  // adding zero would lose the sign of -0
+}
+
+template <class T, int N = kLanes<T>>
+SARDONYX_VECTOR_INLINE Vector<T, N> lane_numbers() {
+  Vector<T, N> v{};
+#pragma GCC unroll 64
+  for (int i = 0; i < N; ++i) v[i] = static_cast<T>(i);
+  return v;
+}
+
+// The first `count` lanes, from none to all, and zeros. No other memory is touched.
+template <class T>
+SARDONYX_VECTOR_INLINE Vector<T> load_first(const T* from, int64_t count) {
+#if defined(SARDONYX_BUILD_AVX512)
+  return bit_cast<Vector<T>>(_mm512_maskz_loadu_epi8(_bzhi_u64(~0ull, count * sizeof(T)), from));
+#else
+#if defined(SARDONYX_BUILD_AVX2)
+  if constexpr (sizeof(T) >= 4) {
+    const Ints mask = lane_numbers<int32_t>() < static_cast<int32_t>(count * sizeof(T) / 4);
+    return bit_cast<Vector<T>>(
+        _mm256_maskload_ps(reinterpret_cast<const float*>(from), bit_cast<__m256i>(mask)));
+  }
+#endif
+  Vector<T> v{};
+  for (int i = 0; i < kLanes<T>; ++i) {
+    if (i < count) v[i] = from[i];
+  }
+  return v;
+#endif
+}
+
+template <class T>
+SARDONYX_VECTOR_INLINE void store_first(T* to, Vector<T> v, int64_t count) {
+#if defined(SARDONYX_BUILD_AVX512)
+  _mm512_mask_storeu_epi8(to, _bzhi_u64(~0ull, count * sizeof(T)), bit_cast<__m512i>(v));
+#else
+  // In pieces, because AVX2's masked store is microcoded on AMD.
+  const char* from = reinterpret_cast<const char*>(&v);
+  char* cursor = reinterpret_cast<char*>(to);
+#pragma GCC unroll 8
+  for (size_t piece = kVectorBytes; piece >= sizeof(T); piece /= 2) {
+    if (!(count * sizeof(T) & piece)) continue;
+    __builtin_memcpy(cursor, from, piece);
+    if (piece == kVectorBytes) return;
+    cursor += piece;
+    from += piece;
+  }
+#endif
+}
+
+// a * b + c on whole vectors of any type. Floats round once where kHasFma, and twice elsewhere.
+template <class V>
+SARDONYX_VECTOR_INLINE V fma(V a, V b, V c) {
+#if defined(SARDONYX_BUILD_AVX512)
+  if constexpr (std::is_same_v<V, Floats>) return _mm512_fmadd_ps(a, b, c);
+  if constexpr (std::is_same_v<V, Doubles>) return _mm512_fmadd_pd(a, b, c);
+#elif defined(SARDONYX_BUILD_AVX2)
+  if constexpr (std::is_same_v<V, Floats>) return _mm256_fmadd_ps(a, b, c);
+  if constexpr (std::is_same_v<V, Doubles>) return _mm256_fmadd_pd(a, b, c);
+#elif defined(__aarch64__)
+  if constexpr (std::is_same_v<V, Floats>) return vfmaq_f32(c, a, b);
+  if constexpr (std::is_same_v<V, Doubles>) return vfmaq_f64(c, a, b);
+#endif
+  return a * b + c;
+}
+
+// As a shuffle: a cast to two halves would keep the vector, and the loop that made it, in memory.
+template <int kFirst, class V, int... kLane>
+SARDONYX_VECTOR_INLINE Vector<LaneOf<V>, sizeof...(kLane)> lanes_from(V v,
+                                                                      std::integer_sequence<int, kLane...>) {
+  return __builtin_shufflevector(v, v, (kFirst + kLane)...);
+}
+
+// Combines the lanes in a fixed tree. `combine` takes two vectors of any one length.
+template <class V, class Combine>
+SARDONYX_VECTOR_INLINE LaneOf<V> fold_lanes(V v, Combine combine) {
+  if constexpr (kLanesOf<V> == 1) {
+    return v[0];
+  } else {
+    constexpr auto kHalf = std::make_integer_sequence<int, kLanesOf<V> / 2>();
+    return fold_lanes(combine(lanes_from<0>(v, kHalf), lanes_from<kLanesOf<V> / 2>(v, kHalf)), combine);
+  }
+}
+template <class V>
+SARDONYX_VECTOR_INLINE LaneOf<V> sum_lanes(V v) {
+  return fold_lanes(v, [](auto a, auto b) { return a + b; });
+}
+
+// Whether a comparison of whole vectors holds in any lane.
+template <class Mask>
+SARDONYX_VECTOR_INLINE bool any(Mask mask) {
+#if defined(SARDONYX_BUILD_AVX512)
+  return _mm512_movepi8_mask(bit_cast<__m512i>(mask)) != 0;
+#elif defined(SARDONYX_BUILD_AVX2)
+  return _mm256_movemask_epi8(bit_cast<__m256i>(mask)) != 0;
+#elif defined(__x86_64__)
+  return _mm_movemask_epi8(bit_cast<__m128i>(mask)) != 0;
+#else
+  const auto words = bit_cast<Vector<uint64_t>>(mask);
+  return (words[0] | words[1]) != 0;
+#endif
+}
+
+}  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE
