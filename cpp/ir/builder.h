@@ -3,11 +3,17 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "ir/graph.h"
 
 namespace sardonyx::ir {
+
+// Of the two factors of a product of bytes.
+struct ByteTypes {
+  DType a, b;
+};
 
 // While one lives, it is its thread's current builder.
 class Builder {
@@ -20,7 +26,8 @@ class Builder {
     bool follow_layout = true;
     // Whether the target has a kernel for a primitive that it may decline. Unset: it has none.
     std::function<bool(const Primitive&, const Values& inputs)> accepts;
-    Evaluator evaluator;  // may be unset
+    Evaluator evaluator;                       // may be unset
+    std::optional<ByteTypes> preferred_bytes;  // those that the target multiplies quickest
   };
 
   Builder(Graph& graph, Options options);
@@ -32,6 +39,7 @@ class Builder {
   Graph& graph() const { return graph_; }
   bool follows_layout() const { return options_.follow_layout; }
   const Evaluator& evaluator() const { return options_.evaluator; }
+  std::optional<ByteTypes> preferred_bytes() const { return options_.preferred_bytes; }
   bool accepts(const Primitive& primitive, const Values& inputs) const;
 
   std::vector<std::string> origins;  // given to each new node

@@ -1,11 +1,25 @@
 #include "ir/zero_points.h"
 
 #include <algorithm>
+#include <numeric>
+#include <utility>
 
-#include "ir/build.h"
-#include "ir/graph.h"
+#include "ir/builder.h"
 
 namespace sardonyx::ir {
+namespace {
+
+bool is_byte_code(Value x) { return x.dtype() == DType::UInt8 || x.dtype() == DType::Int8; }
+
+// Moving codes and their zero point by 128 gives them either type, and leaves their differences as they were.
+void recode(Value& codes, Value& zero_point, DType dtype) {
+  if (codes.dtype() == dtype) return;
+  const int shift = dtype == DType::UInt8 ? 128 : -128;
+  codes = cast(cast(codes, DType::Int16) + shift, dtype);
+  zero_point = cast(zero_point ? cast(zero_point, DType::Int16) + shift : scalar(shift, DType::Int16), dtype);
+}
+
+}  // namespace
 
 bool is_zero(Value zero_point) {
   if (!zero_point) return true;
@@ -14,6 +28,59 @@ bool is_zero(Value zero_point) {
   const Tensor tensor = zero_point.storage().constant->tensor();
   return std::all_of(tensor.data, tensor.data + tensor.bytes(),
                      [](std::byte b) { return b == std::byte{0}; });
+}
+
+Value centred(Value x, Value zero_point, DType dtype) {
+  return is_zero(zero_point) ? x : cast(x, dtype) - cast(zero_point, dtype);
+}
+
+Value without_vector_axes(Value x, Value a, Value b) {
+  if (a.rank() == 1 && x.rank() >= 2) x = squeeze(x, -2);
+  return b.rank() == 1 && x.rank() >= 1 ? squeeze(x, -1) : x;
+}
+
+Value centred_matmul(Value a, Value a_zero, Value b, Value b_zero) {
+  const std::optional<ByteTypes> preferred = Builder::current().preferred_bytes();
+  if (preferred && is_byte_code(a) && is_byte_code(b) && b.storage().constant) {
+    recode(a, a_zero, preferred->a);
+    recode(b, b_zero, preferred->b);
+  }
+  Value y = matmul(a, b);
+  const auto sums = [&](Value matrix, int axis) {
+    return without_vector_axes(reduce(Reduction::Sum, matrix, {axis}, /*keep_axes=*/true), a, b);
+  };
+  if (!is_zero(a_zero)) y = y - cast(a_zero, y.dtype()) * sums(as_right_matrix(b), -2);
+  if (is_zero(b_zero)) return y;
+  Value rows = sums(as_left_matrix(a), -1);
+  if (!is_zero(a_zero)) rows = rows - cast(a_zero, y.dtype()) * a.dim(-1);
+  return y - rows * cast(b_zero, y.dtype());
+}
+
+// The padding stands for real zeros. So either it is the zero point, whose share of the sums is then taken
+// off, or the input is centred first: int16 holds any difference of two bytes.
+Value centred_conv(Value x, Value x_zero, Value weights, Value weights_zero, Sliding sliding,
+                   int64_t groups) {
+  const std::optional<ByteTypes> preferred = Builder::current().preferred_bytes();
+  const bool stays_in_bytes = is_byte_code(x) &&
+                              weights.dtype() == (preferred ? preferred->b : DType::Int8) &&
+                              weights.storage().constant && is_zero(weights_zero) && groups == 1;
+  if (!stays_in_bytes) {
+    return conv(centred(x, x_zero, DType::Int16), centred(weights, weights_zero, DType::Int16), sliding,
+                groups);
+  }
+  if (preferred) recode(x, x_zero, preferred->a);
+  if (is_zero(x_zero)) return conv(x, weights, sliding, groups);
+  Dims before(2), after(2);
+  for (int i = 0; i + 2 < x.rank(); ++i) {
+    const Dim reach =
+        (sliding.positions[i] - 1) * sliding.strides[i] + (weights.dim(i + 2) - 1) * sliding.dilations[i] + 1;
+    before.push_back(std::exchange(sliding.pads_before[i], 0));
+    after.push_back(max(reach - before.back() - x.dim(i + 2), 0));
+  }
+  const Value y = conv(pad(x, before, after, x_zero), weights, sliding, groups);
+  Axes of_a_filter(weights.rank() - 1);
+  std::iota(of_a_filter.begin(), of_a_filter.end(), 1);
+  return y - along_axis(cast(x_zero, y.dtype()) * reduce(Reduction::Sum, weights, of_a_filter), 1, y.rank());
 }
 
 }  // namespace sardonyx::ir

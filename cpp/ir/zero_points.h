@@ -1,11 +1,23 @@
-// Recognises zero points that change nothing, which quantizers write out for each channel.
+// Products and convolutions of codes that have zero points. A zero point may be absent.
 #pragma once
 
-#include "ir/value.h"
+#include "ir/build.h"
 
 namespace sardonyx::ir {
 
-// Whether it is absent, or a constant that is 0 everywhere.
+// Whether it is absent, or a constant that is 0 everywhere, as quantizers write it out for each channel.
 bool is_zero(Value zero_point);
+// x - zero_point in `dtype`; or x as it is, if that is zero.
+Value centred(Value x, Value zero_point, DType dtype);
+
+// (a - a_zero) @ (b - b_zero) in compute_type. Integer operands reach the MatMul as bytes.
+Value centred_matmul(Value a, Value a_zero, Value b, Value b_zero);
+// The same for a convolution. x_zero is one number, and weights_zero broadcasts to the weights.
+Value centred_conv(Value x, Value x_zero, Value weights, Value weights_zero, Sliding sliding, int64_t groups);
+
+// A vector among matmul's operands as the matrix that it stands for, and a matrix's result without its axis.
+inline Value as_left_matrix(Value a) { return a.rank() == 1 ? unsqueeze(a, 0) : a; }
+inline Value as_right_matrix(Value b) { return b.rank() == 1 ? unsqueeze(b, 1) : b; }
+Value without_vector_axes(Value x, Value a, Value b);
 
 }  // namespace sardonyx::ir

@@ -4,7 +4,6 @@
 #include "ir/builder.h"
 #include "ir/fused/quantized_matmul.h"
 #include "ir/zero_points.h"
-#include "ops/nn/quantization.h"
 #include "passes/matching.h"
 
 namespace sardonyx::passes {
@@ -32,7 +31,7 @@ Value before_cast(Value x) {
 }
 
 // DequantizeLinear computes in float32, and then rounds to its result's type.
-Value unrounded(Value x) { return is_narrow_float(x.dtype()) ? before_cast(x) : x; }
+Value before_narrowing(Value x) { return is_narrow_float(x.dtype()) ? before_cast(x) : x; }
 
 Dequantized dequantized(Value x) {
   const Values factors = x.dtype() == DType::Float32 ? arguments_of(x, ScalarOp::Multiply) : Values();
@@ -59,7 +58,7 @@ Dequantized in_blocks(Value x, int axis) {
   candidates.insert(candidates.begin(), extent);
   for (const int64_t block : candidates) {
     if (block < 2 || extent % block != 0) continue;
-    const Dequantized found = dequantized(unrounded(unflatten(x, axis, {extent / block, block})));
+    const Dequantized found = dequantized(before_narrowing(unflatten(x, axis, {extent / block, block})));
     if (found && is_large_constant(found.codes) && is_broadcast(found.scale, axis + 1) &&
         is_broadcast(found.zero_point, axis + 1)) {
       return found;
@@ -95,11 +94,6 @@ Dequantized as_integers(Value x, int axis) {
   return fits ? found : Dequantized();
 }
 
-Value centred(const Dequantized& x) {
-  if (is_zero(x.zero_point)) return x.codes;
-  return cast(x.codes, DType::Int16) - cast(x.zero_point, DType::Int16);
-}
-
 Value integer_sums(const Node& node, const Dequantized& x, const Dequantized& weights) {
   const auto zero_of = [](const Dequantized& y) { return cast(unbroadcast(y.zero_point), y.codes.dtype()); };
   const Value x_zero = reshape(zero_of(x), {}), result = node.outputs[0];
@@ -107,15 +101,16 @@ Value integer_sums(const Node& node, const Dequantized& x, const Dequantized& we
     const auto channels_first = [](Value y) { return move_axis(y, -1, 1); };
     const Sliding sliding{how->strides, how->dilations, node.sizes,
                           Dims(result.shape().begin() + 1, result.shape().end() - 1)};
-    return move_axis(ops::centred_conv(channels_first(x.codes), x_zero, channels_first(weights.codes),
-                                       channels_first(zero_of(weights)), sliding, how->groups),
+    return move_axis(centred_conv(channels_first(x.codes), x_zero, channels_first(weights.codes),
+                                  channels_first(zero_of(weights)), sliding, how->groups),
                      1, -1);
   }
   // Taking the zero points off afterwards needs the sums of the columns, which only a constant has at hand.
   Value matrix = weights.codes;
   while (matrix.rank() > 2 && is_broadcast(matrix, 0)) matrix = select(matrix, 0, 0);
-  return matrix.storage().constant ? ops::centred_matmul(x.codes, x_zero, matrix, zero_of(weights))
-                                   : matmul(centred(x), centred(weights));
+  return matrix.storage().constant ? centred_matmul(x.codes, x_zero, matrix, zero_of(weights))
+                                   : matmul(centred(x.codes, x.zero_point, DType::Int16),
+                                            centred(weights.codes, weights.zero_point, DType::Int16));
 }
 
 // The node on integers, if its first input has one scale and its second has one for each result's last axis.
@@ -161,7 +156,7 @@ Value match_table(const Node& node) {
   if (table) {
     indices = unflatten(indices, along_row, {table.codes.dim(along_row), table.codes.dim(along_row + 1)});
   } else {
-    table = dequantized(unrounded(data));
+    table = dequantized(before_narrowing(data));
     if (!table || !is_large_constant(table.codes)) return {};
   }
   if (indices.size() == 0) return {};

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "core/tensor.h"
-#include "ir/graph.h"
+#include "ir/builder.h"
 
 namespace sardonyx::runtime {
 
@@ -81,7 +81,7 @@ class Target {
   // Whether it has a kernel for one of the primitives of ir/fused/ on these inputs.
   virtual bool accepts(const ir::Primitive& primitive, const ir::Values& inputs) const = 0;
   // The byte types of A and B that it multiplies quickest, if it has a preference.
-  virtual std::optional<std::pair<DType, DType>> preferred_bytes() const { return {}; }
+  virtual std::optional<ir::ByteTypes> preferred_bytes() const { return {}; }
   // The last pass: a target may merge nodes into primitives of its own. A Builder is current.
   virtual void rewrite(ir::Graph& /*graph*/) const {}
   // One kernel per node. The nodes outlive the kernels. Sizes that are not static come with each launch:

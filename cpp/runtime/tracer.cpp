@@ -243,8 +243,10 @@ std::shared_ptr<Plan> trace(Routine& routine, Position start, const Frame& frame
   while (true) {
     auto plan = std::make_shared<Plan>();
     plan->start = start;
-    ir::Builder builder(
-        plan->graph, {.follow_layout = options.optimize, .accepts = accepts, .evaluator = folder.evaluate});
+    ir::Builder builder(plan->graph, {.follow_layout = options.optimize,
+                                      .accepts = accepts,
+                                      .evaluator = folder.evaluate,
+                                      .preferred_bytes = target.preferred_bytes()});
     PlanTracer tracer(*plan, routine, frame, options, run);
     tracer.lower_nodes();
     if (!pipeline.run(plan->graph)) continue;

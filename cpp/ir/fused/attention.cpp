@@ -13,21 +13,25 @@ Value decomposed(const Values& inputs, const AttentionOptions& options) {
   const Dim groups = inputs[1].dim(1);
   const Dims heads = {groups, inputs[0].dim(1) / groups};
   const Value keys = swap_axes(unsqueeze(inputs[1], 2), -1, -2);
-  Value scores = flatten(matmul(unflatten(inputs[0], 1, heads), keys), 1, 2) * inputs[3];
-  if (const Value mask = inputs[4]) {
-    scores =
-        mask.dtype() == DType::Bool ? where(mask, scores, -INFINITY) : scores + cast(mask, scores.dtype());
-  }
+  const auto reached = [&](ScoreStage stage, Value x) { return options.visit ? options.visit(stage, x) : x; };
+  Value scores =
+      reached(ScoreStage::Scaled, flatten(matmul(unflatten(inputs[0], 1, heads), keys), 1, 2) * inputs[3]);
+  scores = add_mask(reached(ScoreStage::Capped, scores), inputs[4]);
   if (options.causal_offset) {
     const Value last_seen = unsqueeze(arange(scores.dim(2)), 1) + *options.causal_offset;
-    scores = where(less_equal(arange(scores.dim(3)), last_seen), scores, -INFINITY);
+    scores = add_mask(scores, less_equal(arange(scores.dim(3)), last_seen));
   }
-  Value weights = softmax(scores, -1);
+  Value weights = reached(ScoreStage::Weights, softmax(reached(ScoreStage::Masked, scores), -1));
   if (options.zero_nan_rows) weights = where(is_nan(weights), 0, weights);
   return flatten(matmul(unflatten(weights, 1, heads), unsqueeze(inputs[2], 2)), 1, 2);
 }
 
 }  // namespace
+
+Value add_mask(Value scores, Value mask) {
+  if (!mask) return scores;
+  return mask.dtype() == DType::Bool ? where(mask, scores, -INFINITY) : scores + cast(mask, scores.dtype());
+}
 
 Value attention(Value query, Value key, Value value, const AttentionOptions& options) {
   const DType accumulator = compute_type(query.dtype());
@@ -50,7 +54,7 @@ Value attention(Value query, Value key, Value value, const AttentionOptions& opt
   Builder& builder = Builder::current();
   auto primitive = std::make_shared<Attention>();
   primitive->zero_nan_rows = options.zero_nan_rows;
-  if (!builder.accepts(*primitive, inputs)) return decomposed(inputs, options);
+  if (options.visit || !builder.accepts(*primitive, inputs)) return decomposed(inputs, options);
   return swap_axes(builder.emit(std::move(primitive), inputs, accumulator,
                                 {query.dim(0), query.dim(2), query.dim(1), value.dim(3)},
                                 options.causal_offset ? Dims{*options.causal_offset} : Dims()),

@@ -1,6 +1,7 @@
 // Attention: softmax(scale * Q K^T + mask) V without the whole matrix of scores, which a target may decline.
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "ir/graph.h"
@@ -20,12 +21,20 @@ struct Attention final : Primitive {
   bool takes_epilogue() const override { return true; }
 };
 
+// How far the scores [B, H, S, T] have come.
+enum class ScoreStage : uint8_t { Scaled, Capped, Masked, Weights };
+
 struct AttentionOptions {
   Value scale;  // one float; absent for 1
   Value mask;   // may be absent; broadcasts to [B, H, S, T]
   std::optional<Dim> causal_offset;
   bool zero_nan_rows = false;
+  // If set, the whole matrix of scores is built, and at each stage this may look at it or replace it.
+  std::function<Value(ScoreStage, Value)> visit;
 };
+
+// The mask may be absent.
+Value add_mask(Value scores, Value mask);
 
 // Gives [B, H, S, E] in compute_type: the primitive, or its decomposition where the target declines it.
 Value attention(Value query, Value key, Value value, const AttentionOptions& options);

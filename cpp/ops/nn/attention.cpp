@@ -3,18 +3,10 @@
 
 #include <limits>
 
-#include "ir/fused/attention.h"
-#include "ir/fused/rows.h"
-
 namespace sardonyx::ops {
 namespace {
 
 constexpr double kMasked = -std::numeric_limits<double>::infinity();
-
-Value add_mask(Value scores, Value mask) {
-  if (!mask) return scores;
-  return mask.dtype() == DType::Bool ? where(mask, scores, kMasked) : scores + cast(mask, scores.dtype());
-}
 
 Value last_visible_key(Dim queries, Dim offset) { return unsqueeze(arange(queries), 1) + offset; }
 
@@ -29,14 +21,6 @@ Value without_blind_rows(Value y, const Scoring& scoring, Dim keys) {
     sees = sees & less_equal(first, last_visible_key(y.dim(2), *scoring.causal_offset));
   }
   return where(sees, y, 0);
-}
-
-// Of x[B, H, S, K] and shared[B, G, K, N]: the heads of a group are rows of one product.
-Value grouped_matmul(Value x, Value shared) {
-  const Dim groups = shared.dim(1);
-  const Value rows = reshape(x, {x.dim(0), groups, x.dim(1) / groups * x.dim(2), x.dim(3)});
-
-  return reshape(matmul(rows, shared), {x.dim(0), x.dim(1), x.dim(2), shared.dim(3)});
 }
 
 }  // namespace
@@ -81,19 +65,13 @@ Value attend(Value query, Value key, Value value, const Scoring& scoring) {
     return without_blind_rows(y, scoring, key.dim(2));
   }
 
-  const auto reached = [&](ScoreStage stage, Value scores) {
+  const auto visit = [&](ScoreStage stage, Value scores) {
+    if (stage == ScoreStage::Capped && scoring.softcap > 0)
+      scores = tanh(scores / scoring.softcap) * scoring.softcap;
+    if (stage == ScoreStage::Weights) scores = without_blind_rows(scores, scoring, key.dim(2));
     return scoring.visit ? scoring.visit(stage, scores) : scores;
   };
-  Value scores = reached(ScoreStage::Scaled, grouped_matmul(query, swap_axes(key, 2, 3)) * scale);
-  if (scoring.softcap > 0) scores = tanh(scores / scoring.softcap) * scoring.softcap;
-  scores = add_mask(reached(ScoreStage::Capped, scores), scoring.mask);
-  if (scoring.causal_offset) {
-    scores = add_mask(scores,
-                      less_equal(arange(key.dim(2)), last_visible_key(query.dim(2), *scoring.causal_offset)));
-  }
-  const Value weights =
-      without_blind_rows(softmax(reached(ScoreStage::Masked, scores), -1), scoring, key.dim(2));
-  return grouped_matmul(reached(ScoreStage::Weights, weights), value);
+  return attention(query, key, value, {scale, scoring.mask, scoring.causal_offset, false, visit});
 }
 
 Value rotate_heads(Value x, Value cosines, Value sines, bool interleaved) {
@@ -227,7 +205,7 @@ Results rotary_embedding(Node& node) {
   return packed ? merge_heads(y) : y;
 }
 
-const Family kFamily("", {{"Attention", attention_operator}, {"RotaryEmbedding", rotary_embedding}});
+const Family kAttentionFamily("", {{"Attention", attention_operator}, {"RotaryEmbedding", rotary_embedding}});
 const Family kPreview("ai.onnx.preview", {{"FlexAttention", flex_attention}});
 
 }  // namespace

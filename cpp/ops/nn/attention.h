@@ -1,6 +1,7 @@
 // The parts that the attention operators of every domain are made of. Heads are [B, heads, S, width].
 #pragma once
 
+#include "ir/fused/attention.h"
 #include "ops/nn/operands.h"
 
 namespace sardonyx::ops {
@@ -12,9 +13,6 @@ Value after_past(Value past, std::string_view name, Value fresh);
 
 // Masks are bool, or floats to add to the scores; they broadcast to [B, H, S, T], and either may be absent.
 Value both_masks(Value a, Value b);
-
-// How far the scores [B, H, S, T] have come.
-enum class ScoreStage : uint8_t { Scaled, Capped, Masked, Weights };
 
 struct Scoring {
   double scale = 0;  // 0: one over the square root of a head's width

@@ -1,40 +1,12 @@
 // Linear quantization, and the products and convolutions of quantized tensors.
 #include "ops/nn/quantization.h"
 
-#include <utility>
-
-#include "ir/graph.h"
-#include "ir/zero_points.h"
 #include "ops/nn/window.h"
 
 namespace sardonyx::ops {
 namespace {
 
 Value single(Value x) { return cast(x, DType::Float32); }
-
-Value centred(Value x, Value zero_point, DType dtype) {
-  return is_zero(zero_point) ? x : cast(x, dtype) - cast(zero_point, dtype);
-}
-
-// The product's shape has no axis for the rows of a vector `a`, nor for the columns of a vector `b`.
-Value without_vector_axes(Value x, Value a, Value b) {
-  if (a.rank() == 1 && x.rank() >= 2) x = squeeze(x, -2);
-  return b.rank() == 1 && x.rank() >= 1 ? squeeze(x, -1) : x;
-}
-
-Value as_left_matrix(Value a) { return a.rank() == 1 ? unsqueeze(a, 0) : a; }
-Value as_right_matrix(Value b) { return b.rank() == 1 ? unsqueeze(b, 1) : b; }
-
-// Processors multiply unsigned bytes by signed ones quickest. Moving codes and their zero point by 128 gives
-// them either type, and leaves their differences as they were.
-void recode(Value& codes, Value& zero_point, DType dtype) {
-  if (codes.dtype() == dtype) return;
-  const int shift = dtype == DType::UInt8 ? 128 : -128;
-  codes = cast(cast(codes, DType::Int16) + shift, dtype);
-  zero_point = cast(zero_point ? cast(zero_point, DType::Int16) + shift : scalar(shift, DType::Int16), dtype);
-}
-
-bool is_byte(Value x) { return x.dtype() == DType::UInt8 || x.dtype() == DType::Int8; }
 
 }  // namespace
 
@@ -71,46 +43,6 @@ Value column_parameter(Value parameter, std::string_view name, Value a, Value b)
   Dims shape = as_right_matrix(b).shape();
   shape[shape.size() - 2] = 1;
   return without_vector_axes(broadcastable(parameter, name, shape), a, b);
-}
-
-Value centred_matmul(Value a, Value a_zero, Value b, Value b_zero) {
-  if (is_byte(a) && is_byte(b) && b.storage().constant) {
-    recode(a, a_zero, DType::UInt8);
-    recode(b, b_zero, DType::Int8);
-  }
-  Value y = matmul(a, b);
-  const auto sums = [&](Value matrix, int axis) {
-    return without_vector_axes(reduce(Reduction::Sum, matrix, {axis}, /*keep_axes=*/true), a, b);
-  };
-  if (!is_zero(a_zero)) y = y - cast(a_zero, y.dtype()) * sums(as_right_matrix(b), -2);
-  if (is_zero(b_zero)) return y;
-  Value rows = sums(as_left_matrix(a), -1);
-  if (!is_zero(a_zero)) rows = rows - cast(a_zero, y.dtype()) * a.dim(-1);
-  return y - rows * cast(b_zero, y.dtype());
-}
-
-// The padding stands for real zeros. So either it is the zero point, whose share of the sums is then taken
-// off, or the input is centred first: int16 holds any difference of two bytes.
-Value centred_conv(Value x, Value x_zero, Value weights, Value weights_zero, Sliding sliding,
-                   int64_t groups) {
-  const bool stays_in_bytes = is_byte(x) && weights.dtype() == DType::Int8 && weights.storage().constant &&
-                              is_zero(weights_zero) && groups == 1;
-  if (!stays_in_bytes) {
-    return conv(centred(x, x_zero, DType::Int16), centred(weights, weights_zero, DType::Int16), sliding,
-                groups);
-  }
-  recode(x, x_zero, DType::UInt8);
-  if (is_zero(x_zero)) return conv(x, weights, sliding, groups);
-  Dims before(2), after(2);
-  for (int i = 0; i + 2 < x.rank(); ++i) {
-    const Dim reach =
-        (sliding.positions[i] - 1) * sliding.strides[i] + (weights.dim(i + 2) - 1) * sliding.dilations[i] + 1;
-    before.push_back(std::exchange(sliding.pads_before[i], 0));
-    after.push_back(max(reach - before.back() - x.dim(i + 2), 0));
-  }
-  const Value y = conv(pad(x, before, after, x_zero), weights, sliding, groups);
-  const Value sums = reduce(Reduction::Sum, weights, axis_range(1, weights.rank()));
-  return y - along_axis(cast(x_zero, y.dtype()) * sums, 1, y.rank());
 }
 
 // Whole blocks are an axis of their own, along which the parameters broadcast. A shorter last one is apart.
@@ -241,13 +173,13 @@ Results qlinear_conv(Node& node) {
   return quantize(sums * factor, single_element(node.input(7), "y_zero_point"), node.input(7).dtype());
 }
 
-const Family kFamily("", {{"QuantizeLinear", quantize_linear, kAllInputs},
-                          {"DequantizeLinear", dequantize_linear, kAllInputs},
-                          {"DynamicQuantizeLinear", dynamic_quantize_linear, kAllInputs},
-                          {"MatMulInteger", matmul_integer},
-                          {"ConvInteger", conv_integer},
-                          {"QLinearMatMul", qlinear_matmul, kAllInputs},
-                          {"QLinearConv", qlinear_conv, kAllInputs}});
+const Family kQuantizationFamily("", {{"QuantizeLinear", quantize_linear, kAllInputs},
+                                      {"DequantizeLinear", dequantize_linear, kAllInputs},
+                                      {"DynamicQuantizeLinear", dynamic_quantize_linear, kAllInputs},
+                                      {"MatMulInteger", matmul_integer},
+                                      {"ConvInteger", conv_integer},
+                                      {"QLinearMatMul", qlinear_matmul, kAllInputs},
+                                      {"QLinearConv", qlinear_conv, kAllInputs}});
 
 }  // namespace
 }  // namespace sardonyx::ops

@@ -1,6 +1,7 @@
 // The arithmetic of linear quantization, which operators of every domain share. A zero point may be absent.
 #pragma once
 
+#include "ir/zero_points.h"
 #include "ops/nn/operands.h"
 
 namespace sardonyx::ops {
@@ -26,11 +27,6 @@ Quantized quantize_dynamically(Value x);
 // A parameter of the rows of `a`, or of the columns of `b`, shaped to broadcast with matmul(a, b).
 Value row_parameter(Value parameter, std::string_view name, Value a, Value b);
 Value column_parameter(Value parameter, std::string_view name, Value a, Value b);
-// (a - a_zero) @ (b - b_zero) in compute_type. Integer operands reach the MatMul as they are.
-Value centred_matmul(Value a, Value a_zero, Value b, Value b_zero);
-// The same for a convolution. x_zero is one number, and weights_zero broadcasts to the weights.
-Value centred_conv(Value x, Value x_zero, Value weights, Value weights_zero, ir::Sliding sliding,
-                   int64_t groups);
 
 // The last axis of x, read as a stream of bits, lowest first, in `count` fields of `to` bits rather than
 // `from`. The dtype is unsigned, and wide enough for both.

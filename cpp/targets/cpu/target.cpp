@@ -60,7 +60,7 @@ class CpuTarget final : public runtime::Target {
     return entry && (!entry->accepts || entry->accepts(primitive, inputs));
   }
 
-  std::optional<std::pair<DType, DType>> preferred_bytes() const override { return byte_types(machine_.isa); }
+  std::optional<ir::ByteTypes> preferred_bytes() const override { return byte_types(machine_.isa); }
 
   void rewrite(ir::Graph& graph) const override {
     for (const auto& step : rewrites()) step.second(graph, machine_);
@@ -103,7 +103,7 @@ std::shared_ptr<runtime::Target> create(const runtime::TargetOptions& options) {
   return std::make_shared<CpuTarget>(options.threads);
 }
 
-const runtime::TargetRegistration registration("cpu", probe, create);
+const runtime::TargetRegistration cpu_target("cpu", probe, create);
 
 }  // namespace
 

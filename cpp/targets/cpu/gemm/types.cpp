@@ -65,9 +65,9 @@ int64_t GemmTypes::panel_width(int64_t columns, int threads) const {
   return (widest > 2 && 15 * padded(widest) > 16 * padded(widest - 1) ? widest - 1 : widest) * loop->lanes;
 }
 
-std::optional<std::pair<DType, DType>> byte_types(Isa isa) {
+std::optional<ir::ByteTypes> byte_types(Isa isa) {
   for (const Microkernel& row : kMicrokernels) {
-    if (size_of(row.a) == 1 && row.loops(isa).multiply) return std::pair(row.a, row.b);
+    if (size_of(row.a) == 1 && row.loops(isa).multiply) return ir::ByteTypes{row.a, row.b};
   }
   return {};
 }

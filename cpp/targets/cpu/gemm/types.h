@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "ir/builder.h"
 #include "ir/constant.h"
 #include "targets/cpu/gemm/microkernel.h"
 #include "targets/cpu/machine/machine.h"
@@ -50,6 +51,6 @@ struct GemmTypes {
 };
 
 // Of A and B in the quickest microkernel for bytes, if there is one.
-std::optional<std::pair<DType, DType>> byte_types(Isa isa);
+std::optional<ir::ByteTypes> byte_types(Isa isa);
 
 }  // namespace sardonyx::cpu

@@ -18,6 +18,7 @@ from sardonyx.testing._compare import Comparison
 from sardonyx.testing._graphs import fed_inputs, read_model
 from sardonyx.testing._layout import StoredCase
 from sardonyx.testing._verify.cutting import Cut, shortest_failing_prefix, shrink
+from sardonyx.testing._verify.findings import Divergence, Row
 from sardonyx.testing._verify.graph import Graph
 from sardonyx.testing._verify.measure import (
     LIMITS,
@@ -28,7 +29,7 @@ from sardonyx.testing._verify.measure import (
     measure,
     rounded,
 )
-from sardonyx.testing._verify.report import Divergence, Report, Row
+from sardonyx.testing._verify.report import Report
 from sardonyx.testing._verify.sides import Side, prepare_feeds
 
 # A value that should cancel to zero is left with rounding noise, and has no scale to hold it against.

@@ -1,4 +1,4 @@
-"""What `verify` found."""
+"""The result of `verify`, and the files that it is saved as."""
 
 from __future__ import annotations
 
@@ -7,74 +7,27 @@ import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from sardonyx._errors import InputError
 from sardonyx._files import write_files, write_text
 from sardonyx.testing._layout import StoredCase
 from sardonyx.testing._pages import fragment, page
 from sardonyx.testing._verify import views
+from sardonyx.testing._verify.findings import Findings
 
 REPORT_VERSION = 1
 
 
-@dataclass(frozen=True)
-class Divergence:
-    """A place where two runs part.
-
-    `kind` is "wrong" (on the same inputs), "fused" (`nodes` are wrong together, though each is right
-    alone), "overflow", "nan", or "accumulated" (no node is wrong, but their errors pass the limit here).
-    A node without a name is called "#3" by its place in the file. `max_rel` is relative to `|expected|`
-    plus the root mean square of its tensor.
-    """
-
-    node: str
-    op_type: str
-    value: str
-    max_abs: float
-    max_rel: float
-    kind: str
-    detail: str
-    nodes: tuple[str, ...]
-
-    def __str__(self) -> str:
-        return f"{views.headline(self)}: {self.detail}"
-
-
-class Row(NamedTuple):
-    """One value's error since the model's inputs, and its node's own error where that was measured."""
-
-    node: str
-    op_type: str
-    value: str
-    max_abs: float
-    max_rel: float
-    limit: float
-    own_error: float | None
-    status: str
-
-
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(Findings):
     """The result of `verify`. Print it, show it in a notebook, or save it as a page.
 
     `first_nonfinite` is the first node that makes a NaN or an infinity on the target, harmless or not.
     `outputs` and `nodes` have a row for each output and each node.
     """
 
-    target: str
-    against: str
-    first_divergence: Divergence | None
-    first_nonfinite: Divergence | None
-    outputs: list[Row]
-    nodes: list[Row]
-    notes: list[str]
     _repro: StoredCase | None = field(compare=False)
-
-    @property
-    def ok(self) -> bool:
-        """True if the outputs agree and no node is wrong."""
-        return self.first_divergence is None
 
     def __bool__(self) -> bool:
         return self.ok

@@ -5,18 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from html import escape
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from sardonyx.testing._verify.report import Divergence, Report, Row
+from sardonyx.testing._verify.findings import Divergence, Findings, Row
 
-_PREDICATES = {
-    "wrong": "is wrong on the same inputs",
-    "fused": "is wrong when it runs together with",
-    "overflow": "overflows",
-    "nan": "makes a NaN",
-    "accumulated": "is where errors add up past the limit, though no node is wrong alone",
-}
 _TONES = {"ok": "passed", "accumulated": "refused", "overflow": "crashed", "nan": "crashed"}
 _HEADINGS = ("node", "operator", "value", "max abs", "max rel", "limit", "own error", "status")
 
@@ -27,19 +18,11 @@ _TEXT_PLOT_WIDTH = 64
 _LISTED = 8
 
 
-def title(report: Report) -> str:
+def title(report: Findings) -> str:
     return f"{report.target} {'agrees with' if report.ok else 'differs from'} {report.against}"
 
 
-def headline(found: Divergence) -> str:
-    line = f"node {found.node!r} ({found.op_type}) {_PREDICATES[found.kind]}"
-    others = [repr(node) for node in found.nodes if node != found.node]
-    if len(others) > _LISTED:
-        others[_LISTED:] = [f"{len(others) - _LISTED} more"]
-    return f"{line} {', '.join(others)}".strip()
-
-
-def _findings(report: Report) -> list[tuple[str, Divergence]]:
+def _findings(report: Findings) -> list[tuple[str, Divergence]]:
     first, nonfinite = report.first_divergence, report.first_nonfinite
     findings = [("First divergence", first)] if first else []
     if nonfinite and nonfinite != first:
@@ -53,10 +36,10 @@ def _height(error: float) -> float:
     return (power - _FLOOR) / (_CEILING - _FLOOR)
 
 
-def text(report: Report) -> str:
+def text(report: Findings) -> str:
     lines = [f"{title(report)}."]
     for label, found in _findings(report):
-        lines += ["", f"{label}: {headline(found)}.", f"  {found.detail}"]
+        lines += ["", f"{label}: {found.headline}.", f"  {found.detail}"]
     if others := [row for row in report.nodes if row.status == "wrong"][1:]:
         listed = ", ".join(f"{row.node!r} ({row.op_type})" for row in others[:_LISTED])
         lines.append(f"Also wrong ({len(others)}): {listed}{', ...' if len(others) > _LISTED else ''}")
@@ -77,10 +60,10 @@ def text(report: Report) -> str:
     return "\n".join(lines + report.notes)
 
 
-def markup(report: Report) -> str:
+def markup(report: Findings) -> str:
     parts = [f"<h1>{escape(title(report))}</h1>"]
     for label, found in _findings(report):
-        parts.append(f"<p><b>{label}:</b> {escape(headline(found))}.</p>")
+        parts.append(f"<p><b>{label}:</b> {escape(found.headline)}.</p>")
         parts.append(f'<p class="muted">{escape(found.detail)}</p>')
     parts += [f'<p class="muted">{escape(note)}</p>' for note in report.notes]
     if report.nodes:
