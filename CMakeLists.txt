@@ -5,9 +5,11 @@ option(SARDONYX_PYTHON "Build the Python extension" ON)
 option(SARDONYX_TESTS "Build the native tests" OFF)
 option(SARDONYX_WERROR "Treat warnings as errors" OFF)
 option(SARDONYX_CPU_ONLY "Leave out the cuda and cuda-sim targets" OFF)
-# Parsing the standard library is half of the compile time. A development build goes without, for ccache's sake.
+# Parsing and instantiating the standard library is most of a small file's compile time. A development build
+# goes without these two, for ccache's sake.
 string(COMPARE NOTEQUAL "${SKBUILD}" "" is_package_build)  # SKBUILD is 2, which option() takes for OFF.
 option(SARDONYX_PRECOMPILE "Use precompiled headers" ${is_package_build})
+option(SARDONYX_UNITY "Compile a layer's files together, so that their private names must differ" ${is_package_build})
 set(SARDONYX_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as address,undefined")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -68,6 +70,9 @@ function(sardonyx_layer name)
   if(sources)
     add_library(${name} OBJECT ${sources})
     target_compile_options(${name} PRIVATE ${LAYER_OPTIONS})
+    if(SARDONYX_UNITY AND NOT LAYER_FREESTANDING)
+      set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 16)
+    endif()
     if(SARDONYX_PRECOMPILE AND NOT LAYER_FREESTANDING)
       sardonyx_precompile(${name} "${LAYER_OPTIONS}")
     elseif(SARDONYX_SANITIZE AND LAYER_FREESTANDING)

@@ -10,6 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 
+def sources(file):
+    """A unity file's parts, since the analyzer skips what is included. Each binding would take too long."""
+    if "/Unity/" not in file or "/_core.dir/" in file:
+        return [file]
+    return re.findall(r'#include "(.+)"', Path(file).read_text())
+
+
 def commands(build):
     """One for each file. The vector loops are built for several instruction sets, and checked for AVX2."""
     chosen = {}
@@ -18,8 +25,12 @@ def commands(build):
             continue
         # clang-tidy cannot read GCC's precompiled headers.
         entry["command"] = re.sub(r"-Winvalid-pch|-include \S*cmake_pch\S*", "", entry["command"])
-        if entry["file"] not in chosen or "SARDONYX_BUILD_AVX2" in entry["command"]:
-            chosen[entry["file"]] = entry
+        for file in sources(entry["file"]):
+            if file not in chosen or "SARDONYX_BUILD_AVX2" in entry["command"]:
+                chosen[file] = entry | {
+                    "file": file,
+                    "command": entry["command"].replace(entry["file"], file),
+                }
     return chosen
 
 

@@ -10,7 +10,7 @@ namespace {
 // Looking into a larger constant could mean unpacking a released weight.
 constexpr int64_t kLargestInspectedConstant = 4096;
 
-Value add(Storage storage) { return Builder::current().graph().add_storage(std::move(storage)); }
+Value add_to_graph(Storage storage) { return Builder::current().graph().add_storage(std::move(storage)); }
 
 bool is_inspectable(Value x) {
   const Storage& storage = x.storage();
@@ -28,10 +28,10 @@ bool is_inspectable(Value x) {
 Value constant(std::shared_ptr<const Constant> source) {
   const DType dtype = source->dtype();
   Dims shape = to_dims(source->shape());
-  return add({.kind = Storage::Kind::Constant,
-              .dtype = dtype,
-              .shape = std::move(shape),
-              .constant = std::move(source)});
+  return add_to_graph({.kind = Storage::Kind::Constant,
+                       .dtype = dtype,
+                       .shape = std::move(shape),
+                       .constant = std::move(source)});
 }
 
 Value constant(Tensor dense_host_tensor) {
@@ -54,10 +54,10 @@ Value from_scalars(DType dtype, const Shape& shape, std::vector<Scalar> elements
          shape);
   for (Scalar& element : elements) element = cast(element, dtype);
   if (!std::all_of(elements.begin(), elements.end(), [](Scalar element) { return element.is_static(); })) {
-    return add({.kind = Storage::Kind::Formula,
-                .dtype = dtype,
-                .shape = to_dims(shape),
-                .elements = std::move(elements)});
+    return add_to_graph({.kind = Storage::Kind::Formula,
+                         .dtype = dtype,
+                         .shape = to_dims(shape),
+                         .elements = std::move(elements)});
   }
   Tensor tensor = Tensor::empty(dtype, shape);
   for (size_t i = 0; i < elements.size(); ++i)
@@ -80,11 +80,12 @@ Value iota(const Dims& shape, int64_t axis) {
 
 Value arange(Dim count) {
   require(count >= 0, "a count must not be negative, got ", count);
-  return add({.kind = Storage::Kind::Index, .dtype = DType::Int64, .shape = {count}});
+  return add_to_graph({.kind = Storage::Kind::Index, .dtype = DType::Int64, .shape = {count}});
 }
 
 Value none() {
-  return add({.kind = Storage::Kind::Constant, .dtype = DType::Undefined, .object = ObjectKind::None});
+  return add_to_graph(
+      {.kind = Storage::Kind::Constant, .dtype = DType::Undefined, .object = ObjectKind::None});
 }
 
 std::optional<std::vector<Scalar>> known_elements(Value x) {

@@ -73,25 +73,26 @@ Results shrink(Node& node) {
               x.dtype());
 }
 
-const Family kFamily("", {
-                             {"Celu", widened<celu>},
-                             {"Elu", widened<elu>},
-                             {"GeGLU", widened<gated<chosen_gelu>>},
-                             {"Gelu", widened<chosen_gelu>},
-                             {"HardSigmoid", widened<hard_sigmoid>},
-                             {"HardSwish", widened<hard_swish>},
-                             {"LeakyRelu", widened<leaky_relu>},
-                             {"Mish", widened<mish>},
-                             {"PRelu", prelu},
-                             {"Relu", [](Node& node) -> Results { return maximum(node.input(0), 0); }},
-                             {"Selu", widened<selu>},
-                             {"Shrink", shrink},
-                             {"Softplus", widened<soft_plus>},
-                             {"Softsign", widened<soft_sign>},
-                             {"SwiGLU", widened<gated<swish>>},
-                             {"Swish", widened<swish>},
-                             {"ThresholdedRelu", widened<thresholded_relu>},
-                         });
+const Family kActivationsFamily("",
+                                {
+                                    {"Celu", widened<celu>},
+                                    {"Elu", widened<elu>},
+                                    {"GeGLU", widened<gated<chosen_gelu>>},
+                                    {"Gelu", widened<chosen_gelu>},
+                                    {"HardSigmoid", widened<hard_sigmoid>},
+                                    {"HardSwish", widened<hard_swish>},
+                                    {"LeakyRelu", widened<leaky_relu>},
+                                    {"Mish", widened<mish>},
+                                    {"PRelu", prelu},
+                                    {"Relu", [](Node& node) -> Results { return maximum(node.input(0), 0); }},
+                                    {"Selu", widened<selu>},
+                                    {"Shrink", shrink},
+                                    {"Softplus", widened<soft_plus>},
+                                    {"Softsign", widened<soft_sign>},
+                                    {"SwiGLU", widened<gated<swish>>},
+                                    {"Swish", widened<swish>},
+                                    {"ThresholdedRelu", widened<thresholded_relu>},
+                                });
 
 }  // namespace
 }  // namespace sardonyx::ops

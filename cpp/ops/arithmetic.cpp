@@ -115,7 +115,7 @@ Results clip(Node& node) {
   return x;
 }
 
-const Family kFamily(
+const Family kArithmeticFamily(
     "",
     {
         {"Abs", unary<Abs>},

@@ -42,12 +42,13 @@ Results bit_cast(Node& node) {
   return to == DType::Bool ? cast(bitcast(x, DType::UInt8), to) : bitcast(x, to);
 }
 
-const Family kFamily("", {
-                             {"BitCast", bit_cast, kAllInputs},
-                             {"Cast", cast_to},
-                             {"CastLike",
-                              [](Node& node) -> Results { return converted(node, node.input(1).dtype()); }},
-                         });
+const Family kCastsFamily("",
+                          {
+                              {"BitCast", bit_cast, kAllInputs},
+                              {"Cast", cast_to},
+                              {"CastLike",
+                               [](Node& node) -> Results { return converted(node, node.input(1).dtype()); }},
+                          });
 
 }  // namespace
 }  // namespace sardonyx::ops

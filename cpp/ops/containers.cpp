@@ -143,19 +143,19 @@ Results optional_get_element(Node& node) {
   return node.input(0);
 }
 
-const Family kFamily("", {
-                             {"ConcatFromSequence", concat_from_sequence},
-                             {"Optional", optional},
-                             {"OptionalGetElement", optional_get_element},
-                             {"OptionalHasElement", optional_has_element},
-                             {"SequenceAt", sequence_at},
-                             {"SequenceConstruct", sequence_construct},
-                             {"SequenceEmpty", sequence_empty},
-                             {"SequenceErase", sequence_erase},
-                             {"SequenceInsert", sequence_insert},
-                             {"SequenceLength", sequence_length},
-                             {"SplitToSequence", split_to_sequence},
-                         });
+const Family kContainersFamily("", {
+                                       {"ConcatFromSequence", concat_from_sequence},
+                                       {"Optional", optional},
+                                       {"OptionalGetElement", optional_get_element},
+                                       {"OptionalHasElement", optional_has_element},
+                                       {"SequenceAt", sequence_at},
+                                       {"SequenceConstruct", sequence_construct},
+                                       {"SequenceEmpty", sequence_empty},
+                                       {"SequenceErase", sequence_erase},
+                                       {"SequenceInsert", sequence_insert},
+                                       {"SequenceLength", sequence_length},
+                                       {"SplitToSequence", split_to_sequence},
+                                   });
 
 }  // namespace
 }  // namespace sardonyx::ops

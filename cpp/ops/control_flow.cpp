@@ -259,12 +259,12 @@ Results sequence_map(Node& node) {
   });
 }
 
-const Family kFamily("", {
-                             {"If", if_op},
-                             {"Loop", loop},
-                             {"Scan", scan},
-                             {"SequenceMap", sequence_map},
-                         });
+const Family kControlFlowFamily("", {
+                                        {"If", if_op},
+                                        {"Loop", loop},
+                                        {"Scan", scan},
+                                        {"SequenceMap", sequence_map},
+                                    });
 
 }  // namespace
 }  // namespace sardonyx::ops

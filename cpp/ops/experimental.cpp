@@ -16,7 +16,7 @@ Results scale(Node& node) { return cast(widen(node.input(0)) * node.real("scale"
 
 // alpha * function(beta * x)
 template <Value (*kFunction)(Value)>
-Results scaled(Node& node) {
+Results scaled_activation(Node& node) {
   const Value x = node.input(0);
   return cast(kFunction(widen(x) * node.real("beta")) * node.real("alpha"), x.dtype());
 }
@@ -122,20 +122,20 @@ Results gru_unit(Node& node) {
   return cast(where(running, next, node.flag("drop_states") ? Term(0) : previous), node.input(0).dtype());
 }
 
-const Family kFamily("", {
-                             {"Affine", affine},
-                             {"ConstantFill", constant_fill, kAllInputs},
-                             {"ConstantLike", constant_fill},
-                             {"Crop", crop},
-                             {"Embedding", embedding},
-                             {"FC", fully_connected},
-                             {"GRUUnit", gru_unit, 0b1100},
-                             {"GivenTensorFill", given_tensor_fill, kAllInputs},
-                             {"ImageScaler", image_scaler},
-                             {"ParametricSoftplus", scaled<softplus>},
-                             {"Scale", scale},
-                             {"ScaledTanh", scaled<tanh>},
-                         });
+const Family kExperimentalFamily("", {
+                                         {"Affine", affine},
+                                         {"ConstantFill", constant_fill, kAllInputs},
+                                         {"ConstantLike", constant_fill},
+                                         {"Crop", crop},
+                                         {"Embedding", embedding},
+                                         {"FC", fully_connected},
+                                         {"GRUUnit", gru_unit, 0b1100},
+                                         {"GivenTensorFill", given_tensor_fill, kAllInputs},
+                                         {"ImageScaler", image_scaler},
+                                         {"ParametricSoftplus", scaled_activation<softplus>},
+                                         {"Scale", scale},
+                                         {"ScaledTanh", scaled_activation<tanh>},
+                                     });
 
 }  // namespace
 }  // namespace sardonyx::ops

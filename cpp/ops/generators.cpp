@@ -127,14 +127,14 @@ Results one_hot(Node& node) {
   return where(hot, select(values, 0, 1), select(values, 0, 0));
 }
 
-const Family kFamily("", {
-                             {"Constant", constant_op},
-                             {"ConstantOfShape", constant_of_shape},
-                             {"EyeLike", eye_like},
-                             {"OneHot", one_hot, 0b011},
-                             {"Range", range, kAllInputs},
-                             {"Trilu", trilu},
-                         });
+const Family kGeneratorsFamily("", {
+                                       {"Constant", constant_op},
+                                       {"ConstantOfShape", constant_of_shape},
+                                       {"EyeLike", eye_like},
+                                       {"OneHot", one_hot, 0b011},
+                                       {"Range", range, kAllInputs},
+                                       {"Trilu", trilu},
+                                   });
 
 }  // namespace
 }  // namespace sardonyx::ops

@@ -234,7 +234,7 @@ Results gradient(Node& node) {
   return gradients;
 }
 
-const Family kFamily("ai.onnx.preview.training", {{"Gradient", gradient}});
+const Family kGradientFamily("ai.onnx.preview.training", {{"Gradient", gradient}});
 
 }  // namespace
 }  // namespace sardonyx::ops

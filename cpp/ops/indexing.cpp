@@ -169,16 +169,16 @@ Results reverse_sequence(Node& node) {
   return read_at(along(x, broadcast_to(source, x.shape()), time), x);
 }
 
-const Family kFamily("", {
-                             {"Gather", gather_op},
-                             {"GatherElements", gather_elements},
-                             {"GatherND", gather_nd},
-                             {"ReverseSequence", reverse_sequence},
-                             {"Scatter", scatter_elements},
-                             {"ScatterElements", scatter_elements},
-                             {"ScatterND", scatter_nd},
-                             {"TensorScatter", tensor_scatter},
-                         });
+const Family kIndexingFamily("", {
+                                     {"Gather", gather_op},
+                                     {"GatherElements", gather_elements},
+                                     {"GatherND", gather_nd},
+                                     {"ReverseSequence", reverse_sequence},
+                                     {"Scatter", scatter_elements},
+                                     {"ScatterElements", scatter_elements},
+                                     {"ScatterND", scatter_nd},
+                                     {"TensorScatter", tensor_scatter},
+                                 });
 
 }  // namespace
 }  // namespace sardonyx::ops

@@ -244,17 +244,17 @@ Results space_to_depth(Node& node) {
   return flatten(transpose(blocks, order), 1, 3);
 }
 
-const Family kFamily("", {
-                             {"CenterCropPad", center_crop_pad},
-                             {"Concat", concat_op},
-                             {"DepthToSpace", depth_to_space},
-                             {"DynamicSlice", slice_op},
-                             {"Pad", pad_op},
-                             {"Slice", slice_op},
-                             {"SpaceToDepth", space_to_depth},
-                             {"Split", split},
-                             {"Tile", tile},
-                         });
+const Family kLayoutFamily("", {
+                                   {"CenterCropPad", center_crop_pad},
+                                   {"Concat", concat_op},
+                                   {"DepthToSpace", depth_to_space},
+                                   {"DynamicSlice", slice_op},
+                                   {"Pad", pad_op},
+                                   {"Slice", slice_op},
+                                   {"SpaceToDepth", space_to_depth},
+                                   {"Split", split},
+                                   {"Tile", tile},
+                               });
 
 }  // namespace
 }  // namespace sardonyx::ops

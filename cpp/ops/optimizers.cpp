@@ -63,11 +63,11 @@ Results momentum(Node& node) {
       });
 }
 
-const Family kFamily("ai.onnx.preview.training", {
-                                                     {"Adagrad", adagrad, 0b1},
-                                                     {"Adam", adam, 0b1},
-                                                     {"Momentum", momentum, 0b1},
-                                                 });
+const Family kOptimizersFamily("ai.onnx.preview.training", {
+                                                               {"Adagrad", adagrad, 0b1},
+                                                               {"Adam", adam, 0b1},
+                                                               {"Momentum", momentum, 0b1},
+                                                           });
 
 }  // namespace
 }  // namespace sardonyx::ops

@@ -113,15 +113,15 @@ Results dropout(Node& node) {
   return {cast(wide * cast(kept, wide.dtype()) * scale, x.dtype()), cast(kept, mask_type)};
 }
 
-const Family kFamily("", {
-                             {"Bernoulli", bernoulli},
-                             {"Dropout", dropout, 0b010},
-                             {"Multinomial", multinomial},
-                             {"RandomNormal", random_normal},
-                             {"RandomNormalLike", random_normal},
-                             {"RandomUniform", random_uniform},
-                             {"RandomUniformLike", random_uniform},
-                         });
+const Family kRandomFamily("", {
+                                   {"Bernoulli", bernoulli},
+                                   {"Dropout", dropout, 0b010},
+                                   {"Multinomial", multinomial},
+                                   {"RandomNormal", random_normal},
+                                   {"RandomNormalLike", random_normal},
+                                   {"RandomUniform", random_uniform},
+                                   {"RandomUniformLike", random_uniform},
+                               });
 
 }  // namespace
 }  // namespace sardonyx::ops

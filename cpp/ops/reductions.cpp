@@ -67,23 +67,23 @@ Results log_cum_sum_exp(Node& node) {
   return cast(prefix(LogSumExp, node.input(0), node.integer("axis")), node.input(0).dtype());
 }
 
-const Family kFamily("", {
-                             {"ArgMax", position<ArgMax>},
-                             {"ArgMin", position<ArgMin>},
-                             {"CumProd", cumulative<Product>},
-                             {"CumSum", cumulative<Sum>},
-                             {"LogCumSumExp", log_cum_sum_exp},
-                             {"ReduceL1", reduction<l1>},
-                             {"ReduceL2", reduction<l2>},
-                             {"ReduceLogSum", reduction<log_sum>},
-                             {"ReduceLogSumExp", reduction<log_sum_exp>},
-                             {"ReduceMax", reduction<plain<Max>>},
-                             {"ReduceMean", reduction<plain<Mean>>},
-                             {"ReduceMin", reduction<plain<Min>>},
-                             {"ReduceProd", reduction<plain<Product>>},
-                             {"ReduceSum", reduction<plain<Sum>>},
-                             {"ReduceSumSquare", reduction<sum_square>},
-                         });
+const Family kReductionsFamily("", {
+                                       {"ArgMax", position<ArgMax>},
+                                       {"ArgMin", position<ArgMin>},
+                                       {"CumProd", cumulative<Product>},
+                                       {"CumSum", cumulative<Sum>},
+                                       {"LogCumSumExp", log_cum_sum_exp},
+                                       {"ReduceL1", reduction<l1>},
+                                       {"ReduceL2", reduction<l2>},
+                                       {"ReduceLogSum", reduction<log_sum>},
+                                       {"ReduceLogSumExp", reduction<log_sum_exp>},
+                                       {"ReduceMax", reduction<plain<Max>>},
+                                       {"ReduceMean", reduction<plain<Mean>>},
+                                       {"ReduceMin", reduction<plain<Min>>},
+                                       {"ReduceProd", reduction<plain<Product>>},
+                                       {"ReduceSum", reduction<plain<Sum>>},
+                                       {"ReduceSumSquare", reduction<sum_square>},
+                                   });
 
 }  // namespace
 }  // namespace sardonyx::ops

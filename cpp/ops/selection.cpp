@@ -71,12 +71,12 @@ Results unique(Node& node) {
   return {take(x, groups[0], axis), groups[0], groups[1], groups[2]};
 }
 
-const Family kFamily("", {
-                             {"Compress", compress},
-                             {"NonZero", non_zero, kAllInputs},
-                             {"TopK", top_k_op},
-                             {"Unique", unique, kAllInputs},
-                         });
+const Family kSelectionFamily("", {
+                                      {"Compress", compress},
+                                      {"NonZero", non_zero, kAllInputs},
+                                      {"TopK", top_k_op},
+                                      {"Unique", unique, kAllInputs},
+                                  });
 const Family kPrivateFamily("sardonyx", {{"ArgWhere", arg_where, kAllInputs}});
 
 }  // namespace

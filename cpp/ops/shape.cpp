@@ -113,17 +113,17 @@ Results expand(Node& node) {
   return broadcast_to(x, broadcast_shapes(x.shape(), dims));
 }
 
-const Family kFamily("", {
-                             {"Expand", expand},
-                             {"Flatten", flatten_op},
-                             {"Identity", identity, kAllInputs},
-                             {"Reshape", reshape_op},
-                             {"Shape", shape, kAllInputs},
-                             {"Size", size, kAllInputs},
-                             {"Squeeze", squeeze_op},
-                             {"Transpose", transpose_op},
-                             {"Unsqueeze", unsqueeze_op},
-                         });
+const Family kShapeFamily("", {
+                                  {"Expand", expand},
+                                  {"Flatten", flatten_op},
+                                  {"Identity", identity, kAllInputs},
+                                  {"Reshape", reshape_op},
+                                  {"Shape", shape, kAllInputs},
+                                  {"Size", size, kAllInputs},
+                                  {"Squeeze", squeeze_op},
+                                  {"Transpose", transpose_op},
+                                  {"Unsqueeze", unsqueeze_op},
+                              });
 
 }  // namespace
 }  // namespace sardonyx::ops

@@ -136,14 +136,14 @@ Results mel_weight_matrix(Node& node) {
   return as_output_type(node, where(equal(bin, peak), 1, maximum(slope, 0)));
 }
 
-const Family kFamily("", {
-                             {"BlackmanWindow", blackman_window},
-                             {"DFT", dft},
-                             {"HammingWindow", hamming_window},
-                             {"HannWindow", hann_window},
-                             {"MelWeightMatrix", mel_weight_matrix, kAllInputs},
-                             {"STFT", stft},
-                         });
+const Family kSignalFamily("", {
+                                   {"BlackmanWindow", blackman_window},
+                                   {"DFT", dft},
+                                   {"HammingWindow", hamming_window},
+                                   {"HannWindow", hann_window},
+                                   {"MelWeightMatrix", mel_weight_matrix, kAllInputs},
+                                   {"STFT", stft},
+                               });
 
 }  // namespace
 }  // namespace sardonyx::ops

@@ -149,12 +149,12 @@ Results tf_idf_vectorizer(Node& node) {
   return on_host("TfIdfVectorizer", {is_text ? x : cast(x, DType::Int64)}, {{DType::Float32, shape}}, count);
 }
 
-const Family kFamily("", {
-                             {"StringConcat", string_concat},
-                             {"StringNormalizer", string_normalizer},
-                             {"StringSplit", string_split},
-                             {"TfIdfVectorizer", tf_idf_vectorizer},
-                         });
+const Family kStringsFamily("", {
+                                    {"StringConcat", string_concat},
+                                    {"StringNormalizer", string_normalizer},
+                                    {"StringSplit", string_split},
+                                    {"TfIdfVectorizer", tf_idf_vectorizer},
+                                });
 
 }  // namespace
 }  // namespace sardonyx::ops

@@ -69,7 +69,7 @@ struct Pass {
   }
 };
 
-Values unroll(const Recurrent& layer, const RecurrentInputs& inputs) {
+Values unroll_steps(const Recurrent& layer, const RecurrentInputs& inputs) {
   const int64_t steps = inputs.hidden.size() == 0 ? 0 : inputs.gates.dim(0).pin();
   Values sequences, hidden, memory;
   for (int64_t direction = 0; direction < inputs.weights.dim(0).pin(); ++direction) {
@@ -120,7 +120,7 @@ Values recurrent(Recurrent layer, RecurrentInputs inputs) {
   const Values operands = {inputs.gates,  inputs.weights, inputs.hidden,
                            inputs.memory, inputs.extra,   inputs.lengths};
   Builder& builder = Builder::current();
-  if (!builder.accepts(layer, operands)) return unroll(layer, inputs);
+  if (!builder.accepts(layer, operands)) return unroll_steps(layer, inputs);
   const Dims& state = inputs.hidden.shape();
   Values outputs = {builder.result(dtype, {inputs.gates.dim(0), state[1], state[0], state[2]}),
                     builder.result(dtype, state)};

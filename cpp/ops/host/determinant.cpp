@@ -49,7 +49,7 @@ Results det(Node& node) {
               x.dtype());
 }
 
-const Family kFamily("", {{"Det", det}});
+const Family kHostDeterminantFamily("", {{"Det", det}});
 
 }  // namespace
 }  // namespace sardonyx::ops

@@ -144,7 +144,7 @@ Value token_positions(Value ids, Value x) {
   return broadcastable(with_rank(ids, "position_ids", 2), "position_ids", {x.dim(0), x.dim(2)});
 }
 
-Results rotary_embedding(Node& node) {
+Results microsoft_rotary_embedding(Node& node) {
   refuse_if(node.flag("is_packed_batching"), "is_packed_batching");
   refuse_if(node.real("scale", 1) != 1, "a scale other than 1");
   Value x = floats(node.input(0), "the input");
@@ -289,10 +289,10 @@ Results group_query_attention(Node& node) {
   return {merge_heads(cast(y, all.dtype())), key, value, scores ? cast(scores, all.dtype()) : scores};
 }
 
-const Family kFamily(kMicrosoft, {{"Attention", projecting_attention},
-                                  {"MultiHeadAttention", multi_head_attention},
-                                  {"GroupQueryAttention", group_query_attention},
-                                  {"RotaryEmbedding", rotary_embedding}});
+const Family kMicrosoftAttentionFamily(kMicrosoft, {{"Attention", projecting_attention},
+                                                    {"MultiHeadAttention", multi_head_attention},
+                                                    {"GroupQueryAttention", group_query_attention},
+                                                    {"RotaryEmbedding", microsoft_rotary_embedding}});
 
 }  // namespace
 }  // namespace sardonyx::ops

@@ -131,16 +131,17 @@ Results fused_gemm(Node& node) {
   return cast(activated(node, widen(y), parameters), y.dtype());
 }
 
-const Family kFamily(kMicrosoft, {{"Gelu", biased_gelu<false>},
-                                  {"BiasGelu", biased_gelu<false>},
-                                  {"FastGelu", biased_gelu<true>},
-                                  {"QuickGelu", quick_gelu},
-                                  {"SkipLayerNormalization", skip_layer_normalization<true>},
-                                  {"SkipSimplifiedLayerNormalization", skip_layer_normalization<false>},
-                                  {"EmbedLayerNormalization", embed_layer_normalization},
-                                  {"FusedMatMul", fused_matmul},
-                                  {"FusedConv", fused_conv},
-                                  {"FusedGemm", fused_gemm}});
+const Family kMicrosoftFusedFamily(kMicrosoft,
+                                   {{"Gelu", biased_gelu<false>},
+                                    {"BiasGelu", biased_gelu<false>},
+                                    {"FastGelu", biased_gelu<true>},
+                                    {"QuickGelu", quick_gelu},
+                                    {"SkipLayerNormalization", skip_layer_normalization<true>},
+                                    {"SkipSimplifiedLayerNormalization", skip_layer_normalization<false>},
+                                    {"EmbedLayerNormalization", embed_layer_normalization},
+                                    {"FusedMatMul", fused_matmul},
+                                    {"FusedConv", fused_conv},
+                                    {"FusedGemm", fused_gemm}});
 const Family kInDefaultDomain("", {{"SimplifiedLayerNormalization", simplified_layer_normalization}});
 
 }  // namespace

@@ -15,7 +15,7 @@ Value zero_point_at(const Node& node, int index) {
 }
 
 // An input is followed by its scale and its zero point.
-Value real_input(const Node& node, int index) {
+Value dequantized_input(const Node& node, int index) {
   return dequantize(bytes(node.input(index), "a quantized input"), scale_at(node, index + 1),
                     zero_point_at(node, index + 2));
 }
@@ -25,18 +25,22 @@ Value quantized_output(const Node& node, int scale, Value y) {
   return quantize(y / scale_at(node, scale), zero_point, (zero_point ? zero_point : node.input(0)).dtype());
 }
 
-Results add(Node& node) { return quantized_output(node, 6, real_input(node, 0) + real_input(node, 3)); }
-Results multiply(Node& node) { return quantized_output(node, 6, real_input(node, 0) * real_input(node, 3)); }
-Results logistic(Node& node) { return quantized_output(node, 3, sigmoid(real_input(node, 0))); }
+Results add(Node& node) {
+  return quantized_output(node, 6, dequantized_input(node, 0) + dequantized_input(node, 3));
+}
+Results multiply(Node& node) {
+  return quantized_output(node, 6, dequantized_input(node, 0) * dequantized_input(node, 3));
+}
+Results logistic(Node& node) { return quantized_output(node, 3, sigmoid(dequantized_input(node, 0))); }
 
-Results leaky_relu(Node& node) {
-  const Value x = real_input(node, 0);
+Results qlinear_leaky_relu(Node& node) {
+  const Value x = dequantized_input(node, 0);
   return quantized_output(node, 3, where(less(x, 0), x * node.real("alpha"), x));
 }
 
 // The attribute `opset` says which version of Softmax this stands for.
-Results soft_max(Node& node) {
-  const Value x = real_input(node, 0);
+Results qlinear_soft_max(Node& node) {
+  const Value x = dequantized_input(node, 0);
   const int axis = x.axis(node.integer("axis"));
   const Value rows = node.integer("opset") < 13 ? flatten(x, axis, x.rank() - 1) : x;
   return reshape(quantized_output(node, 3, softmax(rows, axis)), x.shape());
@@ -48,12 +52,12 @@ Results concatenate_inputs(Node& node) {
           "expected a scale, a zero point and three inputs for each tensor, got ", count, " inputs");
   Values parts;
   for (int index = 2; index < count; index += 3)
-    parts.push_back(quantized_output(node, 0, real_input(node, index)));
+    parts.push_back(quantized_output(node, 0, dequantized_input(node, index)));
   return concat(parts, node.integer("axis"));
 }
 
 // Averages the codes, so that the input is read as bytes.
-Results global_average_pool(Node& node) {
+Results qlinear_global_average_pool(Node& node) {
   const Value x = with_rank_at_least(bytes(node.input(0), "X"), "X", 3);
   const int first = node.flag("channels_last") ? 1 : 2;
   const Value sums = reduce(Reduction::Sum, x, axis_range(first, first + x.rank() - 2), /*keep_axes=*/true);
@@ -61,14 +65,14 @@ Results global_average_pool(Node& node) {
   return quantized_output(node, 3, dequantize(means, scale_at(node, 1), zero_point_at(node, 2)));
 }
 
-Results average_pool(Node& node) {
+Results qlinear_average_pool(Node& node) {
   const int channels = node.flag("channels_last") ? -1 : 1;
-  const Value x = move_axis(with_rank_at_least(real_input(node, 0), "X", 3), channels, 1);
+  const Value x = move_axis(with_rank_at_least(dequantized_input(node, 0), "X", 3), channels, 1);
   return move_axis(quantized_output(node, 3, window_means(node, x)), 1, channels);
 }
 
 // Without y_scale the result is float32.
-Results gemm(Node& node) {
+Results qlinear_gemm(Node& node) {
   const auto matrix = [&](int index, const std::string& name) {
     const Value x = with_rank(bytes(node.input(index), name), name, 2);
     return node.flag("trans" + name) ? swap_axes(x, 0, 1) : x;
@@ -91,17 +95,18 @@ Results gemm(Node& node) {
 // The same as the standard ones, which took in their extra types later.
 Results standard(Node& node) { return find_operator("", node.op_type())->lower(node); }
 
-const Family kFamily(kMicrosoft, {{"QLinearAdd", add, kAllInputs},
-                                  {"QLinearMul", multiply, kAllInputs},
-                                  {"QLinearSigmoid", logistic, kAllInputs},
-                                  {"QLinearLeakyRelu", leaky_relu, kAllInputs},
-                                  {"QLinearSoftmax", soft_max, kAllInputs},
-                                  {"QLinearConcat", concatenate_inputs, kAllInputs},
-                                  {"QLinearGlobalAveragePool", global_average_pool, kAllInputs},
-                                  {"QLinearAveragePool", average_pool, kAllInputs},
-                                  {"QGemm", gemm, kAllInputs},
-                                  {"QuantizeLinear", standard, kAllInputs},
-                                  {"DequantizeLinear", standard, kAllInputs}});
+const Family kMicrosoftQlinearFamily(kMicrosoft,
+                                     {{"QLinearAdd", add, kAllInputs},
+                                      {"QLinearMul", multiply, kAllInputs},
+                                      {"QLinearSigmoid", logistic, kAllInputs},
+                                      {"QLinearLeakyRelu", qlinear_leaky_relu, kAllInputs},
+                                      {"QLinearSoftmax", qlinear_soft_max, kAllInputs},
+                                      {"QLinearConcat", concatenate_inputs, kAllInputs},
+                                      {"QLinearGlobalAveragePool", qlinear_global_average_pool, kAllInputs},
+                                      {"QLinearAveragePool", qlinear_average_pool, kAllInputs},
+                                      {"QGemm", qlinear_gemm, kAllInputs},
+                                      {"QuantizeLinear", standard, kAllInputs},
+                                      {"DequantizeLinear", standard, kAllInputs}});
 
 }  // namespace
 }  // namespace sardonyx::ops

@@ -160,11 +160,13 @@ Results dynamic_quantize_lstm(Node& node) {
   return recurrent_layer(node, Cell::LongShortTerm, input_weights, weights(2, "R", 10));
 }
 
-const Family kFamily(kMicrosoft, {{"MatMulNBits", matmul_n_bits, 1 << 2 | 1 << 3},
-                                  {"GatherBlockQuantized", gather_block_quantized, kAllInputs},
-                                  {"DynamicQuantizeMatMul", dynamic_quantize_matmul, kAllInputs},
-                                  {"MatMulIntegerToFloat", matmul_integer_to_float, kAllInputs},
-                                  {"DynamicQuantizeLSTM", dynamic_quantize_lstm, kAllInputs << 8}});
+const Family kMicrosoftQuantizedWeightsFamily(kMicrosoft,
+                                              {{"MatMulNBits", matmul_n_bits, 1 << 2 | 1 << 3},
+                                               {"GatherBlockQuantized", gather_block_quantized, kAllInputs},
+                                               {"DynamicQuantizeMatMul", dynamic_quantize_matmul, kAllInputs},
+                                               {"MatMulIntegerToFloat", matmul_integer_to_float, kAllInputs},
+                                               {"DynamicQuantizeLSTM", dynamic_quantize_lstm,
+                                                kAllInputs << 8}});
 
 }  // namespace
 }  // namespace sardonyx::ops

@@ -213,20 +213,20 @@ Results cast_map(Node& node) {
   return spread_out(values, where(less(keys, 0), width, minimum(keys, width)), width, fill);
 }
 
-const Family kFamily(kDomain, {
-                                  {"ArrayFeatureExtractor", array_feature_extractor},
-                                  {"Binarizer", binarizer},
-                                  {"CastMap", cast_map},
-                                  {"CategoryMapper", category_mapper},
-                                  {"DictVectorizer", dict_vectorizer},
-                                  {"FeatureVectorizer", feature_vectorizer},
-                                  {"Imputer", imputer, kAllInputs},
-                                  {"LabelEncoder", label_encoder, kAllInputs},
-                                  {"Normalizer", normalizer},
-                                  {"OneHotEncoder", one_hot_encoder, kAllInputs},
-                                  {"Scaler", scaler},
-                                  {"ZipMap", zip_map, kAllInputs},
-                              });
+const Family kMlFeaturesFamily(kDomain, {
+                                            {"ArrayFeatureExtractor", array_feature_extractor},
+                                            {"Binarizer", binarizer},
+                                            {"CastMap", cast_map},
+                                            {"CategoryMapper", category_mapper},
+                                            {"DictVectorizer", dict_vectorizer},
+                                            {"FeatureVectorizer", feature_vectorizer},
+                                            {"Imputer", imputer, kAllInputs},
+                                            {"LabelEncoder", label_encoder, kAllInputs},
+                                            {"Normalizer", normalizer},
+                                            {"OneHotEncoder", one_hot_encoder, kAllInputs},
+                                            {"Scaler", scaler},
+                                            {"ZipMap", zip_map, kAllInputs},
+                                        });
 
 }  // namespace
 }  // namespace sardonyx::ops::ml

@@ -197,12 +197,12 @@ Results svm_classifier(Node& node) {
       calibrated ? class_probabilities(node, margins, classes) : for_both_classes(margins, labels));
 }
 
-const Family kFamily(kDomain, {
-                                  {"LinearClassifier", linear_classifier},
-                                  {"LinearRegressor", linear_regressor},
-                                  {"SVMClassifier", svm_classifier},
-                                  {"SVMRegressor", svm_regressor},
-                              });
+const Family kMlLinearFamily(kDomain, {
+                                          {"LinearClassifier", linear_classifier},
+                                          {"LinearRegressor", linear_regressor},
+                                          {"SVMClassifier", svm_classifier},
+                                          {"SVMRegressor", svm_regressor},
+                                      });
 
 }  // namespace
 }  // namespace sardonyx::ops::ml

@@ -257,11 +257,11 @@ Results tree_ensemble_classifier(Node& node) {
   return classified(node, labels, scores, scores);
 }
 
-const Family kFamily(kDomain, {
-                                  {"TreeEnsemble", tree_ensemble, kAllInputs},
-                                  {"TreeEnsembleClassifier", tree_ensemble_classifier, kAllInputs},
-                                  {"TreeEnsembleRegressor", tree_ensemble_regressor, kAllInputs},
-                              });
+const Family kMlTreesFamily(kDomain, {
+                                         {"TreeEnsemble", tree_ensemble, kAllInputs},
+                                         {"TreeEnsembleClassifier", tree_ensemble_classifier, kAllInputs},
+                                         {"TreeEnsembleRegressor", tree_ensemble_regressor, kAllInputs},
+                                     });
 
 }  // namespace
 }  // namespace sardonyx::ops::ml

@@ -12,7 +12,7 @@ Results convolution(Node& node) {
   return cast(add_channel_bias(y, node.optional_input(2)), x.dtype());
 }
 
-const Family kFamily("", {{"Conv", convolution}});
+const Family kConvolutionFamily("", {{"Conv", convolution}});
 
 }  // namespace
 }  // namespace sardonyx::ops

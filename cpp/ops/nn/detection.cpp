@@ -220,9 +220,9 @@ Results non_max_suppression(Node& node) {
   });
 }
 
-const Family kFamily("", {{"RoiAlign", roi_align, 1 << 1},
-                          {"MaxRoiPool", max_roi_pool, 1 << 1},
-                          {"NonMaxSuppression", non_max_suppression, kAllInputs}});
+const Family kDetectionFamily("", {{"RoiAlign", roi_align, 1 << 1},
+                                   {"MaxRoiPool", max_roi_pool, 1 << 1},
+                                   {"NonMaxSuppression", non_max_suppression, kAllInputs}});
 
 }  // namespace
 }  // namespace sardonyx::ops

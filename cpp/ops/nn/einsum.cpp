@@ -218,7 +218,7 @@ Results einsum(Node& node) {
   return cast(Contraction(node.text("equation"), node.inputs()).evaluate(), node.input(0).dtype());
 }
 
-const Family kFamily("", {{"Einsum", einsum}});
+const Family kEinsumFamily("", {{"Einsum", einsum}});
 
 }  // namespace
 }  // namespace sardonyx::ops

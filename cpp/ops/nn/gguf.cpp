@@ -7,7 +7,7 @@
 namespace sardonyx::ops {
 namespace {
 
-Value real(Value x) { return cast(x, DType::Float32); }
+Value as_float(Value x) { return cast(x, DType::Float32); }
 
 // `count` fields of `bits` bits from each word, lowest first.
 Value fields(Value words, int bits, int count) {
@@ -24,10 +24,10 @@ Value planes(Value bytes, int bits, int run) {
 
 // Applies `op` to each element of `x` and the one of `coarse` that covers it.
 Value by_group(ScalarOp op, Value x, Value coarse) {
-  const Value groups = unflatten(real(x), 1, {coarse.dim(1), x.dim(1) / coarse.dim(1)});
-  return flatten(map(op, {groups, unsqueeze(real(coarse), 2)}), 1, 2);
+  const Value groups = unflatten(as_float(x), 1, {coarse.dim(1), x.dim(1) / coarse.dim(1)});
+  return flatten(map(op, {groups, unsqueeze(as_float(coarse), 2)}), 1, 2);
 }
-Value scaled(Value x, Value scales) { return by_group(ScalarOp::Multiply, x, scales); }
+Value times_scales(Value x, Value scales) { return by_group(ScalarOp::Multiply, x, scales); }
 Value lowered(Value x, Value minima) { return by_group(ScalarOp::Subtract, x, minima); }
 
 // The rows of a table, one after the other.
@@ -45,7 +45,7 @@ Value doubled_float4(Value codes) {
   return look_up({0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}, codes);
 }
 
-Value as_half(Value word) { return real(bitcast(cast(word, DType::UInt16), DType::Float16)); }
+Value as_half(Value word) { return as_float(bitcast(cast(word, DType::UInt16), DType::Float16)); }
 Value nine_bits_or_more(Value low, Value high) {
   return cast(low, DType::UInt32) | shift_left(cast(high, DType::UInt32), 8);
 }
@@ -70,33 +70,33 @@ Value five_bits(Blocks b, int offset) {
   return planes(b.bytes(offset + 4, 16), 4, 16) | shift_left(fields(b.bytes(offset, 4), 1, 8), 4);
 }
 
-Value q4_0(Blocks b) { return (real(planes(b.bytes(2, 16), 4, 16)) - 8) * b.half(0); }
-Value q4_1(Blocks b) { return real(planes(b.bytes(4, 16), 4, 16)) * b.half(0) + b.half(2); }
-Value q5_0(Blocks b) { return (real(five_bits(b, 2)) - 16) * b.half(0); }
-Value q5_1(Blocks b) { return real(five_bits(b, 4)) * b.half(0) + b.half(2); }
-Value q8_0(Blocks b) { return real(b.signed_bytes(2, 32)) * b.half(0); }
-Value q8_1(Blocks b) { return real(b.signed_bytes(4, 32)) * b.half(0); }
+Value q4_0(Blocks b) { return (as_float(planes(b.bytes(2, 16), 4, 16)) - 8) * b.half(0); }
+Value q4_1(Blocks b) { return as_float(planes(b.bytes(4, 16), 4, 16)) * b.half(0) + b.half(2); }
+Value q5_0(Blocks b) { return (as_float(five_bits(b, 2)) - 16) * b.half(0); }
+Value q5_1(Blocks b) { return as_float(five_bits(b, 4)) * b.half(0) + b.half(2); }
+Value q8_0(Blocks b) { return as_float(b.signed_bytes(2, 32)) * b.half(0); }
+Value q8_1(Blocks b) { return as_float(b.signed_bytes(4, 32)) * b.half(0); }
 Value q1_0(Blocks b) { return where(equal(fields(b.bytes(2, 16), 1, 8), 0), -b.half(0), b.half(0)); }
-Value q2_0(Blocks b) { return (real(fields(b.bytes(2, 16), 2, 4)) - 1) * b.half(0); }
+Value q2_0(Blocks b) { return (as_float(fields(b.bytes(2, 16), 2, 4)) - 1) * b.half(0); }
 
 Value q2_k(Blocks b) {
   const Value scales = b.bytes(0, 16);
-  return lowered(scaled(planes(b.bytes(16, 64), 2, 32), real(scales & 15) * b.half(80)),
-                 real(shift_right(scales, 4)) * b.half(82));
+  return lowered(times_scales(planes(b.bytes(16, 64), 2, 32), as_float(scales & 15) * b.half(80)),
+                 as_float(shift_right(scales, 4)) * b.half(82));
 }
 
 Value q3_k(Blocks b) {
   const Value scales = planes(b.bytes(96, 8), 4, 8) | shift_left(planes(b.bytes(104, 4), 2, 4), 4);
   const Value codes = planes(b.bytes(32, 64), 2, 32) | shift_left(planes(b.bytes(0, 32), 1, 32), 2);
-  return scaled(real(codes) - 4, (real(scales) - 32) * b.half(108));
+  return times_scales(as_float(codes) - 4, (as_float(scales) - 32) * b.half(108));
 }
 
 // Eight 6-bit scales and minima in twelve bytes: the last four borrow the top bits of the first four's bytes.
 Value with_six_bit_scales(Blocks b, Value codes) {
   const auto eight = [](Value first, Value low) {
-    return real(concat({first & 63, low | shift_left(shift_right(first, 6), 4)}, 1));
+    return as_float(concat({first & 63, low | shift_left(shift_right(first, 6), 4)}, 1));
   };
-  return lowered(scaled(codes, eight(b.bytes(4, 4), b.bytes(12, 4) & 15) * b.half(0)),
+  return lowered(times_scales(codes, eight(b.bytes(4, 4), b.bytes(12, 4) & 15) * b.half(0)),
                  eight(b.bytes(8, 4), shift_right(b.bytes(12, 4), 4)) * b.half(2));
 }
 
@@ -109,10 +109,12 @@ Value q5_k(Blocks b) {
 
 Value q6_k(Blocks b) {
   const Value codes = planes(b.bytes(0, 128), 4, 64) | shift_left(planes(b.bytes(128, 64), 2, 32), 4);
-  return scaled(real(codes) - 32, real(b.signed_bytes(192, 16)) * b.half(208));
+  return times_scales(as_float(codes) - 32, as_float(b.signed_bytes(192, 16)) * b.half(208));
 }
 
-Value q8_k(Blocks b) { return real(b.signed_bytes(4, 256)) * bitcast(b.words(0, 1, 4, 4), DType::Float32); }
+Value q8_k(Blocks b) {
+  return as_float(b.signed_bytes(4, 256)) * bitcast(b.words(0, 1, 4, 4), DType::Float32);
+}
 
 // Each byte of `signs` negates some of eight weights.
 Value with_signs(Value x, Value signs) {
@@ -126,13 +128,15 @@ Value with_even_signs(Value x, Value seven) {
   return with_signs(x, seven | shift_left(parity & 1, 7));
 }
 
-Value half_step_scales(Blocks b, Value steps, double unit) { return b.half(0) * (real(steps) + 0.5) * unit; }
-Value odd_scales(Value scale, Value steps) { return scale * (real(steps) * 2 + 1); }
+Value half_step_scales(Blocks b, Value steps, double unit) {
+  return b.half(0) * (as_float(steps) + 0.5) * unit;
+}
+Value odd_scales(Value scale, Value steps) { return scale * (as_float(steps) * 2 + 1); }
 
 // Each word of `extra` holds four sets of signs, and a scale above them.
 Value xxs(Blocks b, Codebook book, Value indices, Value extra, double unit) {
   const Value scales = half_step_scales(b, shift_right(extra, 28), unit);
-  return with_even_signs(scaled(look_up(codebook(book), indices), scales), fields(extra, 7, 4));
+  return with_even_signs(times_scales(look_up(codebook(book), indices), scales), fields(extra, 7, 4));
 }
 
 Value iq2_xxs(Blocks b) {
@@ -143,25 +147,27 @@ Value iq3_xxs(Blocks b) { return xxs(b, Codebook::IQ3XXS, b.bytes(2, 64), b.word
 Value iq2_xs(Blocks b) {
   const Value words = b.words(2, 32, 2, 2);
   const Value points = look_up(codebook(Codebook::IQ2XS), words & 511);
-  return with_even_signs(scaled(points, half_step_scales(b, b.nibbles(66, 8), 0.25)), shift_right(words, 9));
+  return with_even_signs(times_scales(points, half_step_scales(b, b.nibbles(66, 8), 0.25)),
+                         shift_right(words, 9));
 }
 
 Value iq2_s(Blocks b) {
   const Value points =
       look_up(codebook(Codebook::IQ2S), nine_bits_or_more(b.bytes(2, 32), fields(b.bytes(66, 8), 2, 4)));
-  return with_signs(scaled(points, half_step_scales(b, b.nibbles(74, 8), 0.25)), b.bytes(34, 32));
+  return with_signs(times_scales(points, half_step_scales(b, b.nibbles(74, 8), 0.25)), b.bytes(34, 32));
 }
 
 Value iq3_s(Blocks b) {
   const Value points =
       look_up(codebook(Codebook::IQ3S), nine_bits_or_more(b.bytes(2, 64), fields(b.bytes(66, 8), 1, 8)));
-  return with_signs(scaled(points, odd_scales(b.half(0), b.nibbles(106, 4))), b.bytes(74, 32));
+  return with_signs(times_scales(points, odd_scales(b.half(0), b.nibbles(106, 4))), b.bytes(74, 32));
 }
 
 // Ternary points, moved an eighth down where `downward` is nonzero and up elsewhere.
 Value iq1(Value low, Value high, Value downward, Value scales) {
   const Value shifts = where(equal(downward, 0), scalar(-0.125, DType::Float32), 0.125);
-  return scaled(lowered(look_up(codebook(Codebook::IQ1S), nine_bits_or_more(low, high)), shifts), scales);
+  return times_scales(lowered(look_up(codebook(Codebook::IQ1S), nine_bits_or_more(low, high)), shifts),
+                      scales);
 }
 
 Value iq1_s(Blocks b) {
@@ -179,11 +185,11 @@ Value iq1_m(Blocks b) {
   return iq1(b.bytes(0, 32), high & 7, high & 8, odd_scales(scale, fields(words, 3, 4)));
 }
 
-Value iq4_nl(Blocks b) { return real(nonlinear(planes(b.bytes(2, 16), 4, 16))) * b.half(0); }
+Value iq4_nl(Blocks b) { return as_float(nonlinear(planes(b.bytes(2, 16), 4, 16))) * b.half(0); }
 
 Value iq4_xs(Blocks b) {
   const Value scales = b.nibbles(4, 4) | shift_left(fields(b.bytes(2, 2), 2, 4), 4);
-  return scaled(nonlinear(planes(b.bytes(8, 128), 4, 16)), (real(scales) - 32) * b.half(0));
+  return times_scales(nonlinear(planes(b.bytes(8, 128), 4, 16)), (as_float(scales) - 32) * b.half(0));
 }
 
 // A byte is a fraction in base 3: multiplying by 3 wraps the next digit to the top.
@@ -193,25 +199,25 @@ Value tq1_0(Blocks b) {
     return flatten(unsqueeze(b.bytes(offset, count), 1) * slice(powers, 0, 0, digits), 1, 2);
   };
   const Value all = concat({fractions(0, 32, 5), fractions(32, 16, 5), fractions(48, 4, 4)}, 1);
-  return real(shift_right(widen(all) * 3, 8) - 1) * b.half(52);
+  return as_float(shift_right(widen(all) * 3, 8) - 1) * b.half(52);
 }
 
-Value tq2_0(Blocks b) { return (real(planes(b.bytes(0, 64), 2, 32)) - 1) * b.half(64); }
+Value tq2_0(Blocks b) { return (as_float(planes(b.bytes(0, 64), 2, 32)) - 1) * b.half(64); }
 
 // The scale is 2^(byte - 128), for every byte: half of float8_e8m0's, without its NaN.
 Value mxfp4(Blocks b) {
   const Value exponent = b.words(0, 1, 1, 1);
   const Value bits = where(less(exponent, 2), shift_left(exponent + 1, 21), shift_left(exponent - 1, 23));
-  return real(doubled_float4(planes(b.bytes(1, 16), 4, 16))) * bitcast(bits, DType::Float32);
+  return as_float(doubled_float4(planes(b.bytes(1, 16), 4, 16))) * bitcast(bits, DType::Float32);
 }
 
 // The scales are half of float8_e4m3's magnitudes, with its NaN read as 0 or, if the sign is set, as a
 // number.
 Value nvfp4(Blocks b) {
   const Value bytes = b.bytes(0, 4);
-  const Value magnitudes = real(bitcast(bytes & 127, DType::Float8E4M3FN));
+  const Value magnitudes = as_float(bitcast(bytes & 127, DType::Float8E4M3FN));
   const Value scales = where(equal(bytes, 127), 0, where(equal(bytes, 255), 480, magnitudes)) * 0.5;
-  return scaled(doubled_float4(planes(b.bytes(4, 32), 4, 8)), scales);
+  return times_scales(doubled_float4(planes(b.bytes(4, 32), 4, 8)), scales);
 }
 
 struct Format {
@@ -250,7 +256,7 @@ Results dequantize_packed(Node& node) {
   return reshape(cast(format->decode(blocks), node.working_type(dtype)), to_dims(shape));
 }
 
-const Family kFamily("", {{"DequantizePacked", dequantize_packed}});
+const Family kGgufFamily("", {{"DequantizePacked", dequantize_packed}});
 
 }  // namespace
 }  // namespace sardonyx::ops

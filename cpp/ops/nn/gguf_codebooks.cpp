@@ -308,7 +308,7 @@ constexpr uint16_t kIQ3S[] = {
     29442, 29490, 29493, 29523, 29697, 29701, 29715, 29728, 29776, 29986, 30018, 30210, 30257, 30464};
 // clang-format on
 
-Tensor expand(std::span<const uint16_t> entries, int width, const std::vector<int8_t>& levels) {
+Tensor expand_codebook(std::span<const uint16_t> entries, int width, const std::vector<int8_t>& levels) {
   const int bits = 16 / width;
   std::vector<int8_t> weights;
   for (const uint16_t entry : entries) {
@@ -321,14 +321,14 @@ Tensor expand(std::span<const uint16_t> entries, int width, const std::vector<in
 
 Tensor codebook(Codebook which) {
   switch (which) {
-    case Codebook::IQ1S: return expand(kIQ1S, 8, {0, 1, -1});
-    case Codebook::IQ2XXS: return expand(kIQ2XXS, 8, {8, 25, 43});
-    case Codebook::IQ2XS: return expand(kIQ2XS, 8, {8, 25, 43});
-    case Codebook::IQ2S: return expand(kIQ2S, 8, {8, 25, 43});
-    case Codebook::IQ3XXS: return expand(kIQ3XXS, 4, {4, 12, 20, 28, 36, 44, 52, 62});
+    case Codebook::IQ1S: return expand_codebook(kIQ1S, 8, {0, 1, -1});
+    case Codebook::IQ2XXS: return expand_codebook(kIQ2XXS, 8, {8, 25, 43});
+    case Codebook::IQ2XS: return expand_codebook(kIQ2XS, 8, {8, 25, 43});
+    case Codebook::IQ2S: return expand_codebook(kIQ2S, 8, {8, 25, 43});
+    case Codebook::IQ3XXS: return expand_codebook(kIQ3XXS, 4, {4, 12, 20, 28, 36, 44, 52, 62});
     case Codebook::IQ3S: break;
   }
-  return expand(kIQ3S, 4, {1, 3, 5, 7, 9, 11, 13, 15});
+  return expand_codebook(kIQ3S, 4, {1, 3, 5, 7, 9, 11, 13, 15});
 }
 
 }  // namespace sardonyx::ops

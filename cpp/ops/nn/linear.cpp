@@ -79,7 +79,8 @@ Results grouped_matrix_product(Node& node) {
   return cast(bias ? y + widen(take(bias, choices, 0)) : y, input.dtype());
 }
 
-const Family kFamily("", {{"MatMul", mat_mul}, {"Gemm", gemm}, {"GroupedMatMul", grouped_matrix_product}});
+const Family kLinearFamily("",
+                           {{"MatMul", mat_mul}, {"Gemm", gemm}, {"GroupedMatMul", grouped_matrix_product}});
 
 }  // namespace
 }  // namespace sardonyx::ops

@@ -183,14 +183,14 @@ Results local_response_normalization(Node& node) {
   return cast(x / power(energy + node.real("bias"), node.real("beta")), node.input(0).dtype());
 }
 
-const Family kFamily("", {{"BatchNormalization", batch_normalization},
-                          {"InstanceNormalization", instance_normalization},
-                          {"GroupNormalization", group_normalization},
-                          {"LayerNormalization", layer_normalization},
-                          {"RMSNormalization", rms_normalization},
-                          {"LpNormalization", lp_normalization},
-                          {"MeanVarianceNormalization", mean_variance_normalization},
-                          {"LRN", local_response_normalization}});
+const Family kNormalizationFamily("", {{"BatchNormalization", batch_normalization},
+                                       {"InstanceNormalization", instance_normalization},
+                                       {"GroupNormalization", group_normalization},
+                                       {"LayerNormalization", layer_normalization},
+                                       {"RMSNormalization", rms_normalization},
+                                       {"LpNormalization", lp_normalization},
+                                       {"MeanVarianceNormalization", mean_variance_normalization},
+                                       {"LRN", local_response_normalization}});
 
 }  // namespace
 }  // namespace sardonyx::ops

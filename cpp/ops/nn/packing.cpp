@@ -115,7 +115,7 @@ Results unpack(Node& node) {
   return move_axis(cast(codes, DType::UInt8), -1, axis);
 }
 
-const Family kFamily("", {{"Pack", pack}, {"Unpack", unpack}});
+const Family kPackingFamily("", {{"Pack", pack}, {"Unpack", unpack}});
 
 }  // namespace
 }  // namespace sardonyx::ops

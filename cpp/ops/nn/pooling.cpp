@@ -124,13 +124,13 @@ Results max_unpool(Node& node) {
   return scatter(full(shape, 0, x.dtype()), flat, {indices}, x);
 }
 
-const Family kFamily("", {{"MaxPool", max_pool},
-                          {"AveragePool", average_pool},
-                          {"LpPool", lp_pool},
-                          {"GlobalAveragePool", global_average_pool},
-                          {"GlobalMaxPool", global_max_pool},
-                          {"GlobalLpPool", global_lp_pool},
-                          {"MaxUnpool", max_unpool}});
+const Family kPoolingFamily("", {{"MaxPool", max_pool},
+                                 {"AveragePool", average_pool},
+                                 {"LpPool", lp_pool},
+                                 {"GlobalAveragePool", global_average_pool},
+                                 {"GlobalMaxPool", global_max_pool},
+                                 {"GlobalLpPool", global_lp_pool},
+                                 {"MaxUnpool", max_unpool}});
 
 }  // namespace
 

@@ -133,9 +133,9 @@ Results layer(Node& node) {
   return recurrent_layer(node, kCell, node.input(1), node.input(2));
 }
 
-const Family kFamily("", {{"RNN", layer<Cell::Simple>},
-                          {"GRU", layer<Cell::Gated>},
-                          {"LSTM", layer<Cell::LongShortTerm>}});
+const Family kRecurrentFamily("", {{"RNN", layer<Cell::Simple>},
+                                   {"GRU", layer<Cell::Gated>},
+                                   {"LSTM", layer<Cell::LongShortTerm>}});
 
 }  // namespace
 }  // namespace sardonyx::ops

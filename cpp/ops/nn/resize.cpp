@@ -41,20 +41,20 @@ struct ResizedAxis {
   Fraction crop_end;
 };
 
-Value real(Scalar number) { return cast(scalar(number), DType::Float64); }
+Value as_double(Scalar number) { return cast(scalar(number), DType::Float64); }
 Dim whole(const Node& node, Value number) { return node.read_dim(cast(number, DType::Int64)); }
-bool holds(const Node& node, Value condition) { return whole(node, condition) != 0; }
+bool is_true(const Node& node, Value condition) { return whole(node, condition) != 0; }
 
 // Where each position of the result lies in the input.
 Value source_coordinates(const ResizedAxis& axis, Transform transform) {
   const Value x = cast(arange(axis.after), DType::Float64);
   const auto unscaled = [&](Value position) { return position * axis.denominator / axis.numerator; };
-  const Value several = greater(real(axis.after), 1);
+  const Value several = greater(as_double(axis.after), 1);
   const Dim steps = max(axis.after - 1, 1);
   switch (transform) {
     case Transform::HalfPixel: return unscaled(x + 0.5) - 0.5;
     case Transform::HalfPixelSymmetric:
-      return (real(axis.before) - unscaled(real(axis.after))) / 2 + unscaled(x + 0.5) - 0.5;
+      return (as_double(axis.before) - unscaled(as_double(axis.after))) / 2 + unscaled(x + 0.5) - 0.5;
     case Transform::PyTorchHalfPixel: return where(several, unscaled(x + 0.5) - 0.5, 0);
     case Transform::AlignCorners: return x * (axis.before - 1) / steps;
     case Transform::Asymmetric: return unscaled(x);
@@ -95,7 +95,7 @@ bool repeats(const Node& node, const ResizedAxis& axis, const Method& method) {
       (method.transform == Transform::Asymmetric || method.transform == Transform::HalfPixelForNearest) &&
       (method.rounding == Rounding::Floor || method.rounding == Rounding::Legacy);
   return (centred || floored) &&
-         holds(node, equal(axis.denominator * (axis.after / axis.before), axis.numerator));
+         is_true(node, equal(axis.denominator * (axis.after / axis.before), axis.numerator));
 }
 
 Value resize_nearest(const Node& node, Value x, const std::vector<ResizedAxis>& axes, const Method& method) {
@@ -178,8 +178,9 @@ Value resize_axes(const Node& node, Value x, std::vector<ResizedAxis> axes, cons
   // A scale too near 1 to change the shape changes nothing in PyTorch, unless the filter is cubic.
   if (!crops && method.filter.mode != Interpolation::Cubic && shape == x.shape()) return x;
   std::erase_if(axes, [&](const ResizedAxis& axis) {
-    return axis.after == axis.before && holds(node, equal(axis.numerator, axis.denominator)) &&
-           (!crops || holds(node, equal(axis.crop_start.quotient(), 0) & equal(axis.crop_end.quotient(), 1)));
+    return axis.after == axis.before && is_true(node, equal(axis.numerator, axis.denominator)) &&
+           (!crops ||
+            is_true(node, equal(axis.crop_start.quotient(), 0) & equal(axis.crop_end.quotient(), 1)));
   });
   if (axes.empty()) return x;
 
@@ -204,13 +205,13 @@ Value resize_axes(const Node& node, Value x, std::vector<ResizedAxis> axes, cons
 }
 
 ResizedAxis scaled_axis(const Node& node, int axis, Dim before, Scalar scale) {
-  const Value stored = real(scale);
-  require(holds(node, greater(stored, 0)), "scales must be positive, got ", scale.hint().real());
+  const Value stored = as_double(scale);
+  require(is_true(node, greater(stored, 0)), "scales must be positive, got ", scale.hint().real());
   if (scale.is_static() && scale.hint().real() == 1) return {axis, before, before, stored, stored};
 
   // Exporters also give a size as a scale, size / extent, and the model counts on getting that size.
   const Value size = stored * before;
-  const Fraction ratio{round(size), real(before)};
+  const Fraction ratio{round(size), as_double(before)};
   const Value is_ratio =
       ratio.rounds_to(scale) | equal(cast(cast(size, DType::Float32), DType::Float64), ratio.numerator);
   const Fraction factor = intended_fraction(scale);
@@ -236,13 +237,13 @@ std::vector<ResizedAxis> axes_from_sizes(const Node& node, Value x, const std::v
   const int policy = node.choice("keep_aspect_ratio_policy", {"stretch", "not_larger", "not_smaller"});
   std::vector<ResizedAxis> resized;
   for (size_t i = 0; i < axes.size(); ++i) {
-    resized.push_back({axes[i], x.dim(axes[i]), sizes[i], real(sizes[i]), real(x.dim(axes[i]))});
+    resized.push_back({axes[i], x.dim(axes[i]), sizes[i], as_double(sizes[i]), as_double(x.dim(axes[i]))});
   }
   if (policy == kStretch || resized.empty()) return resized;
   ResizedAxis decisive = resized[0];
   for (const ResizedAxis& axis : resized) {
     const Value smaller = less(axis.numerator * decisive.denominator, decisive.numerator * axis.denominator);
-    if (holds(node, smaller) == (policy == kNotLarger)) decisive = axis;
+    if (is_true(node, smaller) == (policy == kNotLarger)) decisive = axis;
   }
   for (ResizedAxis& axis : resized) {
     axis.numerator = decisive.numerator;
@@ -318,7 +319,7 @@ Results resize(Node& node) {
 
 constexpr ExactInputs kAllButData = kAllInputs << 1;
 
-const Family kFamily("", {{"Resize", resize, kAllButData}, {"Upsample", upsample, kAllButData}});
+const Family kResizeFamily("", {{"Resize", resize, kAllButData}, {"Upsample", upsample, kAllButData}});
 
 }  // namespace
 }  // namespace sardonyx::ops

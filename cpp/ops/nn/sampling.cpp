@@ -138,9 +138,9 @@ Results deformable_convolution(Node& node) {
                    sliding.positions);
 }
 
-const Family kFamily("", {{"GridSample", grid_sample, 1 << 1},
-                          {"AffineGrid", affine_grid},
-                          {"DeformConv", deformable_convolution}});
+const Family kSamplingFamily("", {{"GridSample", grid_sample, 1 << 1},
+                                  {"AffineGrid", affine_grid},
+                                  {"DeformConv", deformable_convolution}});
 
 }  // namespace
 }  // namespace sardonyx::ops

@@ -63,11 +63,11 @@ Results softmax_cross_entropy_loss(Node& node) {
           cast(log_probabilities, scores.dtype())};
 }
 
-const Family kFamily("", {{"Softmax", soft_max},
-                          {"LogSoftmax", log_soft_max},
-                          {"Hardmax", hard_max},
-                          {"NegativeLogLikelihoodLoss", negative_log_likelihood_loss},
-                          {"SoftmaxCrossEntropyLoss", softmax_cross_entropy_loss}});
+const Family kSoftmaxFamily("", {{"Softmax", soft_max},
+                                 {"LogSoftmax", log_soft_max},
+                                 {"Hardmax", hard_max},
+                                 {"NegativeLogLikelihoodLoss", negative_log_likelihood_loss},
+                                 {"SoftmaxCrossEntropyLoss", softmax_cross_entropy_loss}});
 
 }  // namespace
 }  // namespace sardonyx::ops

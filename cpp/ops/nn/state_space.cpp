@@ -74,8 +74,8 @@ Results causal_conv_with_state(Node& node) {
           past ? slice(samples, 2, length, history) : pad(x, {0, 0, history - length}, {0, 0, 0}, 0)};
 }
 
-const Family kFamily("", {{"LinearAttention", linear_attention_operator},
-                          {"CausalConvWithState", causal_conv_with_state}});
+const Family kStateSpaceFamily("", {{"LinearAttention", linear_attention_operator},
+                                    {"CausalConvWithState", causal_conv_with_state}});
 
 }  // namespace
 }  // namespace sardonyx::ops

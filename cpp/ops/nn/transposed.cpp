@@ -335,7 +335,7 @@ Results conv_transpose(Node& node) {
                                                                    : by_blocks(problem, kernel);
 }
 
-const Family kFamily("", {{"ConvTranspose", conv_transpose}, {"Col2Im", columns_to_image}});
+const Family kTransposedFamily("", {{"ConvTranspose", conv_transpose}, {"Col2Im", columns_to_image}});
 
 }  // namespace
 }  // namespace sardonyx::ops

@@ -10,7 +10,7 @@ constexpr int64_t kPieceBytes = 16 << 10;
 constexpr int64_t kPixelMultiple = 14;
 // Shorter lines are no quicker without their dilation.
 constexpr int64_t kFewestPixels = 4;
-constexpr int64_t kGrainProducts = 32 << 10;
+constexpr int64_t kDepthwiseGrain = 32 << 10;
 
 // At stride 1, the outputs that lie `dilation` apart read only inputs that do too, as an undilated line.
 // `shifted` has room for the line's list.
@@ -56,7 +56,7 @@ std::function<void(std::byte*)> plan_depthwise(const Geometry& geometry, const G
   const int64_t tasks = geometry.output_lines() * pieces, threads = std::min<int64_t>(tasks, pool.threads());
   const auto lists = layout.add<const std::byte*>(2 * line_count, threads);
   const auto buffers = layout.add(epilogue.is_direct() ? 0 : piece * channels * types.width, threads);
-  const int64_t grain = divide_up(kGrainProducts, piece * channels * line_count * axis.taps * group);
+  const int64_t grain = divide_up(kDepthwiseGrain, piece * channels * line_count * axis.taps * group);
 
   return [=, &geometry, &types, &weights, &epilogue, &pool](std::byte* scratch) {
     pool.split(tasks, grain, [&](int64_t begin, int64_t end, int thread) {

@@ -7,7 +7,7 @@ namespace {
 
 // A piece of a line that stays in L1 while it is transposed, and the least that is worth a thread.
 constexpr int64_t kPieceElements = 4 << 10;
-constexpr int64_t kGrainElements = 8 << 10;
+constexpr int64_t kStagingGrain = 8 << 10;
 
 int64_t staged_width(const SlidingAxis& axis, bool padded) {
   return padded ? (axis.positions - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1 : axis.extent;
@@ -106,7 +106,7 @@ void Staging::copy(const Geometry& geometry, const BlockConverter& converter, st
   const int64_t runs = gaps ? geometry.groups : 1, run = geometry.groups * geometry.channels / runs;
   const int from_width = converter.from_width(), to_width = converter.to_width();
 
-  const int64_t grain = divide_up(kGrainElements, std::max<int64_t>(std::min(piece, width) * pixel, 1));
+  const int64_t grain = divide_up(kStagingGrain, std::max<int64_t>(std::min(piece, width) * pixel, 1));
   pool.split(lines.size() * pieces, grain, [&](int64_t first_task, int64_t last_task, int) {
     for (int64_t task = first_task; task < last_task; ++task) {
       const int64_t line = task / pieces, begin = task % pieces * piece, end = std::min(begin + piece, width);

@@ -18,7 +18,7 @@ namespace {
 // Even a few are better than dividing by panels, which sends the wide tensor from core to core.
 constexpr int64_t kTaskLines = 28;
 constexpr int64_t kFewestTaskLines = 7;
-constexpr int64_t kTasksPerThread = 4;
+constexpr int64_t kRunsPerThread = 4;
 
 using Input = SeparableConv::Input;
 
@@ -155,7 +155,7 @@ class SeparableKernel::SeparableCommand final : public Command {
     all_panels_ = static_cast<int64_t>(weight_bytes) <= caches.l2 &&
                   (fewest_runs == 1 || y.positions / fewest_runs * y.stride >= kFewestTaskLines);
     const int64_t tasks_each = image_.images * (all_panels_ ? 1 : panels_);
-    const int64_t wanted_runs = threads == 1 ? 1 : divide_up(kTasksPerThread * threads, tasks_each);
+    const int64_t wanted_runs = threads == 1 ? 1 : divide_up(kRunsPerThread * threads, tasks_each);
     runs_ = std::clamp<int64_t>(y.positions * y.stride / kTaskLines, 1, std::min(wanted_runs, y.positions));
     runs_ = all_panels_ ? round_up(runs_, fewest_runs) : std::max(runs_, divide_up(threads, tasks_each));
     runs_ = std::min(runs_, y.positions);
@@ -361,7 +361,7 @@ std::unique_ptr<runtime::Command> SeparableKernel::prepare(const Launch& launch)
                                             is_readable ? std::nullopt : std::optional(staging));
 }
 
-const KernelRegistration registration(typeid(SeparableConv), make_kernel<SeparableKernel>);
+const KernelRegistration separable_kernel(typeid(SeparableConv), make_kernel<SeparableKernel>);
 
 }  // namespace
 }  // namespace sardonyx::cpu

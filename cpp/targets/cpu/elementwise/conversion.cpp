@@ -12,7 +12,7 @@ namespace {
 // Two tiles of the widest compute type take a quarter of L1.
 constexpr int64_t kTile = 512;
 // About ten microseconds of work.
-constexpr int64_t kGrain = 64 * kTile;
+constexpr int64_t kConversionGrain = 64 * kTile;
 
 }  // namespace
 
@@ -61,9 +61,9 @@ void BlockConverter::operator()(const std::byte* from, BlockStrides from_strides
       conversion_(source + i * source_pitch * from_width_, target + i * target_pitch * to_width_, length);
   };
   // Shorter rows are quicker gathered, and converted as one.
-  constexpr int64_t kShortRow = 16;
+  constexpr int64_t kShortestConverted = 16;
   const bool is_gapless = from_strides.row == columns && to_strides.row == columns;
-  if (from_strides.column == 1 && to_strides.column == 1 && (columns >= kShortRow || is_gapless))
+  if (from_strides.column == 1 && to_strides.column == 1 && (columns >= kShortestConverted || is_gapless))
     return convert_rows(from, from_strides.row, to, to_strides.row, rows, columns);
 
   // A tile is a cache line of the narrowest elements tall, so that a transposed source is read whole.
@@ -77,7 +77,7 @@ void BlockConverter::operator()(const std::byte* from, BlockStrides from_strides
       std::byte* const place = to + (row * to_strides.row + column * to_strides.column) * to_width_;
       gather_(from + (row * from_strides.row + column * from_strides.column) * from_width_, from_strides,
               gathered, {length, 1}, height, length);
-      if (to_strides.column == 1 && length >= kShortRow) {
+      if (to_strides.column == 1 && length >= kShortestConverted) {
         convert_rows(gathered, length, place, to_strides.row, height, length);
         continue;
       }
@@ -99,11 +99,12 @@ Tensor convert_tensor(const Tensor& tensor, DType dtype, CastMode mode, const Ma
   FloatMode caller_mode;
   caller_mode.enter();
   // Whole tiles, so that no two threads write one cache line.
-  machine.pool->split((count + kTile - 1) / kTile, kGrain / kTile, [&](int64_t begin, int64_t end, int) {
-    const int64_t first = begin * kTile;
-    conversion(source.data + first * size_of(source.dtype), result.data + first * size_of(dtype),
-               std::min(end * kTile, count) - first);
-  });
+  machine.pool->split(
+      (count + kTile - 1) / kTile, kConversionGrain / kTile, [&](int64_t begin, int64_t end, int) {
+        const int64_t first = begin * kTile;
+        conversion(source.data + first * size_of(source.dtype), result.data + first * size_of(dtype),
+                   std::min(end * kTile, count) - first);
+      });
   caller_mode.leave();
   return result;
 }

@@ -12,7 +12,7 @@ namespace {
 // Both sides of a tile fit in L1.
 constexpr int64_t kTileBytes = 8 << 10;
 // Plain rows are not read twice, so their tiles only need to be small enough to share out.
-constexpr int64_t kGrainBytes = 64 << 10;
+constexpr int64_t kCopyGrainBytes = 64 << 10;
 
 class CopyKernel final : public Kernel {
  public:
@@ -33,7 +33,7 @@ class CopyKernel final : public Kernel {
   }
 };
 
-const KernelRegistration registration(typeid(ir::Copy), make_kernel<CopyKernel>);
+const KernelRegistration copy_kernel(typeid(ir::Copy), make_kernel<CopyKernel>);
 
 }  // namespace
 
@@ -55,14 +55,14 @@ StridedCopy::StridedCopy(const Machine& machine, std::span<const int64_t> shape,
     nest.push({shape[order[i]], {to_strides[order[i]], from_strides[order[i]]}});
   }
   const bool plain_rows = nest.rank > 0 && nest.unit_axis(1) == nest.rank - 1;
-  tiling_.emplace(nest, (plain_rows ? kGrainBytes : kTileBytes) >> shift_of(width));
+  tiling_.emplace(nest, (plain_rows ? kCopyGrainBytes : kTileBytes) >> shift_of(width));
 }
 
 void StridedCopy::operator()(const void* from, void* to) const {
   if (!tiling_) return;
   const BlockStrides to_block{tiling_->rows.strides[0], tiling_->columns.strides[0]};
   const BlockStrides from_block{tiling_->rows.strides[1], tiling_->columns.strides[1]};
-  tiling_->run(*pool_, kGrainBytes >> shift_of(width_),
+  tiling_->run(*pool_, kCopyGrainBytes >> shift_of(width_),
                [&](const int64_t* offsets, int64_t rows, int64_t columns) {
                  copy_block_(static_cast<const std::byte*>(from) + offsets[1] * width_, from_block,
                              static_cast<std::byte*>(to) + offsets[0] * width_, to_block, rows, columns);

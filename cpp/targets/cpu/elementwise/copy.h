@@ -9,6 +9,7 @@ namespace sardonyx::cpu {
 
 // The base-2 logarithm of an element's bytes.
 inline int shift_of(int64_t width) { return __builtin_ctzll(width); }
+inline int shift_of(DType dtype) { return shift_of(size_of(dtype)); }
 
 inline CopyBlock copy_block_for(int64_t width, Isa isa) {
   return loops<MoveLoops>(isa).copy_block[shift_of(width)];

@@ -31,7 +31,7 @@ class MapKernel final : public Kernel {
   CompiledProgram program_;
 };
 
-const KernelRegistration registration(typeid(ir::Map), make_kernel<MapKernel>);
+const KernelRegistration map_kernel(typeid(ir::Map), make_kernel<MapKernel>);
 
 }  // namespace
 }  // namespace sardonyx::cpu

@@ -18,8 +18,6 @@ constexpr int64_t kCapacityUnit = 16;
 // A chain's largest block.
 constexpr int64_t kLongCapacity = 8 * kCapacityUnit;
 
-int shift_of(DType dtype) { return cpu::shift_of(size_of(dtype)); }
-
 // Whether the result in the compute type is always a value of the narrow type too.
 bool is_exact(ScalarOp op) {
   return (op >= Minimum && op <= Xor) || (op >= Equal && op <= LessEqual) || op == Select;

@@ -11,7 +11,7 @@ constexpr double kGrainProducts = 128 << 10;
 // Reading an element of B from memory costs about as much as multiplying it by so many rows.
 constexpr int64_t kRowsPerRead = 6;
 // Small tasks even out threads that are disturbed.
-constexpr int64_t kTasksPerThread = 16;
+constexpr int64_t kBlocksPerThread = 16;
 // A block of A must be tall enough to pay for fetching B again.
 constexpr int64_t kFewestBlockRows = 12 * kRowMultiple;
 constexpr int64_t kMostScratchBytes = 8 << 20;
@@ -40,7 +40,7 @@ void Blocking::share_out(const GemmProblem& problem, const Caches& caches, int t
   const double work = static_cast<double>(shape.batches * (rows + kRowsPerRead)) *
                       static_cast<double>(all_panels * problem.panel_width) *
                       static_cast<double>(shape.segments * steps + 8);
-  const double most_tasks = threads == 1 ? 1 : kTasksPerThread * threads;
+  const double most_tasks = threads == 1 ? 1 : kBlocksPerThread * threads;
   const auto wanted = static_cast<int64_t>(std::clamp(work / kGrainProducts, 1.0, most_tasks));
   const int64_t wanted_each = divide_up(wanted, shape.batches);
 

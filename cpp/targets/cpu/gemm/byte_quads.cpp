@@ -9,7 +9,7 @@ constexpr int kLargestPair = INT16_MAX / UINT8_MAX;
 // An excess costs about as much as quads save on half this many pairs.
 constexpr int64_t kFewestPairsForEachExcess = 200;
 constexpr int64_t kSampledPairs = 16 << 10;
-constexpr int64_t kGrainBytes = 32 << 10;
+constexpr int64_t kCuttingGrain = 32 << 10;
 
 // Where the signs differ, neither product alone can pass the limit, and nor can the sum of the weights.
 int excess_of(const int8_t* pair) {
@@ -29,18 +29,19 @@ bool has_few_excesses(const Tensor& weights) {
 
 void cut_pairs(Panels& panels, ThreadPool& pool) {
   panels.excesses.resize(panels.count);
-  pool.split(panels.count, kGrainBytes / (panels.panel_bytes + 1) + 1, [&](int64_t begin, int64_t end, int) {
-    for (int64_t panel = begin; panel < end; ++panel) {
-      auto* const weights = reinterpret_cast<int8_t*>(panels.data + panel * panels.panel_bytes);
-      for (int64_t i = 0; i < panels.panel_bytes; i += 2) {
-        const int excess = excess_of(weights + i);
-        if (excess == 0) continue;
-        weights[i] = static_cast<int8_t>(weights[i] - excess);
-        panels.excesses[panel].push_back(
-            {i / panels.step_bytes * 4 + i % 4, static_cast<int32_t>(i % panels.step_bytes / 4), excess});
-      }
-    }
-  });
+  pool.split(
+      panels.count, kCuttingGrain / (panels.panel_bytes + 1) + 1, [&](int64_t begin, int64_t end, int) {
+        for (int64_t panel = begin; panel < end; ++panel) {
+          auto* const weights = reinterpret_cast<int8_t*>(panels.data + panel * panels.panel_bytes);
+          for (int64_t i = 0; i < panels.panel_bytes; i += 2) {
+            const int excess = excess_of(weights + i);
+            if (excess == 0) continue;
+            weights[i] = static_cast<int8_t>(weights[i] - excess);
+            panels.excesses[panel].push_back(
+                {i / panels.step_bytes * 4 + i % 4, static_cast<int32_t>(i % panels.step_bytes / 4), excess});
+          }
+        }
+      });
 }
 
 void add_excesses(const Panels& panels, int64_t panel, int64_t step, const GemmCall& call) {

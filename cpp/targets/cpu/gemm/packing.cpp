@@ -11,7 +11,7 @@ namespace {
 // A task packs so many rows of so many panels: long runs on both sides, whichever way the source lies.
 constexpr int64_t kTaskDepth = 128;
 constexpr int64_t kTaskPanels = 8;
-constexpr int64_t kGrainElements = 16 << 10;
+constexpr int64_t kPackingGrain = 16 << 10;
 
 // Calls visit(offset of the source, place in the panels, depth, columns) for blocks that cover the matrices.
 template <class Visit>
@@ -24,7 +24,7 @@ void for_each_block(const MatrixLayout& layout, const Panels& panels, int kr, Th
   const int64_t tasks = layout.matrices.size() * groups * slabs;
   const int64_t elements = panels.count * panels.width * segments * layout.depth;
   pool.split(
-      tasks, divide_up(kGrainElements, divide_up(elements, tasks)), [&](int64_t begin, int64_t end, int) {
+      tasks, divide_up(kPackingGrain, divide_up(elements, tasks)), [&](int64_t begin, int64_t end, int) {
         for (int64_t task = begin; task < end; ++task) {
           const int64_t first = task % slabs * kTaskDepth, group = task / slabs % groups;
           const int64_t matrix = task / slabs / groups;

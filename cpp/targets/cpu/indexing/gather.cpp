@@ -9,8 +9,8 @@
 namespace sardonyx::cpu {
 namespace {
 
-constexpr int64_t kTile = 2048;
-constexpr int64_t kGrain = 8 << 10;
+constexpr int64_t kGatherTile = 2048;
+constexpr int64_t kGatherGrain = 8 << 10;
 // Up to here, a run of elements under one index is quicker to move singly than by a call.
 constexpr int64_t kShortRun = 4;
 
@@ -61,14 +61,14 @@ class GatherKernel final : public Kernel {
     const Indexing indexing(launch.outputs[0], launch.inputs[0], std::span(launch.inputs).subspan(1));
     Nest<kArrays> nest;
     indexing.fill(nest);
-    const Tiling tiling(nest, kTile);
+    const Tiling tiling(nest, kGatherTile);
     const int64_t* down = tiling.rows.strides;
     const int64_t* along = tiling.columns.strides;
     const bool moves_runs = indexing.is_constant(along);
     const std::byte* data = launch.inputs[0].data;
 
-    tiling.run(*machine_.pool, kGrain, [&](const int64_t* start, int64_t rows, int64_t columns) {
-      int64_t offsets[kTile];
+    tiling.run(*machine_.pool, kGatherGrain, [&](const int64_t* start, int64_t rows, int64_t columns) {
+      int64_t offsets[kGatherTile];
       std::byte* to = launch.outputs[0].data + start[0] * width_;
       if (moves_runs && columns > kShortRun) {
         indexing.resolve(start, down, rows, offsets);
@@ -111,7 +111,7 @@ class GatherKernel final : public Kernel {
   decltype(&look_up<uint8_t>) look_up_;
 };
 
-const KernelRegistration registration(typeid(ir::Gather), make_kernel<GatherKernel>);
+const KernelRegistration gather_kernel(typeid(ir::Gather), make_kernel<GatherKernel>);
 
 }  // namespace
 }  // namespace sardonyx::cpu

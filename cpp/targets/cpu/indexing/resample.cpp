@@ -18,7 +18,7 @@ using Points = Nest<1 + 2 * kMaxAxes>;
 // Rows that are blended in one pass: a bicubic sample's.
 constexpr int kMaxTerms = 16;
 // Products that are worth handing to another thread.
-constexpr int64_t kGrain = 16 << 10;
+constexpr int64_t kResampleGrain = 16 << 10;
 
 template <class T>
 struct TapTable {
@@ -65,8 +65,8 @@ class Resampler {
   void run(T* output, ThreadPool& pool) const {
     int64_t work = row_.extent;
     for (int axis = 0; axis < axes_; ++axis)
-      work = std::min(work * std::clamp<int64_t>(tables_[axis].taps, 1, kMaxTerms), kGrain);
-    pool.split(rows_.size(), kGrain / work, [&](int64_t begin, int64_t end, int) {
+      work = std::min(work * std::clamp<int64_t>(tables_[axis].taps, 1, kMaxTerms), kResampleGrain);
+    pool.split(rows_.size(), kResampleGrain / work, [&](int64_t begin, int64_t end, int) {
       Points::Cursor cursor(rows_, begin);
       for (T* out = output + begin * row_.extent; begin < end;
            ++begin, out += row_.extent, cursor.advance()) {
@@ -211,7 +211,7 @@ std::unique_ptr<runtime::Kernel> make_for(ir::Reduction op, const Machine& machi
   return std::make_unique<ResampleKernel<T, false>>(machine);
 }
 
-const KernelRegistration registration(
+const KernelRegistration resample_kernel(
     typeid(ir::Resample),
     [](const ir::Node& node, const Machine& machine) {
       const ir::Reduction op = node.as<ir::Resample>()->op;

@@ -14,7 +14,7 @@ namespace {
 
 using ir::Reduction;
 
-constexpr int64_t kPiece = 1024;
+constexpr int64_t kScatterPiece = 1024;
 // From here on, a run of elements under one index is worth a vector loop.
 constexpr int64_t kLongRun = 8;
 
@@ -113,9 +113,9 @@ class ScatterKernel final : public Kernel {
     std::byte* to = launch.outputs[1].data;
     typename Nest<kArrays>::Cursor cursor(nest, 0);
     for (int64_t left = nest.size(); left > 0; --left, cursor.advance()) {
-      for (int64_t first = 0; first < line.extent; first += kPiece) {
-        const int64_t count = std::min(kPiece, line.extent - first);
-        int64_t start[kArrays], offsets[kPiece];
+      for (int64_t first = 0; first < line.extent; first += kScatterPiece) {
+        const int64_t count = std::min(kScatterPiece, line.extent - first);
+        int64_t start[kArrays], offsets[kScatterPiece];
         for (int i = 0; i < std::ssize(launch.inputs); ++i) start[i] = cursor[i] + first * line.strides[i];
         indexing.resolve(start, line.strides, count, offsets);
         const std::byte* from = launch.inputs[1].data + start[0] * width_;
@@ -133,9 +133,10 @@ class ScatterKernel final : public Kernel {
   void update_run(const std::byte* from, std::byte* to, const int64_t* strides, int64_t length) const {
     if (op_ == Reduction::Replace) return copy_block_(from, {0, strides[0]}, to, {0, strides[1]}, 1, length);
     if (!widen_) return combine_.across({from, 0, 1, length}, 1, 0, to, true);
-    for (int64_t first = 0; first < length; first += kPiece) {
-      const int64_t count = std::min(kPiece, length - first);
-      alignas(kAlignment) std::byte updates[kPiece * sizeof(float)], totals[kPiece * sizeof(float)];
+    for (int64_t first = 0; first < length; first += kScatterPiece) {
+      const int64_t count = std::min(kScatterPiece, length - first);
+      alignas(kAlignment) std::byte updates[kScatterPiece * sizeof(float)],
+          totals[kScatterPiece * sizeof(float)];
       widen_(from + first * width_, updates, count, {});
       widen_(to + first * width_, totals, count, {});
       combine_.across({updates, 0, 1, count}, 1, 0, totals, true);
@@ -153,7 +154,7 @@ class ScatterKernel final : public Kernel {
   ConvertLoop narrow_;
 };
 
-const KernelRegistration registration(typeid(ir::Scatter), make_kernel<ScatterKernel>);
+const KernelRegistration scatter_kernel(typeid(ir::Scatter), make_kernel<ScatterKernel>);
 
 }  // namespace
 }  // namespace sardonyx::cpu

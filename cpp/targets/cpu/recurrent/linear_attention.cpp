@@ -11,7 +11,7 @@ namespace {
 enum : uint8_t { kQuery, kKey, kValue, kState, kRetention, kRate };
 
 // Products that are worth handing to another thread.
-constexpr int64_t kGrain = 16 << 10;
+constexpr int64_t kLinearAttentionGrain = 16 << 10;
 
 class LinearAttentionKernel final : public Kernel {
  public:
@@ -23,7 +23,8 @@ class LinearAttentionKernel final : public Kernel {
     const Shape& state = launch.inputs[kState].shape;
     const int64_t heads = state[1], blocks = divide_up(state[3], loops_.state_block),
                   tasks = state[0] * heads * blocks;
-    const int64_t grain = kGrain / (state[2] * loops_.state_block * launch.inputs[kQuery].shape[2] + 1) + 1;
+    const int64_t grain =
+        kLinearAttentionGrain / (state[2] * loops_.state_block * launch.inputs[kQuery].shape[2] + 1) + 1;
     ScratchLayout layout;
     const auto states = layout.add<float>(state[2] * loops_.state_block, machine_.threads());
     return make_command(layout, [=, this, &launch](std::byte* scratch) {
@@ -87,10 +88,11 @@ class LinearAttentionKernel final : public Kernel {
   const RecurrentLoops& loops_;
 };
 
-const KernelRegistration registration(typeid(ir::LinearAttention), make_kernel<LinearAttentionKernel>,
-                                      [](const ir::Primitive&, const ir::Values& inputs) {
-                                        return inputs[kQuery].dtype() == DType::Float32;
-                                      });
+const KernelRegistration linear_attention_kernel(typeid(ir::LinearAttention),
+                                                 make_kernel<LinearAttentionKernel>,
+                                                 [](const ir::Primitive&, const ir::Values& inputs) {
+                                                   return inputs[kQuery].dtype() == DType::Float32;
+                                                 });
 
 }  // namespace
 }  // namespace sardonyx::cpu

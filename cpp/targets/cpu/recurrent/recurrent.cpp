@@ -281,10 +281,10 @@ class RecurrentKernel final : public Kernel {
   std::shared_ptr<const Panels> packed_;
 };
 
-const KernelRegistration registration(typeid(ir::Recurrent), make_kernel<RecurrentKernel>,
-                                      [](const ir::Primitive&, const ir::Values& inputs) {
-                                        return inputs[kGates].dtype() == DType::Float32;
-                                      });
+const KernelRegistration recurrent_kernel(typeid(ir::Recurrent), make_kernel<RecurrentKernel>,
+                                          [](const ir::Primitive&, const ir::Values& inputs) {
+                                            return inputs[kGates].dtype() == DType::Float32;
+                                          });
 
 }  // namespace
 }  // namespace sardonyx::cpu

@@ -12,9 +12,9 @@ using ir::Reduction;
 
 // The elements of a line that are worked on at a time, where the window allows.
 constexpr int64_t kLine = 4096;
-constexpr int64_t kGrain = 16 << 10;
+constexpr int64_t kPoolGrain = 16 << 10;
 // With fewer channels, vectors run along the line instead, over the positions that the stride skips too.
-constexpr int64_t kFewChannels = 8;
+constexpr int64_t kFewPooledChannels = 8;
 constexpr int64_t kMaxSkipped = 4;
 
 struct Range {
@@ -104,7 +104,7 @@ class PoolKernel final : public Kernel {
         divide_up(band * std::max(span, g.piece) * g.channels * sizeof(double), kAlignment) * kAlignment;
 
     const int64_t tasks = divide_up(rows, band) * pieces,
-                  grain = divide_up(kGrain, band * g.piece * g.channels * depth);
+                  grain = divide_up(kPoolGrain, band * g.piece * g.channels * depth);
     ScratchLayout layout;
     const auto buffers = layout.add(4 * g.buffer_bytes, std::min<int64_t>(tasks, machine_.threads()));
     return make_command(
@@ -219,7 +219,7 @@ class PoolKernel final : public Kernel {
         copy_block_(spare, {span.size(), slide.stride}, to, banded, band, count);
       } else if (slide.stride == 1 || count == 1) {
         combine_.across({from, 0, 1, count * channels}, taps.size(), step, to, false);
-      } else if (channels < kFewChannels && slide.stride <= kMaxSkipped) {
+      } else if (channels < kFewPooledChannels && slide.stride <= kMaxSkipped) {
         combine_.across({from, 0, 1, covered * channels}, taps.size(), step, spare, false);
         copy_block_(spare, {slide.stride * channels, 1}, to, {channels, 1}, count, channels);
       } else {
@@ -278,7 +278,7 @@ class PoolKernel final : public Kernel {
   alignas(8) std::byte empty_[8];
 };
 
-const KernelRegistration registration(typeid(ir::Pool), make_kernel<PoolKernel>);
+const KernelRegistration pool_kernel(typeid(ir::Pool), make_kernel<PoolKernel>);
 
 }  // namespace
 }  // namespace sardonyx::cpu

@@ -10,7 +10,7 @@ namespace {
 
 using ir::Reduction;
 
-constexpr int64_t kGrain = 4 << 10;
+constexpr int64_t kPrefixGrain = 4 << 10;
 
 double log_add_exp(double a, double b) {
   if (a == b) return a + std::log(2.0);  // infinities too
@@ -73,7 +73,7 @@ class PrefixKernel final : public Kernel {
  private:
   std::unique_ptr<runtime::Command> prepare(const Launch& launch) const override {
     return make_command({}, [this, &launch, batches = RowBatches(launch.inputs[0], 1, reader_)](std::byte*) {
-      batches.run(*machine_.pool, kGrain, [&](const RowBatches::Batch& batch, int) {
+      batches.run(*machine_.pool, kPrefixGrain, [&](const RowBatches::Batch& batch, int) {
         std::byte* result = launch.outputs[0].data + batch.first * batches.length() * reader_.width();
         scan_(prefix_, batches.read(batch, result), result);
       });
@@ -85,7 +85,7 @@ class PrefixKernel final : public Kernel {
   void (*scan_)(const ir::Prefix&, const Rows&, std::byte*) = nullptr;
 };
 
-const KernelRegistration registration(typeid(ir::Prefix), make_kernel<PrefixKernel>);
+const KernelRegistration prefix_kernel(typeid(ir::Prefix), make_kernel<PrefixKernel>);
 
 }  // namespace
 }  // namespace sardonyx::cpu

@@ -18,7 +18,7 @@ constexpr int64_t kMaxGroup = 1024;
 // Rows shorter than this cost more to fold into one lane than to transpose.
 constexpr int64_t kShortRow = 16;
 // A task is worth about this many elements. With fewer groups than kEnoughTasks, reductions are cut as well.
-constexpr int64_t kGrain = 32 << 10;
+constexpr int64_t kReduceGrain = 32 << 10;
 constexpr int64_t kEnoughTasks = 64;
 
 // A group is some outputs along one kept axis. It is reduced a block at a time, `depth` elements of the
@@ -76,8 +76,8 @@ struct Plan {
     }
     groups_per_axis = divide_up(kept.extent, group);
     blocks_per_line = divide_up(reduced.extent, depth);
-    chunks =
-        std::clamp<int64_t>(std::min(kEnoughTasks / group_count(), group * length() / kGrain), 1, blocks());
+    chunks = std::clamp<int64_t>(std::min(kEnoughTasks / group_count(), group * length() / kReduceGrain), 1,
+                                 blocks());
   }
 
   int64_t length() const { return lines.size() * reduced.extent; }
@@ -178,7 +178,7 @@ class ReduceKernel final : public Kernel {
 
     const int64_t width = finds_position_ ? sizeof(Leader) : reader_.width();
     const int64_t tasks = plan.group_count() * plan.chunks,
-                  grain = divide_up(kGrain * plan.chunks, plan.group * plan.length());
+                  grain = divide_up(kReduceGrain * plan.chunks, plan.group * plan.length());
     ScratchLayout layout;
     const auto own = layout.add<Buffers>(
         1, std::min<int64_t>(machine_.threads(), task_count(tasks, grain, machine_.threads())));
@@ -298,7 +298,7 @@ class ReduceKernel final : public Kernel {
   CopyBlock copy_block_;
 };
 
-const KernelRegistration registration(typeid(ir::Reduce), make_kernel<ReduceKernel>);
+const KernelRegistration reduce_kernel(typeid(ir::Reduce), make_kernel<ReduceKernel>);
 
 }  // namespace
 

@@ -8,9 +8,9 @@
 namespace sardonyx::cpu {
 namespace {
 
-constexpr int64_t kGrain = 6 << 10;
+constexpr int64_t kRowGrain = 6 << 10;
 // Shorter rows than this would leave lanes idle, so they are turned and each gets a lane of its own.
-constexpr int64_t kShortRow = 32;
+constexpr int64_t kShortSoftmaxRow = 32;
 constexpr int64_t kWidestVector = 16;
 
 class RowKernel final : public Kernel {
@@ -29,7 +29,7 @@ class RowKernel final : public Kernel {
   std::unique_ptr<runtime::Command> prepare(const Launch& launch) const override {
     const RowBatches batches(launch.inputs[0], softmax_ ? 1 : normalize_->axes, reader_);
     const int64_t length = batches.length(), threads = batches.most_threads(machine_.threads());
-    const bool turns = softmax_ && length < kShortRow;
+    const bool turns = softmax_ && length < kShortSoftmaxRow;
     ScratchLayout layout;
     const auto results = layout.add(has_epilogue_ ? batches.bytes() : 0, threads);
     const auto columns =
@@ -37,7 +37,7 @@ class RowKernel final : public Kernel {
     const int type = reader_.width() == sizeof(double);
     return make_command(layout, [=, this, &launch,
                                  epilogue = ProgramRunner(program_, launch)](std::byte* scratch) {
-      batches.run(*machine_.pool, kGrain, [&](const RowBatches::Batch& batch, int thread) {
+      batches.run(*machine_.pool, kRowGrain, [&](const RowBatches::Batch& batch, int thread) {
         std::byte* result = has_epilogue_ ? results.in(scratch, thread)
                                           : launch.outputs[0].data + batch.first * length * reader_.width();
         if (!softmax_) {

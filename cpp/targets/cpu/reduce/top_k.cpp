@@ -7,7 +7,7 @@
 namespace sardonyx::cpu {
 namespace {
 
-constexpr int64_t kGrain = 4 << 10;
+constexpr int64_t kTopKGrain = 4 << 10;
 // Up to here the best are kept sorted. Beyond it they are collected, and thinned out when there are 2k.
 constexpr int64_t kMaxInserted = 64;
 
@@ -62,7 +62,7 @@ class TopKKernel final : public Kernel {
     const auto select_row = reader_.width() == 4 ? select<int32_t> : select<int64_t>;
 
     return make_command(layout, [=, this, &x, &launch](std::byte* scratch) {
-      batches.run(*machine_.pool, kGrain, [&](const RowBatches::Batch& batch, int thread) {
+      batches.run(*machine_.pool, kTopKGrain, [&](const RowBatches::Batch& batch, int thread) {
         Leader* best = leaders.in(scratch, thread);
         std::byte* keys = key_rows.in(scratch, thread);
         reader_.read_keys(x.data, batch.offset, strides, batch.count, length, order_, keys);
@@ -83,7 +83,7 @@ class TopKKernel final : public Kernel {
   Reader reader_;
 };
 
-const KernelRegistration registration(typeid(ir::TopK), make_kernel<TopKKernel>);
+const KernelRegistration top_k_kernel(typeid(ir::TopK), make_kernel<TopKKernel>);
 
 }  // namespace
 }  // namespace sardonyx::cpu

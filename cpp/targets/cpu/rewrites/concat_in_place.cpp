@@ -61,7 +61,7 @@ void concatenate_in_place(ir::Graph& graph, const Machine&) {
 }
 
 // Last: the other rewrites expect dense results with one writer each.
-const RewriteRegistration registration(1000, concatenate_in_place);
+const RewriteRegistration concat_in_place_rewrite(1000, concatenate_in_place);
 
 }  // namespace
 }  // namespace sardonyx::cpu

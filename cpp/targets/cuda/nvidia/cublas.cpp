@@ -12,7 +12,7 @@ namespace sardonyx::cuda {
 namespace {
 
 // What NVIDIA recommends for Hopper and later; earlier GPUs ask for less.
-constexpr uint64_t kWorkspaceBytes = uint64_t{32} << 20;
+constexpr uint64_t kCublasWorkspaceBytes = uint64_t{32} << 20;
 
 struct Cublas : SharedLibrary {
   Cublas() : SharedLibrary("cublasLt", CUBLAS_VER_MAJOR, "") {}
@@ -42,7 +42,7 @@ void set(auto setter, const auto& descriptor, auto attribute, std::type_identity
   check(setter(descriptor.get(), attribute, &value, sizeof value));
 }
 
-cudaDataType data_type(DType dtype) {
+cudaDataType cublas_type(DType dtype) {
   switch (dtype) {
     case DType::Float16: return CUDA_R_16F;
     case DType::BFloat16: return CUDA_R_16BF;
@@ -57,7 +57,7 @@ uint32_t alignment_of(const Matrices& matrices, DType dtype) {
   return static_cast<uint32_t>(bits & -bits);
 }
 
-struct Plan {
+struct MatmulPlan {
   Descriptor<cublasLtMatmulDesc_t> operation;
   Descriptor<cublasLtMatrixLayout_t> a, b, result;
   cublasLtMatmulHeuristicResult_t choice;
@@ -68,7 +68,7 @@ class CublasSession final : public Session<Gemm> {
   CublasSession(cublasLtHandle_t handle, CUstream stream) : handle_(handle), stream_(stream) {}
 
   bool run(const Gemm& gemm, const Workspace& workspace) override {
-    std::optional<Plan>& plan = plan_for(gemm);
+    std::optional<MatmulPlan>& plan = plan_for(gemm);
     if (!plan) return false;
     const Scales scales(gemm.dtype);
     const size_t bytes = plan->choice.workspaceSize;
@@ -85,7 +85,7 @@ class CublasSession final : public Session<Gemm> {
   }
 
  private:
-  std::optional<Plan>& plan_for(const Gemm& gemm) {
+  std::optional<MatmulPlan>& plan_for(const Gemm& gemm) {
     std::vector<int64_t> key = {static_cast<int64_t>(gemm.dtype), static_cast<int64_t>(gemm.result_dtype),
                                 gemm.batch};
     for (const Matrices& m : {gemm.a, gemm.b, gemm.result}) {
@@ -97,7 +97,7 @@ class CublasSession final : public Session<Gemm> {
 
   Descriptor<cublasLtMatrixLayout_t> describe(const Matrices& matrices, DType dtype, int64_t batch) const {
     cublasLtMatrixLayout_t made = nullptr;
-    check(api_.cublasLtMatrixLayoutCreate(&made, data_type(dtype), matrices.rows, matrices.columns,
+    check(api_.cublasLtMatrixLayoutCreate(&made, cublas_type(dtype), matrices.rows, matrices.columns,
                                           matrices.leading));
     Descriptor<cublasLtMatrixLayout_t> layout(made, api_.cublasLtMatrixLayoutDestroy);
     const auto setter = api_.cublasLtMatrixLayoutSetAttribute;
@@ -107,15 +107,15 @@ class CublasSession final : public Session<Gemm> {
   }
 
   // CUBLAS_COMPUTE_32F rules out TF32, and the mask rules out partial sums in the result's narrower type.
-  std::optional<Plan> make_plan(const Gemm& gemm) const {
+  std::optional<MatmulPlan> make_plan(const Gemm& gemm) const {
     cublasLtMatmulDesc_t operation = nullptr;
     check(api_.cublasLtMatmulDescCreate(
         &operation, gemm.dtype == DType::Float64 ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F,
-        data_type(compute_type(gemm.dtype))));
-    Plan plan{{operation, api_.cublasLtMatmulDescDestroy},
-              describe(gemm.a, gemm.dtype, gemm.batch),
-              describe(gemm.b, gemm.dtype, gemm.batch),
-              describe(gemm.result, gemm.result_dtype, gemm.batch)};
+        cublas_type(compute_type(gemm.dtype))));
+    MatmulPlan plan{{operation, api_.cublasLtMatmulDescDestroy},
+                    describe(gemm.a, gemm.dtype, gemm.batch),
+                    describe(gemm.b, gemm.dtype, gemm.batch),
+                    describe(gemm.result, gemm.result_dtype, gemm.batch)};
     const auto transpose = [&](cublasLtMatmulDescAttributes_t attribute, const Matrices& matrices) {
       set<int32_t>(api_.cublasLtMatmulDescSetAttribute, plan.operation, attribute,
                    matrices.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
@@ -128,7 +128,7 @@ class CublasSession final : public Session<Gemm> {
     const Descriptor<cublasLtMatmulPreference_t> wishes(made, api_.cublasLtMatmulPreferenceDestroy);
     const auto setter = api_.cublasLtMatmulPreferenceSetAttribute;
     const uint32_t result_alignment = alignment_of(gemm.result, gemm.result_dtype);
-    set<uint64_t>(setter, wishes, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
+    set<uint64_t>(setter, wishes, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kCublasWorkspaceBytes);
     set<uint32_t>(setter, wishes, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
                   CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
     set<uint32_t>(setter, wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
@@ -150,7 +150,7 @@ class CublasSession final : public Session<Gemm> {
   const Cublas& api_ = loaded<Cublas>();
   cublasLtHandle_t handle_;
   CUstream stream_;
-  Plans<Plan> plans_;
+  Plans<MatmulPlan> plans_;
 };
 
 }  // namespace

@@ -12,7 +12,7 @@ namespace sardonyx::cuda {
 namespace {
 
 // An algorithm that asks for more is passed over.
-constexpr size_t kWorkspaceBytes = size_t{256} << 20;
+constexpr size_t kCudnnWorkspaceBytes = size_t{256} << 20;
 
 struct Cudnn : SharedLibrary {
   Cudnn() : SharedLibrary("cudnn", CUDNN_MAJOR, "") {}
@@ -55,7 +55,7 @@ Descriptor<Handle> make(cudnnStatus_t (*create)(Handle*), cudnnStatus_t (*destro
   return {handle, destroy};
 }
 
-cudnnDataType_t data_type(DType dtype) {
+cudnnDataType_t cudnn_type(DType dtype) {
   switch (dtype) {
     case DType::Float16: return CUDNN_DATA_HALF;
     case DType::BFloat16: return CUDNN_DATA_BFLOAT16;
@@ -71,7 +71,7 @@ bool sums_plain_products(cudnnConvolutionFwdAlgo_t algorithm) {
          algorithm == CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM;
 }
 
-struct Plan {
+struct ConvPlan {
   Descriptor<cudnnTensorDescriptor_t> x, result;
   Descriptor<cudnnFilterDescriptor_t> weights;
   Descriptor<cudnnConvolutionDescriptor_t> operation;
@@ -84,7 +84,7 @@ class CudnnSession final : public Session<Convolution> {
   explicit CudnnSession(cudnnHandle_t handle) : handle_(handle) {}
 
   bool run(const Convolution& c, const Workspace& workspace) override {
-    std::optional<Plan>& plan = plan_for(c);
+    std::optional<ConvPlan>& plan = plan_for(c);
     if (!plan) return false;
     const Scales scales(c.dtype);
     const cudnnStatus_t status = api_.cudnnConvolutionForward(
@@ -100,20 +100,20 @@ class CudnnSession final : public Session<Convolution> {
   }
 
  private:
-  std::optional<Plan>& plan_for(const Convolution& c) {
+  std::optional<ConvPlan>& plan_for(const Convolution& c) {
     std::vector<int64_t> key = {static_cast<int64_t>(c.dtype), c.batch, c.channels, c.filters, c.groups};
     for (const auto& pair : {c.size, c.kernel, c.pads, c.strides, c.dilations})
       key.insert(key.end(), pair.begin(), pair.end());
     return plans_.find_or_make(std::move(key), [&] { return make_plan(c); });
   }
 
-  std::optional<Plan> make_plan(const Convolution& c) const {
-    Plan plan{make(api_.cudnnCreateTensorDescriptor, api_.cudnnDestroyTensorDescriptor),
-              make(api_.cudnnCreateTensorDescriptor, api_.cudnnDestroyTensorDescriptor),
-              make(api_.cudnnCreateFilterDescriptor, api_.cudnnDestroyFilterDescriptor),
-              make(api_.cudnnCreateConvolutionDescriptor, api_.cudnnDestroyConvolutionDescriptor)};
+  std::optional<ConvPlan> make_plan(const Convolution& c) const {
+    ConvPlan plan{make(api_.cudnnCreateTensorDescriptor, api_.cudnnDestroyTensorDescriptor),
+                  make(api_.cudnnCreateTensorDescriptor, api_.cudnnDestroyTensorDescriptor),
+                  make(api_.cudnnCreateFilterDescriptor, api_.cudnnDestroyFilterDescriptor),
+                  make(api_.cudnnCreateConvolutionDescriptor, api_.cudnnDestroyConvolutionDescriptor)};
     // Sizes are given channels first, whatever the format. The default math would allow TF32.
-    const cudnnDataType_t type = data_type(c.dtype);
+    const cudnnDataType_t type = cudnn_type(c.dtype);
     const cudnnMathType_t math = size_of(c.dtype) == 2 ? CUDNN_TENSOR_OP_MATH : CUDNN_FMA_MATH;
     auto *x = plan.x.get(), *result = plan.result.get();
     auto* weights = plan.weights.get();
@@ -129,7 +129,7 @@ class CudnnSession final : public Session<Convolution> {
                                                   c.channels / c.groups, c.kernel[0], c.kernel[1])) &&
         succeeded(api_.cudnnSetConvolution2dDescriptor(
             operation, c.pads[0], c.pads[1], c.strides[0], c.strides[1], c.dilations[0], c.dilations[1],
-            CUDNN_CROSS_CORRELATION, data_type(compute_type(c.dtype)))) &&
+            CUDNN_CROSS_CORRELATION, cudnn_type(compute_type(c.dtype)))) &&
         succeeded(api_.cudnnSetConvolutionGroupCount(operation, c.groups)) &&
         succeeded(api_.cudnnSetConvolutionMathType(operation, math)) &&
         succeeded(api_.cudnnGetConvolutionForwardAlgorithm_v7(handle_, x, weights, operation, result,
@@ -140,7 +140,7 @@ class CudnnSession final : public Session<Convolution> {
           sums_plain_products(choice.algo) &&
           succeeded(api_.cudnnGetConvolutionForwardWorkspaceSize(handle_, x, weights, operation, result,
                                                                  choice.algo, &plan.workspace)) &&
-          plan.workspace <= kWorkspaceBytes) {
+          plan.workspace <= kCudnnWorkspaceBytes) {
         return plan;
       }
     }
@@ -149,7 +149,7 @@ class CudnnSession final : public Session<Convolution> {
 
   const Cudnn& api_ = loaded<Cudnn>();
   cudnnHandle_t handle_;
-  Plans<Plan> plans_;
+  Plans<ConvPlan> plans_;
 };
 
 }  // namespace

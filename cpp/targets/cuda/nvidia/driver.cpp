@@ -268,7 +268,7 @@ Gpu& open(int index) {
   return *gpu;
 }
 
-const runtime::TargetRegistration registration = register_target("cuda", describe, open);
+const runtime::TargetRegistration nvidia_target = register_target("cuda", describe, open);
 
 }  // namespace
 }  // namespace sardonyx::cuda

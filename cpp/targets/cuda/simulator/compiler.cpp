@@ -24,7 +24,7 @@ namespace sardonyx::cuda {
 namespace {
 
 // Tests are small, so compiling costs more than running: nothing is optimized, and only libm is linked.
-std::vector<const char*> options_for(const std::string& compiler) {
+std::vector<const char*> host_options_for(const std::string& compiler) {
   char resolved[PATH_MAX] = {};
   const bool is_clang = realpath(compiler.c_str(), resolved) && std::strstr(resolved, "clang");
   // Unless it is strict, GCC does not check an array that ends its struct.
@@ -84,7 +84,7 @@ std::string describe_host_toolchain(const std::string& compiler) {
   utsname host{};
   uname(&host);
   std::string text = cat(host.machine, " ", compiler, " of ", status.st_mtime);
-  for (const char* option : options_for(compiler)) text += cat(" ", option);
+  for (const char* option : host_options_for(compiler)) text += cat(" ", option);
   return text;
 }
 
@@ -93,7 +93,7 @@ std::string compile_shared_object(const std::string& compiler, const std::string
   const std::string input = folder.file("kernels.cpp"), output = folder.file("kernels.so"),
                     log = folder.file("log");
   std::vector<const char*> command = {compiler.c_str(), input.c_str(), "-o", output.c_str()};
-  for (const char* option : options_for(compiler)) command.push_back(option);
+  for (const char* option : host_options_for(compiler)) command.push_back(option);
   write_file(input, source);
   if (run_program(command, log)) {
     if (auto image = read_file(output)) return *image;

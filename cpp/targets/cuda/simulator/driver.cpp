@@ -170,18 +170,19 @@ void SimulatedQueue::wait_for(uint64_t count) {
   std::rethrow_exception(std::exchange(fault_, nullptr));
 }
 
-std::string describe() {
+std::string describe_simulator() {
   return cat("a simulator for tests, not a GPU: it runs the CUDA kernels on the host, through ",
              find_host_compiler());
 }
 
-Gpu& open(int index) {
+Gpu& open_simulator(int index) {
   if (index != 0) fail(ErrorKind::Target, "cuda-sim has one device, got the index ", index);
   static Gpu* const gpu = new Gpu(*new Simulator, {Device::Kind::CudaSimulator});
   return *gpu;
 }
 
-const runtime::TargetRegistration registration = register_target("cuda-sim", describe, open);
+const runtime::TargetRegistration simulator_target =
+    register_target("cuda-sim", describe_simulator, open_simulator);
 
 }  // namespace
 }  // namespace sardonyx::cuda

@@ -12,7 +12,7 @@ namespace {
        "again with pip install --force-reinstall --no-cache-dir '.[cuda]'");
 }
 
-const runtime::TargetRegistration registration = register_target(
+const runtime::TargetRegistration absent_target = register_target(
     "cuda", []() -> std::string { refuse(); }, [](int) -> Gpu& { refuse(); });
 
 }  // namespace
