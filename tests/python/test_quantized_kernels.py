@@ -5,7 +5,7 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 from support.peers import codes, normal
 
 import sardonyx as sx
@@ -246,6 +246,14 @@ def test_integer_winograd_is_exact(isa, channels, filters, pads, extreme):
         assert height == 1 or "Winograd" in model.explain({"x": x})
 
 
+@pytest.fixture(params=["none", "vnni"])
+def features(request, isa, monkeypatch):
+    monkeypatch.setenv("SARDONYX_FEATURES", request.param)
+    if not sx.targets()[0].available:
+        pytest.skip(f"this machine has no {request.param} with {isa}")
+    return request.param
+
+
 def weights_with_outliers(*shape, dtype):
     """Small, but for a few at either end of the range, whose products would saturate in 16 bits."""
     weights = codes(*shape, dtype=np.int8, low=-64, high=64)
@@ -265,7 +273,7 @@ def loud_activations(*shape, dtype):
 @pytest.mark.parametrize("weights", [np.int8, np.uint8])
 @pytest.mark.parametrize("activations", [np.int8, np.uint8])
 @pytest.mark.parametrize(("depth", "columns"), [(103, 101), (13001, 5)])
-def test_byte_products_never_saturate(isa, depth, columns, activations, weights):
+def test_byte_products_never_saturate(isa, features, depth, columns, activations, weights):
     constants = {
         "w": weights_with_outliers(depth, columns, dtype=weights),
         "x_zero": activations(9),
@@ -277,7 +285,32 @@ def test_byte_products_never_saturate(isa, depth, columns, activations, weights)
         x = loud_activations(rows, depth, dtype=activations)
         want = (x.astype(np.int64) - 9) @ (constants["w"].astype(np.int64) - constants["w_zero"])
         np.testing.assert_array_equal(model(x), want)
-    assert ("int8 weights" in model.explain({"x": x})) == (isa != "baseline")
+    assert ("int8 weights" in model.explain({"x": x})) == (isa != "baseline" or features == "vnni")
+
+
+@pytest.mark.parametrize("is_fed", [False, True])
+@pytest.mark.parametrize("weight", [-128, 127, None])
+def test_byte_products_of_any_weights_are_exact(features, weight, is_fed):
+    w = (
+        codes(301, 70, dtype=np.int8, low=-128, high=127)
+        if weight is None
+        else np.full((301, 70), weight, np.int8)
+    )
+    x = loud_activations(29, 301, dtype=np.uint8)
+    source = build([helper.make_node("MatMulInteger", ["x", "w"], ["y"])], {} if is_fed else {"w": w}, x)
+    if is_fed:
+        source.graph.input.append(helper.make_tensor_value_info("w", TensorProto.INT8, w.shape))
+    model = sx.load(source)
+    for rows in (x, x[:1], x[:2]):
+        got = model(rows, w) if is_fed else model(rows)
+        np.testing.assert_array_equal(got, rows.astype(np.int64) @ w.astype(np.int64))
+
+
+def test_features_must_be_named(monkeypatch):
+    monkeypatch.setenv("SARDONYX_FEATURES", "amx")
+    assert not sx.targets()[0].available
+    with pytest.raises(sx.TargetError, match=r"SARDONYX_FEATURES must be 'none'.*got 'amx'"):
+        sx.load(build([helper.make_node("Neg", ["x"], ["y"])], {}, normal(2)))
 
 
 @pytest.mark.parametrize("zero", [np.uint8(0), np.uint8(77), np.int8(-128), np.int8(5)])
@@ -291,7 +324,7 @@ def test_byte_products_never_saturate(isa, depth, columns, activations, weights)
         ((101, 103, 1, 1), {}),
     ],
 )
-def test_byte_convolutions_never_saturate(isa, shape, attributes, zero):
+def test_byte_convolutions_never_saturate(features, shape, attributes, zero):
     weights = weights_with_outliers(*shape, dtype=np.int8)
     x = loud_activations(2, shape[1] * attributes.get("group", 1), 11, 9, dtype=zero.dtype)
     node = helper.make_node("ConvInteger", ["x", "w", "zero"], ["y"], **attributes)

@@ -60,7 +60,7 @@ class CpuTarget final : public runtime::Target {
     return entry && (!entry->accepts || entry->accepts(primitive, inputs));
   }
 
-  std::optional<ir::ByteTypes> preferred_bytes() const override { return byte_types(machine_.isa); }
+  std::optional<ir::ByteTypes> preferred_bytes() const override { return byte_types(machine_); }
 
   void rewrite(ir::Graph& graph) const override {
     for (const auto& step : rewrites()) step.second(graph, machine_);
@@ -92,7 +92,10 @@ class CpuTarget final : public runtime::Target {
 runtime::TargetInfo probe() {
   try {
     const int threads = default_threads();
-    return {"cpu", true, cat(name_of(chosen_isa()), ", ", threads, threads == 1 ? " thread" : " threads")};
+    const Isa isa = chosen_isa();
+    return {"cpu", true,
+            cat(name_of(isa), chosen_features(isa) & kByteDots ? " with vnni" : "", ", ", threads,
+                threads == 1 ? " thread" : " threads")};
   } catch (const Error& error) {
     return {"cpu", false, error.what()};
   }

@@ -31,7 +31,7 @@ AttentionSizes::AttentionSizes(const Launch& launch)
 AttentionKernel::AttentionKernel(const ir::Node& node, const Machine& machine)
     : Kernel(machine),
       zero_nan_rows(node.as<ir::Attention>()->zero_nan_rows),
-      types(GemmTypes::plain(DType::Float32, machine.isa)),
+      types(GemmTypes::plain(DType::Float32, machine)),
       epilogue(node, DType::Float32, machine.isa),
       converters{{node.inputs[kQuery].dtype(), DType::Float32, machine.isa},
                  {node.inputs[kKey].dtype(), DType::Float32, machine.isa},

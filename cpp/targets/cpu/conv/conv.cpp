@@ -33,7 +33,7 @@ int depthwise_group(const ir::Node& node, Isa isa) {
 
 // Both factors are then bytes, or int16 differences of two bytes, which is all that lowerings make. So their
 // transforms fit in int16.
-bool suits_integer_winograd(const ir::Node& node) {
+bool suits_integer_winograd(const ir::Node& node, const Machine& machine) {
   const ir::Conv& conv = *node.as<ir::Conv>();
   const auto is_quantized = [](ir::Value x) {
     return is_integer(x.dtype()) && (size_of(x.dtype()) == 1 || x.dtype() == DType::Int16);
@@ -42,16 +42,18 @@ bool suits_integer_winograd(const ir::Node& node) {
   if (!conv.allows_transforms || conv.groups != 1 || conv.strides != ones || conv.dilations != ones)
     return false;
   if (!std::ranges::all_of(node.inputs, is_quantized) || !static_view(node.inputs[1])) return false;
+  // Where bytes are multiplied as they are, that is quicker than fewer products of int16.
+  if (GemmTypes(node.inputs[0].dtype(), node.inputs[1].dtype(), machine).packed != DType::Int16) return false;
   const Shape weights = ir::hints(node.inputs[1].shape()), result = ir::hints(node.outputs[0].shape());
   return weights[1] == 3 && weights[2] == 3 && std::min(weights[0], weights[3]) >= kFewestIntegerChannels &&
          weights[3] <= kMostIntegerChannels && result[1] * result[2] >= kFewestIntegerPixels;
 }
 
-GemmTypes types_for(const ir::Node& node, bool is_depthwise, Isa isa) {
+GemmTypes types_for(const ir::Node& node, bool is_depthwise, const Machine& machine) {
   const ir::Value x = node.inputs[0], weights = node.inputs[1];
-  if (is_depthwise) return GemmTypes::plain(x.dtype(), isa);
-  const bool packs_once = static_view(weights) && !suits_integer_winograd(node);
-  return {x.dtype(), weights.dtype(), isa, packs_once ? weights.storage().constant.get() : nullptr};
+  if (is_depthwise) return GemmTypes::plain(x.dtype(), machine);
+  const bool packs_once = static_view(weights) && !suits_integer_winograd(node, machine);
+  return {x.dtype(), weights.dtype(), machine, packs_once ? weights.storage().constant.get() : nullptr};
 }
 
 // Zero times a weight is zero unless that is infinite or NaN.
@@ -74,11 +76,11 @@ class ConvKernel final : public Kernel {
       : Kernel(machine),
         conv_(*node.as<ir::Conv>()),
         group_(depthwise_group(node, machine.isa)),
-        types_(types_for(node, group_ > 0, machine.isa)),
+        types_(types_for(node, group_ > 0, machine)),
         converter_(node.inputs[0].dtype(), types_.operand, machine.isa),
         epilogue_(node, types_.sum, machine.isa) {
     const ir::Value weights = node.inputs[1];
-    if (suits_integer_winograd(node)) {
+    if (suits_integer_winograd(node, machine)) {
       add_integer_form(weights);
       return;
     }

@@ -44,7 +44,7 @@ class SeparableKernel final : public Kernel {
   SeparableKernel(const ir::Node& node, const Machine& machine)
       : Kernel(machine),
         block_(*node.as<SeparableConv>()),
-        types_(GemmTypes::plain(DType::Float32, machine.isa)),
+        types_(GemmTypes::plain(DType::Float32, machine)),
         expand_(node.inputs[Input::ExpandWeights], false, block_.expand, types_, machine),
         depthwise_(node.inputs[Input::DepthwiseWeights], true, block_.depthwise, types_, machine),
         input_converter_(node.inputs[Input::Image].dtype(), DType::Float32, machine.isa),

@@ -14,8 +14,7 @@ class MatMulKernel final : public Kernel {
  public:
   MatMulKernel(const ir::Node& node, const Machine& machine)
       : Kernel(machine),
-        types_(node.inputs[0].dtype(), node.inputs[1].dtype(), machine.isa,
-               constant_matrices(node.inputs[1])),
+        types_(node.inputs[0].dtype(), node.inputs[1].dtype(), machine, constant_matrices(node.inputs[1])),
         a_converter_(node.inputs[0].dtype(), types_.operand, machine.isa),
         b_converter_(node.inputs[1].dtype(), types_.operand, machine.isa),
         epilogue_(node, types_.sum, machine.isa) {

@@ -118,8 +118,9 @@ std::shared_ptr<const Panels> pack_constant(ir::Value value, const MatrixLayout&
   const DType dtype = value.dtype();
   const int64_t offset = value.offset().hint() * size_of(dtype);
   const std::vector<Shape> axes = axes_of(layout);
-  const std::string name = cat("panels of ", width, " ", types.packed, " in steps of ", types.kr, " from ",
-                               dtype, " at ", offset, axes, layout.matrices.rank);
+  const std::string name =
+      cat("panels of ", width, " ", types.packed, " in steps of ", types.kr, types.rule ? ", adjusted," : "",
+          " from ", dtype, " at ", offset, axes, layout.matrices.rank);
   return constant.derived<Panels>(name, [&] {
     auto panels = std::make_shared<Panels>(layout, types, width);
     panels->buffer = allocate_weights(panels->bytes());

@@ -12,7 +12,8 @@ const MicrokernelLoops& loops_of(Isa isa) {
 
 // The first row that can take a product gets it.
 constexpr Microkernel kMicrokernels[] = {
-    {DType::UInt8, DType::Int8, 4, loops_of<struct ByteQuads>, &kUnsaturatedPairs},
+    {DType::UInt8, DType::Int8, 4, loops_of<struct ByteDots>, kByteDots},
+    {DType::UInt8, DType::Int8, 4, loops_of<struct ByteQuads>, 0, &kUnsaturatedPairs},
     {DType::Int16, DType::Int16, 2, loops_of<struct Int16Pairs>},
     {DType::Int32, DType::Int32, 1, loops_of<struct Int32Gemm>},
     {DType::Int64, DType::Int64, 1, loops_of<struct Int64Gemm>},
@@ -33,9 +34,13 @@ bool holds(DType wide, DType dtype) {
   return wide == dtype || (is_float(wide) == is_float(sum) && size_of(wide) == size_of(sum));
 }
 
-const Microkernel& find_microkernel(DType a, DType b, Isa isa, const ir::Constant* weights) {
+bool runs_on(const Microkernel& row, const Machine& machine) {
+  return (row.needs & ~machine.features) == 0 && row.loops(machine.isa).multiply;
+}
+
+const Microkernel& find_microkernel(DType a, DType b, const Machine& machine, const ir::Constant* weights) {
   for (const Microkernel& row : kMicrokernels) {
-    if (!holds(row.a, a) || !holds(row.b, b) || !row.loops(isa).multiply) continue;
+    if (!holds(row.a, a) || !holds(row.b, b) || !runs_on(row, machine)) continue;
     if (!row.rule || (weights && row.rule->suits(weights->tensor()))) return row;
   }
   fail(ErrorKind::Internal, "internal error: no microkernel multiplies ", a, " by ", b);
@@ -43,16 +48,16 @@ const Microkernel& find_microkernel(DType a, DType b, Isa isa, const ir::Constan
 
 }  // namespace
 
-GemmTypes::GemmTypes(DType a, DType b, Isa isa, const ir::Constant* weights)
-    : isa(isa), sum(compute_type(a)), width(size_of(sum)) {
-  const Microkernel& row = find_microkernel(a, b, isa, weights);
+GemmTypes::GemmTypes(DType a, DType b, const Machine& machine, const ir::Constant* weights)
+    : isa(machine.isa), sum(compute_type(a)), width(size_of(sum)) {
+  const Microkernel& row = find_microkernel(a, b, machine, weights);
   operand = size_of(row.a) == width ? sum : row.a;
   packed = size_of(row.b) == width ? sum : row.b;
   kr = row.kr;
   rule = row.rule;
   packed_loop = &row.loops(isa);
   loop = size_of(operand) == size_of(packed) ? packed_loop
-                                             : &find_microkernel(row.a, row.a, isa, nullptr).loops(isa);
+                                             : &find_microkernel(row.a, row.a, machine, nullptr).loops(isa);
 }
 
 int64_t GemmTypes::panel_width(int64_t columns, int threads) const {
@@ -65,9 +70,9 @@ int64_t GemmTypes::panel_width(int64_t columns, int threads) const {
   return (widest > 2 && 15 * padded(widest) > 16 * padded(widest - 1) ? widest - 1 : widest) * loop->lanes;
 }
 
-std::optional<ir::ByteTypes> byte_types(Isa isa) {
+std::optional<ir::ByteTypes> byte_types(const Machine& machine) {
   for (const Microkernel& row : kMicrokernels) {
-    if (size_of(row.a) == 1 && row.loops(isa).multiply) return ir::ByteTypes{row.a, row.b};
+    if (size_of(row.a) == 1 && runs_on(row, machine)) return ir::ByteTypes{row.a, row.b};
   }
   return {};
 }

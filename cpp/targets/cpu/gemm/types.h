@@ -25,15 +25,18 @@ struct Microkernel {
   DType a, b;  // what it reads the factors as. Integers wrap, so its own width's other sign will do too.
   int kr;      // elements in one step of depth
   const MicrokernelLoops& (*loops)(Isa);
+  Features needs = 0;
   const WeightRule* rule = nullptr;
 };
 
 // The microkernels for one product.
 struct GemmTypes {
   // `weights` are B's elements, if they are constant and will be packed once.
-  GemmTypes(DType a, DType b, Isa isa, const ir::Constant* weights = nullptr);
+  GemmTypes(DType a, DType b, const Machine& machine, const ir::Constant* weights = nullptr);
   // Both factors in their compute type, and in nothing more compact.
-  static GemmTypes plain(DType a, Isa isa) { return {compute_type(a), compute_type(a), isa}; }
+  static GemmTypes plain(DType a, const Machine& machine) {
+    return {compute_type(a), compute_type(a), machine};
+  }
 
   Isa isa;
   DType sum;      // of the accumulators
@@ -51,6 +54,6 @@ struct GemmTypes {
 };
 
 // Of A and B in the quickest microkernel for bytes, if there is one.
-std::optional<ir::ByteTypes> byte_types(Isa isa);
+std::optional<ir::ByteTypes> byte_types(const Machine& machine);
 
 }  // namespace sardonyx::cpu

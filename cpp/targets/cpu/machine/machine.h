@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "targets/cpu/machine/isa.h"
+#include "targets/cpu/machine/features.h"
 #include "targets/cpu/machine/thread_pool.h"
 #include "targets/cpu/machine/topology.h"
 
@@ -12,6 +12,7 @@ namespace sardonyx::cpu {
 struct Machine {
   Isa isa;
   std::shared_ptr<ThreadPool> pool;
+  Features features = chosen_features(isa);
   Caches caches = host_topology().caches;
 
   int threads() const { return pool->threads(); }

@@ -258,7 +258,7 @@ class RecurrentKernel final : public Kernel {
   RecurrentKernel(const ir::Node& node, const Machine& machine)
       : Kernel(machine),
         layer_(*node.as<ir::Recurrent>()),
-        types_(DType::Float32, node.inputs[kWeights].dtype(), machine.isa),
+        types_(DType::Float32, node.inputs[kWeights].dtype(), machine),
         panel_width_(kPanelVectors * types_.packed_loop->lanes) {
     if (const std::optional<Argument> view = static_view(node.inputs[kWeights]))
       packed_ = pack_constant(node.inputs[kWeights], layout_of(*view, layer_.cell), types_, panel_width_,

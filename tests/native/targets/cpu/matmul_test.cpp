@@ -165,7 +165,7 @@ TEST_CASE("Packed weights replace their source, and can rebuild it", "[matmul]")
   storage.constant = std::make_shared<ir::Constant>(fresh());
   const std::weak_ptr<Buffer> source = storage.constant->tensor().buffer;
   const ir::Value weights = graph.add_storage(storage);
-  const GemmTypes types(Float32, Float32, best_isa());
+  const GemmTypes types(Float32, Float32, host_machine());
   ThreadPool pool(1);
 
   const MatrixLayout part{{}, {}, 130, 200, {203, 1}}, transposed{{}, {}, 203, 130, {1, 203}};

@@ -74,7 +74,7 @@ class QuantizedMatMulKernel final : public Kernel {
   QuantizedMatMulKernel(const ir::Node& node, const Machine& machine)
       : Kernel(machine),
         how_(*node.as<ir::QuantizedMatMul>()),
-        types_(GemmTypes::plain(DType::Float32, machine.isa)),
+        types_(GemmTypes::plain(DType::Float32, machine)),
         converter_(node.inputs[0].dtype(), DType::Float32, machine.isa),
         epilogue_(node, DType::Float32, machine.isa),
         weights_(pack_constant_codes(node, machine)) {}
