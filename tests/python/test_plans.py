@@ -304,3 +304,15 @@ def test_spelled_out_functions_round_once_in_16_bits(name, scale, precision):
     (want,) = ReferenceEvaluator(proto).run(None, {"x": x})
     half_ulp = 2.0 ** -(11 if precision == "float16" else 8)
     np.testing.assert_allclose(sx.load(proto, precision=precision)(x), want, rtol=half_ulp * 1.01, atol=1e-6)
+
+
+def test_memory_limit_counts_scratch():
+    """Weights that are fed are packed in each run: 4.7 MB, for a result of 2 KB."""
+    x, w = normal(1, 256, 3, 3), normal(512, 256, 3, 3)
+    fed = parse("g (float[1, 256, 3, 3] x, float[512, 256, 3, 3] w) => (y) { y = Conv (x, w) }")
+    with pytest.raises(sx.OutOfMemoryError, match="memory_limit is 1048576"):
+        sx.load(fed, memory_limit=1 << 20)(x, w)
+    stored = parse("g (float[1, 256, 3, 3] x) => (y) { y = Conv (x, w) }", w=w)
+    np.testing.assert_array_equal(
+        sx.load(fed, memory_limit=6 << 20)(x, w), sx.load(stored, memory_limit=1 << 20)(x)
+    )

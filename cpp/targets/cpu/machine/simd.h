@@ -1,4 +1,4 @@
-// Vectors for the files of isa/, which are built once per instruction set.
+// Vectors for the files of the isa/ folders, which are built once per instruction set.
 //
 // Such a file puts everything in `namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE`, works on raw pointers,
 // and calls no inline function or template from outside it unless that is `static` (so no std::min, no
