@@ -17,7 +17,7 @@ from sardonyx.testing._matrix.formulas import scalar, windows
 
 Array = NDArray[Any]
 
-# Of an output's largest element. Float32 stays about 20 times inside the first; one wrong weight is outside it.
+# Of an output's largest element. Float32 stays about 20 times inside it; one wrong weight is outside.
 _TOLERANCE = 3e-5
 _NARROW_ROUNDINGS = 8
 

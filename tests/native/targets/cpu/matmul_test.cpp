@@ -169,11 +169,11 @@ TEST_CASE("Packed weights replace their source, and can rebuild it", "[matmul]")
   ThreadPool pool(1);
 
   const MatrixLayout part{{}, {}, 130, 200, {203, 1}}, transposed{{}, {}, 203, 130, {1, 203}};
-  pack_constant(weights, part, types, 16, /*may_pair=*/false, pool);
+  pack_constant(weights, part, types, 16, pool);
   CHECK(!source.expired());
-  const auto panels = pack_constant(weights, transposed, types, 16, /*may_pair=*/false, pool);
+  const auto panels = pack_constant(weights, transposed, types, 16, pool);
   CHECK(source.expired());
-  CHECK(pack_constant(weights, transposed, types, 16, /*may_pair=*/false, pool) == panels);
+  CHECK(pack_constant(weights, transposed, types, 16, pool) == panels);
   CHECK(std::memcmp(storage.constant->tensor().data, fresh().data, fresh().bytes()) == 0);
 }
 
