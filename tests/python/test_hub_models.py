@@ -1,8 +1,9 @@
-"""Quantized and generative models as people download or export them, and the guides that use them."""
+"""Pretrained, quantized and generative models as people get them, and the guides that use them."""
 
 import functools
 import itertools
 import re
+import warnings
 from pathlib import Path
 
 import decoders
@@ -12,7 +13,9 @@ import numpy as np
 import pytest
 import variants
 import zoo
-from support.real_models import distance, load, load_peer
+from support.real_models import assert_fast_paths, distance, load, load_peer
+
+import sardonyx as sx
 
 pytestmark = pytest.mark.heavy
 
@@ -26,6 +29,28 @@ def sentences(batch, length):
 
 def images(batch):
     return zoo.Case("resnet18", {"image": (batch, 3, 224, 224)}).feeds()
+
+
+def test_a_pretrained_resnet50_on_photographs(tmp_path):
+    import timm
+    import torch
+    from PIL import Image
+    from sklearn.datasets import load_sample_image
+
+    module = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
+    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(module))
+    photographs = [prepare(Image.fromarray(load_sample_image(f"{name}.jpg"))) for name in ("flower", "china")]
+    path = tmp_path / "resnet50.onnx"
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(module, (photographs[0][None],), path, input_names=["image"], dynamo=False)
+
+    model, peer = sx.load(path), load_peer(path)
+    for photograph in photographs:
+        feeds = {"image": photograph[None].numpy()}
+        (got,), (want,) = model.run(feeds).values(), peer.run(feeds).values()
+        assert distance(got, want) < 1e-5
+        assert distance(got, module(photograph[None]).detach().numpy()) < 1e-5
+        assert_fast_paths(model.explain(feeds), "Conv (Winograd F(4)", "Conv (pointwise")
 
 
 @pytest.mark.parametrize(

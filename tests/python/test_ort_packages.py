@@ -7,6 +7,7 @@ import pytest
 import voices
 import zoo
 from support.fresh_process import run_python
+from support.real_models import assert_fast_paths, distance
 
 pytestmark = pytest.mark.heavy
 
@@ -19,7 +20,7 @@ def results_of_both(code, tmp_path):
     for start in (stand_in, ""):
         end = f"np.save({str(file)!r}, result)\nassert sys.platform != 'linux' or {loaded} == {not start}"
         run_python(f"import sys\n{start}{textwrap.dedent(code)}\n{end}")
-        yield np.load(file)
+        yield np.load(file, allow_pickle=True)[()]
 
 
 def test_piper_tts(tmp_path):
@@ -51,6 +52,46 @@ def test_fastembed(tmp_path):
     got, want = results_of_both(code, tmp_path)
     assert want.shape == (3, 384)
     np.testing.assert_allclose(got, want, atol=1e-5)
+
+
+def test_rapidocr(tmp_path):
+    from PIL import Image, ImageDraw, ImageFont
+
+    lines = ("Every model runs", "with the right answer", "Invoice 2048, total 17.50")
+    page = Image.new("RGB", (736, 736), "white")
+    for number, line in enumerate(lines):
+        ImageDraw.Draw(page).text((40, 80 + 120 * number), line, "black", ImageFont.load_default(44))
+    page.save(tmp_path / "page.png")
+    code = f"""
+        from importlib.resources import files
+        import onnxruntime, rapidocr
+
+        runs, run = [], onnxruntime.InferenceSession.run
+        def recorded(session, names, feeds):
+            outputs = run(session, names, feeds)
+            explanation = session._model.explain(feeds) if hasattr(session, "_model") else None
+            runs.append((outputs[0].copy(), explanation))
+            return outputs
+        onnxruntime.InferenceSession.run = recorded
+
+        # Given no paths, it would download any model that the package lacks.
+        models = files("rapidocr") / "models"
+        paths = {{
+            task.title() + ".model_path": str(min(models.glob(f"*_{{task}}_*.onnx")))
+            for task in ("det", "cls", "rec")
+        }}
+        read = rapidocr.RapidOCR(params=paths)({str(tmp_path / "page.png")!r})
+        result = dict(lines=read.txts, boxes=read.boxes, runs=runs)
+    """
+    got, want = results_of_both(code, tmp_path)
+    assert got["lines"] == want["lines"] == lines
+    np.testing.assert_array_equal(got["boxes"], want["boxes"])
+    for (ours, _), (theirs, _) in zip(got["runs"], want["runs"], strict=True):
+        assert distance(ours, theirs) < 1e-4
+    detector, classifier, recognizer = (explanation for _, explanation in got["runs"])
+    assert_fast_paths(detector, "Conv (Winograd F(4)", "SeparableConv")
+    assert_fast_paths(classifier, "SeparableConv")
+    assert_fast_paths(recognizer, "SeparableConv", "Attention")
 
 
 @pytest.mark.large
