@@ -6,9 +6,9 @@ import statistics
 import time
 from collections.abc import Iterator
 
-import decoders
 import ml_dtypes
 import numpy as np
+from samples import decoders
 
 import sardonyx as sx
 from sardonyx import _bench

@@ -7,21 +7,23 @@ import statistics
 import sys
 from pathlib import Path
 
-import zoo
+from samples import catalog
 
 import sardonyx as sx
 from sardonyx import _bench, _core
 from sardonyx._files import write_text
 
 
-def flops_of(path: Path, case: zoo.Case) -> float:
+def flops_of(path: Path, case: catalog.Case) -> float:
     """Of the model's products, by the usual algorithm: Winograd does fewer, so its share can pass 100%."""
     return sum(row.flops for row in sx.load(path, optimize=False).profile(case.feeds()).rows)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: all of {', '.join(zoo.CASES)}")
+    parser.add_argument(
+        "cases", nargs="*", metavar="CASE", help=f"default: all of {', '.join(catalog.CASES)}"
+    )
     parser.add_argument("--against", default="onnxruntime,openvino")
     parser.add_argument(
         "--precisions", default="", help="also time ourselves in these, such as bfloat16,float16"
@@ -31,7 +33,7 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=3.0, help="for each engine on each case")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - zoo.CASES.keys():
+    if unknown := set(arguments.cases) - catalog.CASES.keys():
         parser.error(f"there is no case {min(unknown)!r}")
 
     peers = [_bench.Engine(name) for name in arguments.against.split(",") if name]
@@ -42,9 +44,9 @@ def main() -> int:
     print(f"{sx.targets()[0].detail}; FMA peak {peak / 1e9:.0f} GFLOP/s on {arguments.threads} thread(s)")
 
     report: dict[str, list[_bench.Result]] = {}
-    for name in arguments.cases or zoo.CASES:
-        case = zoo.CASES[name]
-        path = zoo.model_path(case.model)
+    for name in arguments.cases or catalog.CASES:
+        case = catalog.CASES[name]
+        path = catalog.model_path(case.model)
         engines = [_bench.Engine("cpu"), *peers, *variants]
         results = report[name] = _bench.compare(
             str(path), case.feeds(), engines, arguments.threads, arguments.seconds

@@ -5,8 +5,7 @@ One rounding that falls the other way changes all that follows it, so errors of 
 
 import argparse
 
-import variants
-import zoo
+from samples import catalog, variants
 
 from sardonyx import _bench
 
@@ -31,8 +30,8 @@ def main() -> None:
     print(f"{'case':26}{'sardonyx ms':>13}{'onnxruntime ms':>16}{'speed':>8}{'error':>8}")
     for name in arguments.cases:
         case, _, variant = name.partition(":")
-        path = variants.model_path(zoo.CASES[case].model, variant)
-        feeds = zoo.CASES[case].feeds()
+        path = variants.model_path(catalog.CASES[case].model, variant)
+        feeds = catalog.CASES[case].feeds()
         ours, peer = _bench.compare(str(path), feeds, engines, arguments.threads, arguments.seconds)
         speed = peer.median_ms / ours.median_ms
         print(

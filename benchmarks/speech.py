@@ -11,9 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import encoder_decoders
 import numpy as np
-import voices
+from samples import encoder_decoders, voices
 
 from sardonyx import _bench
 from sardonyx.testing import get_target

@@ -3,7 +3,7 @@
 import argparse
 import statistics
 
-import zoo
+from samples import catalog
 
 from sardonyx import _bench
 
@@ -12,17 +12,19 @@ ENGINES = [_bench.Engine("cpu"), _bench.Engine("onnxruntime")]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: all of {', '.join(zoo.CASES)}")
+    parser.add_argument(
+        "cases", nargs="*", metavar="CASE", help=f"default: all of {', '.join(catalog.CASES)}"
+    )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--starts", type=int, default=5, help="fresh processes for each engine on each case")
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - zoo.CASES.keys():
+    if unknown := set(arguments.cases) - catalog.CASES.keys():
         parser.error(f"there is no case {min(unknown)!r}")
 
     print(f"{'medians':16}{'file MB':>9}{'first ms':>10}{'theirs':>8}{'peak MB':>9}{'theirs':>8}")
-    for name in arguments.cases or zoo.CASES:
-        case = zoo.CASES[name]
-        path = zoo.model_path(case.model)
+    for name in arguments.cases or catalog.CASES:
+        case = catalog.CASES[name]
+        path = catalog.model_path(case.model)
         # One engine at a time, so that each starts with the memory that the other has just given back.
         starts = [
             [_bench.compare(str(path), case.feeds(), [engine], arguments.threads, 0)[0] for engine in ENGINES]

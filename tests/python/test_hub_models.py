@@ -6,13 +6,10 @@ import re
 import warnings
 from pathlib import Path
 
-import decoders
-import encoder_decoders
 import ml_dtypes
 import numpy as np
 import pytest
-import variants
-import zoo
+from samples import catalog, decoders, encoder_decoders, variants
 from support.real_models import assert_fast_paths, distance, load, load_peer
 
 import sardonyx as sx
@@ -24,11 +21,11 @@ PROMPT = [464, 3139, 286, 4881, 318]
 
 
 def sentences(batch, length):
-    return zoo.Case("minilm", dict.fromkeys(zoo.CASES["minilm-1x16"].shapes, (batch, length))).feeds()
+    return catalog.Case("minilm", dict.fromkeys(catalog.CASES["minilm-1x16"].shapes, (batch, length))).feeds()
 
 
 def images(batch):
-    return zoo.Case("resnet18", {"image": (batch, 3, 224, 224)}).feeds()
+    return catalog.Case("resnet18", {"image": (batch, 3, 224, 224)}).feeds()
 
 
 def test_a_pretrained_resnet50_on_photographs(tmp_path):
@@ -77,7 +74,7 @@ def test_models_that_round_their_activations(name, variant, unrounded):
     one another than the peer is to the model that does not round."""
     path = variants.model_path(name, variant)
     model, peer = load(path), load_peer(path)
-    exact = load_peer(variants.model_path(name, unrounded) if unrounded else zoo.model_path(name))
+    exact = load_peer(variants.model_path(name, unrounded) if unrounded else catalog.model_path(name))
     for feeds in (sentences(1, 7), sentences(3, 40)) if name == "minilm" else (images(1), images(2)):
         want = peer.run(feeds)
         assert distance(model.run(feeds), want) < distance(exact.run(feeds), want)

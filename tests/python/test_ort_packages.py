@@ -4,8 +4,7 @@ import textwrap
 
 import numpy as np
 import pytest
-import voices
-import zoo
+from samples import catalog, voices
 from support.fresh_process import run_python
 from support.real_models import assert_fast_paths, distance
 
@@ -39,7 +38,7 @@ def test_piper_tts(tmp_path):
 def test_fastembed(tmp_path):
     from huggingface_hub import hf_hub_download
 
-    repository, folder = zoo.MINILM[0], str(zoo.model_path("minilm").parents[1])
+    repository, folder = catalog.MINILM[0], str(catalog.model_path("minilm").parents[1])
     for file in ("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
         hf_hub_download(repository, file)
     code = f"""

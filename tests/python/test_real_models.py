@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-import zoo
 from onnx import helper, numpy_helper
+from samples import catalog
 
 import sardonyx as sx
 from sardonyx.testing import get_target
@@ -47,7 +47,7 @@ def check(path, feeds, monkeypatch):
 
 @pytest.mark.parametrize("name", CASES)
 def test_exported_models(name, monkeypatch):
-    check(zoo.model_path(zoo.CASES[name].model), zoo.CASES[name].feeds(), monkeypatch)
+    check(catalog.model_path(catalog.CASES[name].model), catalog.CASES[name].feeds(), monkeypatch)
 
 
 def with_seeded_weights(model):
@@ -96,8 +96,8 @@ def test_light_models(light, tmp_path, monkeypatch):
 
 
 def test_minilm_from_the_hub_at_100_shapes():
-    model = sx.load("hf://" + "/".join(zoo.MINILM))
-    peer = get_target("onnxruntime").load(zoo.model_path("minilm"))
+    model = sx.load("hf://" + "/".join(catalog.MINILM))
+    peer = get_target("onnxruntime").load(catalog.model_path("minilm"))
     generator = np.random.default_rng(0)
     for batch in (1, 2, 3, 12):
         for length in (*range(1, 24), 32, 65):

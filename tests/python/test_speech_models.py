@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-import voices
+from samples import voices
 from support.real_models import distance, load, load_peer
 
 pytestmark = pytest.mark.heavy

@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 import pytest
-import zoo
 from onnx import numpy_helper
+from samples import catalog
 from support.text_models import ints, text_model
 
 import sardonyx as sx
@@ -81,7 +81,7 @@ def test_a_network_stays_on_the_device_at_every_size(target, body, weights, dtyp
 @pytest.mark.parametrize(("name", "expected"), [("resnet50", "Conv"), ("minilm-1x16", "Attention")])
 def test_a_real_model_has_no_host_step(target, name, expected):
     try:
-        path, feeds = zoo.model_path(zoo.CASES[name].model), zoo.CASES[name].feeds()
+        path, feeds = catalog.model_path(catalog.CASES[name].model), catalog.CASES[name].feeds()
     except OSError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")
     model = sx.load(path, target=target)

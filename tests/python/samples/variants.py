@@ -1,4 +1,4 @@
-"""The zoo's models as ONNX Runtime's own tools quantize, narrow and optimise them."""
+"""The catalog's models as ONNX Runtime's own tools quantize, narrow and optimise them."""
 
 import os
 from collections.abc import Callable
@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import zoo
+
+from samples import catalog
 
 
 def four_bits(source: Path, path: Path, accuracy_level: int = 4) -> None:
@@ -67,10 +68,10 @@ _CONVERTERS: dict[str, Callable[[Path, Path], None]] = {
 
 
 def cached(name: str, make: Callable[[Path], None]) -> Path:
-    path = zoo.CACHE / f"{name}.onnx"
+    path = catalog.CACHE / f"{name}.onnx"
     if not path.exists():
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-        zoo.CACHE.mkdir(parents=True, exist_ok=True)
+        catalog.CACHE.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}.partial")
         make(partial)
         partial.replace(path)
@@ -81,5 +82,5 @@ def model_path(name: str, variant: str) -> Path:
     if (name, variant) == ("minilm", "int8"):
         import huggingface_hub
 
-        return Path(huggingface_hub.hf_hub_download(zoo.MINILM[0], "onnx/model_quantized.onnx"))
-    return cached(f"{name}-{variant}", lambda path: _CONVERTERS[variant](zoo.model_path(name), path))
+        return Path(huggingface_hub.hf_hub_download(catalog.MINILM[0], "onnx/model_quantized.onnx"))
+    return cached(f"{name}-{variant}", lambda path: _CONVERTERS[variant](catalog.model_path(name), path))

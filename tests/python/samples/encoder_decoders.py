@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 import onnx
-import variants
-import zoo
 from onnx import TensorProto, helper
+
+from samples import catalog, variants
 
 HEAD_SIZE = 64
 
@@ -88,7 +88,7 @@ def _export_encoder(name: str, path: Path) -> None:
         inputs = {"input_ids": torch.ones(2, 5, dtype=torch.int64), "attention_mask": _padded_mask(5)}
     else:
         inputs = {"input_features": torch.zeros(1, 80, 3000)}
-    encoder = zoo.hidden_states_of(_pretrained(name).get_encoder(), list(inputs))
+    encoder = catalog.hidden_states_of(_pretrained(name).get_encoder(), list(inputs))
     path.write_bytes(_traced(encoder, inputs, ["last_hidden_state"]).SerializeToString())
 
 
