@@ -21,9 +21,7 @@ def flops_of(path: Path, case: catalog.Case) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "cases", nargs="*", metavar="CASE", help=f"default: all of {', '.join(catalog.CASES)}"
-    )
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {', '.join(catalog.CASES)}")
     parser.add_argument("--against", default="onnxruntime,openvino")
     parser.add_argument(
         "--precisions", default="", help="also time ourselves in these, such as bfloat16,float16"

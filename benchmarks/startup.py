@@ -12,9 +12,7 @@ ENGINES = [_bench.Engine("cpu"), _bench.Engine("onnxruntime")]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "cases", nargs="*", metavar="CASE", help=f"default: all of {', '.join(catalog.CASES)}"
-    )
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {', '.join(catalog.CASES)}")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--starts", type=int, default=5, help="fresh processes for each engine on each case")
     arguments = parser.parse_args()

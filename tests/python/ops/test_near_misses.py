@@ -135,8 +135,8 @@ def test_weights_that_were_zeroed_still_multiply_the_values(target, queries, spo
 SPELLINGS = {
     "layer norm": "m = ReduceMean (x, last) d = Sub (x, m) q = Mul (d, d) v = ReduceMean (q, last) "
     "e = Add (v, epsilon) r = Sqrt (e) y = Div (d, r)",
-    "rms norm": "q = Mul (x, x) v = ReduceMean (q, last) e = Add (v, epsilon) r = Sqrt (e) i = Reciprocal (r) "
-    "y = Mul (x, i)",
+    "rms norm": "q = Mul (x, x) v = ReduceMean (q, last) e = Add (v, epsilon) r = Sqrt (e) "
+    "i = Reciprocal (r) y = Mul (x, i)",
     "softmax": "m = ReduceMax (x, last) d = Sub (x, m) e = Exp (d) s = ReduceSum (e, last) y = Div (e, s)",
     "log softmax": "m = ReduceMax (x, last) d = Sub (x, m) e = Exp (d) s = ReduceSum (e, last) l = Log (s) "
     "y = Sub (d, l)",

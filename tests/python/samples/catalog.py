@@ -9,9 +9,7 @@ from typing import Any
 
 import numpy as np
 
-CACHE = Path(
-    os.environ.get("SARDONYX_MODEL_CACHE", Path(__file__).resolve().parents[3] / ".cache" / "models")
-)
+CACHE = Path(os.environ.get("SARDONYX_MODEL_CACHE", Path(__file__).resolve().parents[3] / ".cache/models"))
 MINILM = ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 
 

@@ -35,7 +35,8 @@ TOKEN_LINKS = {
     "gelu": "$a = Div ($x, root) $e = Erf ($a) $g = Add ($e, one) $m = Mul ($x, $g) $y = Mul ($m, half)",
     "softmax": "$m = ReduceMax ($x, last) $d = Sub ($x, $m) $e = Exp ($d) $s = ReduceSum ($e, last) "
     "$y = Div ($e, $s)",
-    "rotation": "$a, $b = Split <axis = -1, num_outputs = 2> ($x) $n = Neg ($b) $y = Concat <axis = -1> ($n, $a)",
+    "rotation": "$a, $b = Split <axis = -1, num_outputs = 2> ($x) $n = Neg ($b) "
+    "$y = Concat <axis = -1> ($n, $a)",
     "residual": "$y = Add ($x, v0)",
     "concat": "$c = Concat <axis = -1> ($x, v0) $y = MatMul ($c, $halving)",
 }

@@ -2,7 +2,7 @@
 
 A node that is invalid at any of the sizes is turned down, so whoever builds need not reason about shapes.
 Each value carries a bound on how far a right answer may lie from NumPy's: 0 if every bit is fixed.
-A node whose bound would let any answer pass, as when rounding reaches something discontinuous, is turned down too.
+A node whose bound would let any answer pass, as where rounding meets a discontinuity, is turned down too.
 """
 
 import functools
