@@ -141,6 +141,20 @@ void lay_out(const Plan& plan, Binding& binding, bool afresh, bool tight) {
   }
 }
 
+void reserve_scratch(Binding& binding, bool tight) {
+  constexpr size_t kLargestCachedSlab = 2 << 20;
+  binding.slab_pitch = 0;
+  for (const std::unique_ptr<Command>& command : binding.commands) {
+    const size_t slab = command && !tight ? command->scratch_size().slab : 0;
+    if (slab <= kLargestCachedSlab) binding.slab_pitch = std::max(binding.slab_pitch, slab);
+  }
+  size_t bytes = 0;
+  for (const std::unique_ptr<Command>& command : binding.commands) {
+    if (command) bytes = std::max(bytes, command->scratch_size().bytes(binding.slab_pitch));
+  }
+  binding.arena_bytes = binding.scratch_offset + static_cast<int64_t>(bytes);
+}
+
 }  // namespace
 
 bool Binding::resize(const Plan& plan, bool tight) {
@@ -173,10 +187,7 @@ bool Binding::resize(const Plan& plan, bool tight) {
                               [](const Argument& output) { return element_count(output.shape) == 0; });
     commands[i] = is_empty[i] ? nullptr : prepare(plan, i, launches[i]);
   }
-  arena_bytes = scratch_offset;
-  for (const std::unique_ptr<Command>& command : commands) {
-    if (command) arena_bytes = std::max<int64_t>(arena_bytes, scratch_offset + command->scratch_bytes());
-  }
+  reserve_scratch(*this, tight);
   export_shapes.resize(plan.graph.outputs().size());
   for (size_t i = 0; i < export_shapes.size(); ++i)
     evaluate_dims(plan.graph.outputs()[i].shape(), values, export_shapes[i]);

@@ -29,6 +29,7 @@ struct Binding {
   std::vector<int64_t> offsets;  // by place: in the arena, or in `formulas`
   std::vector<passes::Block> blocks;
   int64_t scratch_offset = 0;  // the commands take turns on the arena's end, which so stays in the cache
+  size_t slab_pitch = 0;
   int64_t arena_bytes = 0;
   Tensor formulas;  // the elements of every Formula place, on the host
   Tensor formulas_on_target;

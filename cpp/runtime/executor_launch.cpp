@@ -13,7 +13,8 @@ namespace {
 void mark_storages(const Plan& plan, const Binding& binding, size_t index, std::byte* scratch,
                    void (*mark)(const void*, size_t)) {
   const ir::Node& node = *plan.graph.nodes()[index];
-  if (const auto& command = binding.commands[index]) mark(scratch, command->scratch_bytes());
+  if (const auto& command = binding.commands[index])
+    mark(scratch, command->scratch_size().bytes(binding.slab_pitch));
   for (const ir::Values* views : {&node.inputs, &node.outputs, &node.operands}) {
     for (const ir::Value view : *views) {
       if (!view) continue;
@@ -152,7 +153,8 @@ void Executor::launch_kernels(const Plan& plan, const Binding& binding, StringPo
     const auto start = options_.profile ? Profile::Clock::now() : Profile::Clock::time_point();
     if (kPoisons && device_.is_host()) mark_storages(plan, binding, i, scratch, unpoison);
     try {
-      command ? command->run(stream_, scratch) : run_on_host(node, binding.launches[i], strings);
+      command ? command->run(stream_, scratch, binding.slab_pitch)
+              : run_on_host(node, binding.launches[i], strings);
     } catch (Error& error) {
       if (!node.origins.empty()) error.locate(node.origins[0]);
       throw;

@@ -29,8 +29,8 @@ TargetRegistration::TargetRegistration(std::string name, std::function<TargetInf
 
 std::string run_once(Target& target, const Kernel& kernel, const Launch& launch) {
   const std::unique_ptr<Command> command = kernel.prepare(launch);
-  const std::shared_ptr<Buffer> scratch = target.allocate(command->scratch_bytes());
-  command->run(*target.create_stream(), scratch->data);
+  const std::shared_ptr<Buffer> scratch = target.allocate(command->scratch_size().bytes(0));
+  command->run(*target.create_stream(), scratch->data, 0);
   return command->describe();
 }
 

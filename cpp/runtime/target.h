@@ -1,6 +1,7 @@
 // What the engine asks of a back end. A target knows primitives, and neither operators nor opsets.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -48,14 +49,24 @@ class Stream {
   virtual void leave() noexcept {}
 };
 
+// A slab for each of some threads, and then what they share. A plan's commands space their slabs alike where
+// they can, so that each stays in its own core's cache from one command to the next.
+struct ScratchSize {
+  size_t shared = 0;
+  size_t slab = 0;
+  size_t slabs = 0;
+
+  size_t bytes(size_t least_pitch) const { return slabs * std::max(slab, least_pitch) + shared; }
+};
+
 // One node at one set of sizes, with its algorithm, blocking and scratch memory settled.
 class Command {
  public:
   virtual ~Command() = default;
   // On the addresses that its Launch has now; one run at a time. The executor adds the node's name to errors.
-  virtual void run(Stream& stream, std::byte* scratch) = 0;
+  virtual void run(Stream& stream, std::byte* scratch, size_t least_pitch) = 0;
   // Of the target's memory, aligned and uninitialised.
-  virtual size_t scratch_bytes() const = 0;
+  virtual ScratchSize scratch_size() const = 0;
   // What it does, in a few words, for explain().
   virtual std::string describe() const { return {}; }
 };

@@ -24,8 +24,9 @@ def test_it_reaches_each_fast_path_of_the_cpu(check, isa):
     model = sx.load(check.model)
     explanation = model.explain(check.feeds)
     paths = ["SeparableConv", "Winograd F(4)", "along lines", "direct", "depthwise", "pointwise", "Pool"]
-    paths += ["Normalize", "Softmax", "tiled", "keys in place", "Recurrent", "bfloat16 weights"]
-    paths += ["decoded in registers", "dequantized by panels", "integer Winograd"]
+    paths += ["Normalize", "Softmax", "tiled", "keys in place", "Recurrent", "decoded in registers"]
+    paths += ["dequantized by panels", "float32 weights" if isa == "baseline" else "bfloat16 weights"]
+    paths += ["int8 weights" if "vnni" in sx.targets()[0].detail else "integer Winograd"]
     assert [path for path in paths if path not in explanation] == []
     kernels = [" ".join(row.nodes) for row in model.profile(check.feeds).rows]
     assert not any("Concat" in nodes for nodes in kernels)

@@ -12,41 +12,46 @@ namespace sardonyx::cpu {
 using runtime::Argument;
 using runtime::Launch;
 
-// An array in a command's scratch memory, or one for each thread.
+struct ScratchMemory {
+  std::byte* slabs;
+  size_t slab_pitch;
+  std::byte* shared;
+};
+
+// An array in a command's scratch memory, or one in each thread's slab.
 template <class T = std::byte>
 struct Scratch {
   size_t offset = 0;
-  size_t pitch = 0;
-  T* in(std::byte* memory, int64_t thread = 0) const {
-    return reinterpret_cast<T*>(memory + offset + thread * pitch);
+  bool is_shared = true;
+  T* in(const ScratchMemory& memory, int64_t thread = 0) const {
+    return reinterpret_cast<T*>((is_shared ? memory.shared : memory.slabs + thread * memory.slab_pitch) +
+                                offset);
   }
 };
 
-class ScratchLayout {
- public:
+struct ScratchLayout : runtime::ScratchSize {
   template <class T = std::byte>
   Scratch<T> add(int64_t count, int64_t threads = 1) {
     constexpr size_t kUnit = 2 * kAlignment;  // neighbouring lines are fetched in pairs
-    const Scratch<T> added{bytes_, (count * sizeof(T) + kUnit - 1) / kUnit * kUnit};
-    bytes_ += added.pitch * threads;
-    return added;
+    size_t& bytes = threads > 1 ? slab : shared;
+    if (threads > 1) slabs = std::max<size_t>(slabs, threads);
+    return {std::exchange(bytes, bytes + (count * sizeof(T) + kUnit - 1) / kUnit * kUnit), threads <= 1};
   }
-  size_t bytes() const { return bytes_; }
-
- private:
-  size_t bytes_ = 0;
 };
 
 class Command : public runtime::Command {
  public:
-  void run(runtime::Stream&, std::byte* scratch) final { execute(scratch); }
-  size_t scratch_bytes() const final { return layout_.bytes(); }
+  void run(runtime::Stream&, std::byte* scratch, size_t least_pitch) final {
+    const size_t pitch = std::max(layout_.slab, least_pitch);
+    execute({scratch, pitch, scratch + layout_.slabs * pitch});
+  }
+  runtime::ScratchSize scratch_size() const final { return layout_; }
 
  protected:
   ScratchLayout layout_;
 
  private:
-  virtual void execute(std::byte* scratch) = 0;
+  virtual void execute(const ScratchMemory& scratch) = 0;
 };
 
 // A command that calls body(scratch).
@@ -54,7 +59,7 @@ template <class Body>
 std::unique_ptr<runtime::Command> make_command(const ScratchLayout& layout, Body body) {
   struct Closure final : Command {
     Closure(const ScratchLayout& layout, Body&& body) : body(std::move(body)) { layout_ = layout; }
-    void execute(std::byte* scratch) override { body(scratch); }
+    void execute(const ScratchMemory& scratch) override { body(scratch); }
     Body body;
   };
   return std::make_unique<Closure>(layout, std::move(body));

@@ -17,7 +17,7 @@ class Command final : public runtime::Command {
         steps_(std::move(rehearsal.steps)),
         scratch_bytes_(rehearsal.scratch_bytes) {}
 
-  size_t scratch_bytes() const override { return scratch_bytes_; }
+  runtime::ScratchSize scratch_size() const override { return {scratch_bytes_}; }
 
   std::string describe() const override {
     std::string text;
@@ -29,7 +29,7 @@ class Command final : public runtime::Command {
   }
 
   // A replay that stops half way does no harm, since no output overlaps an input.
-  void run(runtime::Stream& given, std::byte* scratch) override {
+  void run(runtime::Stream& given, std::byte* scratch, size_t) override {
     auto& stream = static_cast<Stream&>(given);
     if (!note_addresses(scratch)) recording_.reset();
     if (recording_ && std::ranges::all_of(*recording_, [&](const Replay& replay) { return replay(stream); }))

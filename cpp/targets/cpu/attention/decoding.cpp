@@ -44,7 +44,7 @@ class DecodingAttention final : public Command, AttentionSizes {
   }
 
  private:
-  void execute(std::byte* scratch) override {
+  void execute(const ScratchMemory& scratch) override {
     ThreadPool& pool = *kernel_.machine_.pool;
     partials_ = partial_memory_.in(scratch);
     const int64_t span_cost = split_.bundle * (rows_ + kRowsPerLoad) * span_keys_ * (depth + width) + 1;

@@ -50,7 +50,7 @@ class TiledAttention final : public Command, AttentionSizes {
     int64_t batch, head, first, count, keys;
   };
 
-  void execute(std::byte* scratch) override {
+  void execute(const ScratchMemory& scratch) override {
     epilogue_.take_addresses();
     for (int thread = 0; thread < threads_; ++thread) *packed_group_.in(scratch, thread) = -1;
     const int64_t block_cost = std::min(kBlockQueries, queries) * keys * (depth + width);

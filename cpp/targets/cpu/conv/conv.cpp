@@ -193,7 +193,7 @@ class ConvKernel::ConvCommand final : public Command {
   }
 
  private:
-  void execute(std::byte* scratch) override {
+  void execute(const ScratchMemory& scratch) override {
     ThreadPool& pool = *kernel_.machine_.pool;
     image_.load(launch_.inputs[0], scratch, pool);
     epilogue_.take_addresses();
@@ -223,7 +223,7 @@ class ConvKernel::ConvCommand final : public Command {
   std::optional<PackedPanels> weights_;
   std::optional<Gemm> gemm_;
   std::optional<Winograd> winograd_;
-  std::function<void(std::byte*)> depthwise_;
+  std::function<void(const ScratchMemory&)> depthwise_;
 };
 
 std::unique_ptr<runtime::Command> ConvKernel::prepare(const Launch& launch) const {

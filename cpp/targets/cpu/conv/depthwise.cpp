@@ -40,9 +40,10 @@ void convolve_by_phase(void (*convolve)(const DepthwiseLine&), const DepthwiseLi
 
 }  // namespace
 
-std::function<void(std::byte*)> plan_depthwise(const Geometry& geometry, const GemmTypes& types,
-                                               const Panels& weights, int group, const Epilogue& epilogue,
-                                               ThreadPool& pool, ScratchLayout& layout) {
+std::function<void(const ScratchMemory&)> plan_depthwise(const Geometry& geometry, const GemmTypes& types,
+                                                         const Panels& weights, int group,
+                                                         const Epilogue& epilogue, ThreadPool& pool,
+                                                         ScratchLayout& layout) {
   const auto convolve = loops<DepthwiseLoops>(types.isa).convolve[is_integer(types.sum)][types.width == 8];
   const SlidingAxis& axis = geometry.last();
   const int64_t channels = geometry.groups * geometry.filters, line_count = geometry.outer_taps();
@@ -58,7 +59,7 @@ std::function<void(std::byte*)> plan_depthwise(const Geometry& geometry, const G
   const auto buffers = layout.add(epilogue.is_direct() ? 0 : piece * channels * types.width, threads);
   const int64_t grain = divide_up(kDepthwiseGrain, piece * channels * line_count * axis.taps * group);
 
-  return [=, &geometry, &types, &weights, &epilogue, &pool](std::byte* scratch) {
+  return [=, &geometry, &types, &weights, &epilogue, &pool](const ScratchMemory& scratch) {
     pool.split(tasks, grain, [&](int64_t begin, int64_t end, int thread) {
       const std::byte** const lines = lists.in(scratch, thread);
       for (int64_t task = begin; task < end; ++task) {

@@ -8,9 +8,10 @@
 namespace sardonyx::cpu {
 
 // The weights are a single panel.
-std::function<void(std::byte* scratch)> plan_depthwise(const Geometry& geometry, const GemmTypes& types,
-                                                       const Panels& weights, int group,
-                                                       const Epilogue& epilogue, ThreadPool& pool,
-                                                       ScratchLayout& layout);
+std::function<void(const ScratchMemory& scratch)> plan_depthwise(const Geometry& geometry,
+                                                                 const GemmTypes& types,
+                                                                 const Panels& weights, int group,
+                                                                 const Epilogue& epilogue, ThreadPool& pool,
+                                                                 ScratchLayout& layout);
 
 }  // namespace sardonyx::cpu

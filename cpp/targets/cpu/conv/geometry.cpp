@@ -135,7 +135,7 @@ Image::Image(const Geometry& source, const std::optional<Staging>& staging, cons
   if (staging) copy_ = layout.add(images * image_pitch * converter.to_width());
 }
 
-void Image::load(const Argument& input, std::byte* scratch, ThreadPool& pool) {
+void Image::load(const Argument& input, const ScratchMemory& scratch, ThreadPool& pool) {
   data = source_.data = input.data;
   if (!staging_) return;
   staging_->copy(source_, converter_, copy_.in(scratch), pool);

@@ -56,7 +56,7 @@ class Image : public Geometry {
  public:
   Image(const Geometry& source, const std::optional<Staging>& staging, const BlockConverter& converter,
         ScratchLayout& layout);
-  void load(const Argument& input, std::byte* scratch, ThreadPool& pool);
+  void load(const Argument& input, const ScratchMemory& scratch, ThreadPool& pool);
 
  private:
   Geometry source_;

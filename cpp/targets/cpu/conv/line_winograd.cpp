@@ -147,7 +147,8 @@ class LineForm final : public WinogradForm {
                          int64_t column, int64_t columns, const Epilogue& epilogue,
                          float* buffer) const override {
     const SlidingAxis& axis = geometry.last();
-    const int64_t first_pixel = first_pixel_of(geometry, first);
+    const int64_t first_pixel = first_pixel_of(geometry, first),
+                  pixels = first_pixel_of(geometry, end) - first_pixel;
     const Epilogue::Sums results = epilogue.sums_at(first_pixel, column, buffer, columns);
     const int64_t pitch = results.pitch / types.width;
     LineOutput tile{.sums = sums.data,
@@ -156,6 +157,8 @@ class LineForm final : public WinogradForm {
                     .outputs = outputs_,
                     .pixel_pitch = pitch * axis.dilation};
     for_each_group(geometry, first, end, [&](int64_t line, int64_t position) {
+      // The same part of the next block, which is mostly this thread's too.
+      epilogue.prefetch(line * axis.positions + position + pixels, outputs_ * axis.dilation, column, columns);
       for (int64_t phase = 0; phase < axis.dilation; ++phase, tile.sums += sums.row_pitch) {
         const int64_t pixel = line * axis.positions + position + phase;
         if ((tile.pixels = pixels_of(axis, position + phase)) == 0) continue;
@@ -164,7 +167,7 @@ class LineForm final : public WinogradForm {
         loops_.transform_output(tile);
       }
     });
-    epilogue.store(results, first_pixel, first_pixel_of(geometry, end) - first_pixel, column, columns);
+    epilogue.store(results, first_pixel, pixels, column, columns);
   }
 
   void for_each_failed(const Geometry& geometry, const bool* passed,

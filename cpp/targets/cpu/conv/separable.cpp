@@ -173,7 +173,7 @@ class SeparableKernel::SeparableCommand final : public Command {
 
   int64_t tasks() const { return image_.images * runs_ * (all_panels_ ? 1 : panels_); }
 
-  void execute(std::byte* scratch) override {
+  void execute(const ScratchMemory& scratch) override {
     ThreadPool& pool = *kernel_.machine_.pool;
     image_.load(inputs_[Input::Image], scratch, pool);
     epilogue_.take_addresses();

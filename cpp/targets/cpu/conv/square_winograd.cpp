@@ -27,6 +27,7 @@ class SquareForm final : public WinogradForm {
     depth = types.steps(channels);
     has_chunks = true;
     if (is_integer(types.sum)) span = kIntegerSpan;
+    if (!is_integer(types.sum)) batch = side_;
   }
 
   std::string name() const override {
@@ -62,9 +63,16 @@ class SquareForm final : public WinogradForm {
   void transform_inputs(const Geometry& geometry, int64_t first, int64_t end, const std::byte* zeros,
                         const std::byte**, const PointMatrices& to, bool* passed) const override {
     SquareInput input{{}, depth, to.data, to.chunk, to.chunk_pitch, to.point_pitch, {}, {}, check};
+    const SlidingAxis& axis = geometry.last();
+    const int64_t last_inside = std::min(axis.extent + axis.pad - side_, axis.positions - tile_);
+    const int64_t step = tile_ * axis.pitch / types.kr;
     for_each_run(geometry, first, end, [&](Place place, int64_t count) {
-      for (; count > 0; --count, place.x += tile_, input.points += to.row_pitch) {
-        find_pixels(geometry, place, reinterpret_cast<const float*>(zeros), input);
+      for (bool was_inside = false; count > 0; --count, place.x += tile_, input.points += to.row_pitch) {
+        if (was_inside && place.x <= last_inside) {
+          for (int i = 0; i < points; ++i) input.pixels[i] += step;
+        } else {
+          was_inside = find_pixels(geometry, place, reinterpret_cast<const float*>(zeros), input);
+        }
         *passed++ = loops_.transform_input(input);
       }
     });
@@ -137,15 +145,17 @@ class SquareForm final : public WinogradForm {
     }
   }
 
-  // Points `input` at the pixels that a tile's outputs read, and at zeros for the others.
-  void find_pixels(const Geometry& geometry, Place place, const float* zeros, SquareInput& input) const {
+  // Points `input` at the pixels that a tile's outputs read, and at zeros for the others. True if there are
+  // none.
+  bool find_pixels(const Geometry& geometry, Place place, const float* zeros, SquareInput& input) const {
     const SlidingAxis &rows = geometry.axes[0], &columns = geometry.axes[1];
     const int64_t top = place.y - rows.pad, left = place.x - columns.pad;
     const int64_t height = std::min<int64_t>(tile_, rows.positions - place.y);
     const int64_t width = std::min<int64_t>(tile_, columns.positions - place.x);
     const int64_t begin = std::max<int64_t>(-left, 0), end = std::min(width + 2, columns.extent - left);
     const int64_t first_row = std::max<int64_t>(-top, 0), end_row = std::min(height + 2, rows.extent - top);
-    if (end - begin < side_ || end_row - first_row < side_) std::fill_n(input.pixels, points, zeros);
+    const bool is_inside = end - begin == side_ && end_row - first_row == side_;
+    if (!is_inside) std::fill_n(input.pixels, points, zeros);
     const int64_t bytes = size_of(types.operand), pitch = columns.pitch * bytes;
     for (int64_t y = first_row; y < end_row; ++y) {
       const int64_t offset =
@@ -158,6 +168,7 @@ class SquareForm final : public WinogradForm {
       input.core_rows[i] = core_start(i, height);
       input.core_columns[i] = core_start(i, width);
     }
+    return is_inside;
   }
 
   int tile_;

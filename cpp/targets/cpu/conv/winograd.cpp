@@ -76,8 +76,8 @@ WinogradBlocking::WinogradBlocking(const Problem& problem, const Caches& caches,
   const int64_t most =
       std::clamp(caches.l2 / 2 / (tile_bytes + sum_bytes), fewest, std::max(fewest, 4 * kRowMultiple));
   blocks = divide_up(groups, divide_up(most, per_group));
-  // Each slice transforms its block again, so the panels are divided only where lower blocks would be too
-  // low.
+  // Each thread that has a slice transforms its block, so the panels are divided only where lower blocks
+  // would be too low.
   const int64_t lowest =
       problem.panels > 1 && weight_bytes > caches.l2 / 2 ? 2 * kRowMultiple : kRowMultiple / 2;
   const int64_t even = round_up(blocks, threads);
@@ -85,9 +85,10 @@ WinogradBlocking::WinogradBlocking(const Problem& problem, const Caches& caches,
                ? even
                : std::max(blocks, std::min<int64_t>(groups * per_group / lowest, threads));
   blocks = std::min(blocks, groups);
-  slices = blocks % threads == 0
-               ? 1
-               : std::min(problem.panels, divide_up(blocks < threads ? threads : 4 * threads, blocks));
+  // Small tasks even out threads that are disturbed.
+  const int64_t spans =
+      threads == 1 ? 1 : std::min(divide_up(problem.panels, problem.span), divide_up(4 * threads, blocks));
+  slices = std::min(problem.panels, std::max(spans, divide_up(threads, blocks)));
   tasks = blocks * slices;
 }
 
@@ -121,12 +122,13 @@ Winograd::Winograd(const WinogradForm& form, const Geometry& geometry, const std
   sums_ = layout.add<float>(form.points * sum_pitch_,
                             by_blocks || blocking_.slices == 1 ? threads : form.weights.count);
   results_ = layout.add<float>(epilogue.is_direct() ? 0 : groups * tiles_.group_pixels * columns, threads);
-  lines_ = layout.add<const std::byte*>(geometry.outer_taps(), machine.threads());
+  lines_ = layout.add<const std::byte*>(geometry.outer_taps(), threads);
+  transformed_ = layout.add<int64_t>(1, threads);
   passed_ = layout.add<bool>(tiles_.groups);
   own_passed_ = layout.add<bool>(groups, threads);
 }
 
-std::span<const RowRun> Winograd::run(std::byte* scratch) {
+std::span<const RowRun> Winograd::run(const ScratchMemory& scratch) {
   if (!blocking_.shares_weights) {
     for (int64_t index = 0; index < blocking_.blocks; ++index) run_by_panels(scratch, block_at(index));
   } else if (form_.stored) {
@@ -154,42 +156,53 @@ PointMatrices Winograd::inputs_at(float* data) const {
   return {data, row_pitch_, input_pitch_, chunk_, form_.points * input_pitch_};
 }
 
-void Winograd::run_by_blocks(std::byte* scratch, const float* weights) const {
+void Winograd::run_by_blocks(const ScratchMemory& scratch, const float* weights) const {
   const int64_t panels = form_.weights.count, slices = blocking_.slices;
+  for (int thread = 0; thread < std::min<int64_t>(pool_.threads(), blocking_.tasks); ++thread)
+    *transformed_.in(scratch, thread) = -1;
   pool_.run(blocking_.tasks, [&](int64_t task, int thread) {
     const Block block = block_at(task / slices);
     const int64_t slice = task % slices, end_panel = panels * (slice + 1) / slices;
     float *const inputs = inputs_.in(scratch, thread), *const sums = sums_.in(scratch, thread);
-    bool* const passed = slice == 0 ? passed_.in(scratch) + block.first : own_passed_.in(scratch, thread);
-    form_.transform_inputs(geometry_, block.first, block.end, zeros_, lines_.in(scratch, thread),
-                           inputs_at(inputs), passed);
+    bool* const passed = own_passed_.in(scratch, thread);
+    if (std::exchange(*transformed_.in(scratch, thread), task / slices) != task / slices) {
+      form_.transform_inputs(geometry_, block.first, block.end, zeros_, lines_.in(scratch, thread),
+                             inputs_at(inputs), passed);
+    }
+    if (slice == 0) std::copy_n(passed, block.end - block.first, passed_.in(scratch) + block.first);
     if (std::count(passed, passed + block.end - block.first, true) == 0) return;
 
     const std::byte* upcoming[kMostPoints];
     for (int64_t first = panels * slice / slices, end = 0; first < end_panel; first = end) {
       end = std::min(first + span_, end_panel);
-      for (int64_t index = first * chunks_; index < end * chunks_; ++index) {
-        // Each point's product fetches the weights of one that comes a little later.
-        const float* const points = weights + index * form_.points * weight_pitch_;
-        for (int i = 0; i < form_.points; ++i)
-          upcoming[i] = reinterpret_cast<const std::byte*>(points + (i + 2) * weight_pitch_);
-        multiply(block, inputs, index / chunks_, index % chunks_, 0, form_.points, points,
-                 sums + (index / chunks_ - first) * form_.weights.width, upcoming, weight_pitch_ * kStep);
+      const auto at = [&](int64_t index, int point) {
+        return weights + (index * form_.points + point) * weight_pitch_;
+      };
+      // A batch's inputs stay in L1 for all the panels, and each product fetches the weights of the next.
+      for (int point = 0; point < form_.points; point += form_.batch) {
+        for (int64_t index = first * chunks_; index < end * chunks_; ++index) {
+          const float* next = index + 1 < end * chunks_            ? at(index + 1, point)
+                              : point + form_.batch < form_.points ? at(first * chunks_, point + form_.batch)
+                                                                   : at(index + 1, 0);
+          for (int i = 0; i < form_.batch; ++i)
+            upcoming[i] = reinterpret_cast<const std::byte*>(next + i * weight_pitch_);
+          multiply(block, inputs, index / chunks_, index % chunks_, point, at(index, point),
+                   sums + (index / chunks_ - first) * form_.weights.width, upcoming, weight_pitch_ * kStep);
+        }
       }
       finish(block, sums, first, end, results_.in(scratch, thread));
     }
   });
 }
 
-void Winograd::run_by_panels(std::byte* scratch, Block block) const {
+void Winograd::run_by_panels(const ScratchMemory& scratch, Block block) const {
   float* const inputs = inputs_.in(scratch);
   bool* const passed = passed_.in(scratch) + block.first;
-  pool_.split(block.end - block.first, divide_up(kGrainSteps, form_.depth),
-              [&](int64_t begin, int64_t end, int thread) {
-                form_.transform_inputs(
-                    geometry_, block.first + begin, block.first + end, zeros_, lines_.in(scratch, thread),
-                    inputs_at(inputs + begin * tiles_.per_group * row_pitch_), passed + begin);
-              });
+  pool_.split(
+      block.end - block.first, divide_up(kGrainSteps, form_.depth), [&](int64_t begin, int64_t end, int) {
+        form_.transform_inputs(geometry_, block.first + begin, block.first + end, zeros_, nullptr,
+                               inputs_at(inputs + begin * tiles_.per_group * row_pitch_), passed + begin);
+      });
   if (std::count(passed, passed + block.end - block.first, true) == 0) return;
 
   const Panels& packed = form_.weights;
@@ -213,8 +226,9 @@ void Winograd::run_by_panels(std::byte* scratch, Block block) const {
       }
       for (auto part = static_cast<int>(task % slices); part < form_.parts; part += slices) {
         transform_part(form_, chunk_, panel, chunk, part, weights);
-        multiply(block, inputs, panel, chunk, part * part_points, part_points, weights, sums,
-                 upcoming + part * part_points, share_bytes);
+        for (int i = 0, point = part * part_points; i < part_points; i += form_.batch, point += form_.batch)
+          multiply(block, inputs, panel, chunk, point, weights + i * weight_pitch_, sums, upcoming + point,
+                   share_bytes);
       }
     }
     if (slices == 1) finish(block, sums, panel, panel + 1, results_.in(scratch, thread));
@@ -225,24 +239,25 @@ void Winograd::run_by_panels(std::byte* scratch, Block block) const {
 }
 
 void Winograd::multiply(Block block, const float* inputs, int64_t panel, int64_t chunk, int first_point,
-                        int points, const float* weights, float* sums, const std::byte* const* upcoming,
+                        const float* weights, float* sums, const std::byte* const* upcoming,
                         int64_t upcoming_bytes) const {
   const auto matrices = [](const float* data, int64_t pitch, int64_t step) {
     return GemmBatch::Matrices{reinterpret_cast<std::byte*>(const_cast<float*>(data)), pitch * kStep,
                                step * kStep};
   };
   const int64_t width = form_.weights.width, columns = std::min(width, geometry_.filters - panel * width);
-  form_.types.loop->multiply_batch(
-      {.a = matrices(inputs + (chunk * form_.points + first_point) * input_pitch_, row_pitch_, input_pitch_),
-       .b = matrices(weights, width, weight_pitch_),
-       .c = matrices(sums + first_point * sum_pitch_, span_ * width, sum_pitch_),
-       .count = points,
-       .rows = (block.end - block.first) * tiles_.per_group,
-       .depth = std::min(chunk_, form_.depth - chunk * chunk_),
-       .vectors = static_cast<int>(divide_up(columns, form_.types.loop->lanes)),
-       .accumulates = chunk > 0,
-       .upcoming = upcoming,
-       .upcoming_bytes = upcoming_bytes});
+  GemmBatch batch{
+      .a = matrices(inputs + (chunk * form_.points + first_point) * input_pitch_, row_pitch_, input_pitch_),
+      .b = matrices(weights, width, weight_pitch_),
+      .c = matrices(sums + first_point * sum_pitch_, span_ * width, sum_pitch_),
+      .count = form_.batch,
+      .rows = (block.end - block.first) * tiles_.per_group,
+      .depth = std::min(chunk_, form_.depth - chunk * chunk_),
+      .vectors = static_cast<int>(divide_up(columns, form_.types.loop->lanes)),
+      .accumulates = chunk > 0,
+      .upcoming = upcoming,
+      .upcoming_bytes = upcoming_bytes};
+  form_.types.loop->multiply_batch(batch);
 }
 
 void Winograd::finish(Block block, float* sums, int64_t panel, int64_t end_panel, float* buffer) const {

@@ -38,7 +38,8 @@ class WinogradForm {
   // One part of the points, for some steps of one panel.
   virtual void transform_weights(int64_t panel, int64_t first_step, int64_t steps, int part,
                                  const PointMatrices& to) const = 0;
-  // Of groups [first, end). `zeros` is as long as a pixel, and `lines` has room for the kernel's.
+  // Of groups [first, end). `zeros` is as long as a pixel, and for a form without chunks `lines` has room for
+  // the kernel's.
   virtual void transform_inputs(const Geometry&, int64_t first, int64_t end, const std::byte* zeros,
                                 const std::byte** lines, const PointMatrices& to, bool* passed) const = 0;
   // `buffer` has room for these columns of all their pixels.
@@ -52,6 +53,7 @@ class WinogradForm {
   const Panels& weights;  // as for the direct algorithm
   int points = 0;
   int parts = 1;            // into which the weights' transform divides the points
+  int batch = 1;            // points for each call of the microkernel, which reads their weights twice
   int64_t depth = 0;        // of each point's product, in steps
   bool has_chunks = false;  // whether the transforms can take part of the depth
   int64_t span = 1;         // panels that the output transform best takes at once
@@ -101,16 +103,16 @@ class Winograd {
            const Epilogue& epilogue, const Machine& machine, ScratchLayout& layout);
 
   // Returns the pixels that failed the check, and must be computed directly.
-  std::span<const RowRun> run(std::byte* scratch);
+  std::span<const RowRun> run(const ScratchMemory& scratch);
 
  private:
   struct Block {
     int64_t first, end;  // groups
   };
   Block block_at(int64_t index) const;
-  void run_by_blocks(std::byte* scratch, const float* weights) const;
-  void run_by_panels(std::byte* scratch, Block block) const;
-  void multiply(Block block, const float* inputs, int64_t panel, int64_t chunk, int first_point, int points,
+  void run_by_blocks(const ScratchMemory& scratch, const float* weights) const;
+  void run_by_panels(const ScratchMemory& scratch, Block block) const;
+  void multiply(Block block, const float* inputs, int64_t panel, int64_t chunk, int first_point,
                 const float* weights, float* sums, const std::byte* const* upcoming,
                 int64_t upcoming_bytes) const;
   void finish(Block block, float* sums, int64_t panel, int64_t end_panel, float* buffer) const;
@@ -128,6 +130,7 @@ class Winograd {
   int64_t row_pitch_, input_pitch_, weight_pitch_, sum_pitch_;  // the last three from point to point
   Scratch<float> inputs_, weights_, sums_, results_;
   Scratch<const std::byte*> lines_;
+  Scratch<int64_t> transformed_;  // the block whose inputs a thread has
   Scratch<bool> passed_, own_passed_;
   std::vector<RowRun> failed_;
 };

@@ -27,7 +27,7 @@ class CopyKernel final : public Kernel {
       copies.emplace_back(machine_, to.shape, size_of(to.dtype), launch.inputs[i].strides.data(),
                           to.strides.data());
     }
-    return make_command({}, [&launch, copies = std::move(copies)](std::byte*) {
+    return make_command({}, [&launch, copies = std::move(copies)](const ScratchMemory&) {
       for (size_t i = 0; i < copies.size(); ++i) copies[i](launch.inputs[i].data, launch.outputs[i].data);
     });
   }

@@ -19,13 +19,14 @@ class MapKernel final : public Kernel {
     const CompiledProgram::Code& code = program_.code();
     ProgramRunner::Arrays nest;
     for (size_t axis = 0; axis < launch.outputs[0].shape.size(); ++axis) nest.push(axis_of(launch, axis));
-    return make_command({}, [this, &code, &launch, tiling = Tiling(nest, code.capacity)](std::byte*) {
-      tiling.run(*machine_.pool, kGrainCost / code.cost,
-                 [&](const int64_t* offsets, int64_t rows, int64_t columns) {
-                   run_tile(code, launch.outputs[0].data, launch.operands,
-                            {offsets, tiling.rows.strides, tiling.columns.strides, rows, columns});
-                 });
-    });
+    return make_command(
+        {}, [this, &code, &launch, tiling = Tiling(nest, code.capacity)](const ScratchMemory&) {
+          tiling.run(*machine_.pool, kGrainCost / code.cost,
+                     [&](const int64_t* offsets, int64_t rows, int64_t columns) {
+                       run_tile(code, launch.outputs[0].data, launch.operands,
+                                {offsets, tiling.rows.strides, tiling.columns.strides, rows, columns});
+                     });
+        });
   }
 
   CompiledProgram program_;

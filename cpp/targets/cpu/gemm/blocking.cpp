@@ -80,7 +80,9 @@ void Blocking::fit_caches(const GemmProblem& problem, const Caches& caches) {
   const int64_t step_bytes = problem.panel_width * problem.sum_bytes;
   // A block of a panel fits in L2 together with the next. One that is packed or widened on the way is
   // smaller, since its source passes through the cache too.
-  int64_t most_steps = (access == Access::Packed ? caches.l2 * 3 / 8 : caches.l1 * 3 / 2) / step_bytes;
+  int64_t most_steps =
+      (access == Access::Packed ? std::min(caches.l2 * 3 / 8, caches.l1 * 6) : caches.l1 * 3 / 2) /
+      step_bytes;
   if (access == Access::InPlace && !is_small)
     most_steps = std::clamp(2 * shape.rows, kFewestStreams, kMostStreams);
   // A single tile reads each block once, so it gains nothing from blocks.

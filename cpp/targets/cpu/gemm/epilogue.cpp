@@ -169,6 +169,15 @@ void Epilogue::take_addresses() {
     rounded_.residual = reinterpret_cast<const uint16_t*>(launch_.operands[ending->residual].data);
 }
 
+void Epilogue::prefetch(int64_t row, int64_t rows, int64_t column, int64_t columns) const {
+  for (const auto& [data, pitch, width] : std::span(footprint_.arrays, footprint_.count)) {
+    for (int64_t i = row; i < row + rows; ++i) {
+      for (int64_t j = column * width; j < (column + columns) * width; j += kAlignment)
+        __builtin_prefetch(data + i * pitch + j, 0, 2);
+    }
+  }
+}
+
 void Epilogue::store(const Sums& sums, int64_t row, int64_t rows, int64_t column, int64_t columns) const {
   const int64_t leading = sums.pitch >> shift_of(sum_bytes_), together = sums.step == 1 ? rows : 1;
   for (int64_t i = 0; rest_ && i < rows; i += together)

@@ -84,6 +84,9 @@ class Epilogue {
     return footprint;
   }
 
+  // Brings a block of the footprint to L2, for results that no microkernel stores.
+  void prefetch(int64_t row, int64_t rows, int64_t column, int64_t columns) const;
+
   // Does what is left after the tiles' part.
   void store(const Sums& sums, int64_t row, int64_t rows, int64_t column, int64_t columns) const;
 

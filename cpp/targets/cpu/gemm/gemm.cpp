@@ -32,7 +32,7 @@ std::string Gemm::describe() const {
              blocking_.kc_segments * blocking_.kc * types_.kr);
 }
 
-void Gemm::run(std::byte* scratch) const {
+void Gemm::run(const ScratchMemory& scratch) const {
   const Blocking& cut = blocking_;
   for (int thread = 0; thread < threads_; ++thread) fetched_.in(scratch, thread)->block = -1;
   pool_.run(cut.tasks(), [&](int64_t task, int thread) {
@@ -53,7 +53,7 @@ void Gemm::run(std::byte* scratch) const {
 }
 
 // Short runs cannot repay fetching a panel, so a thread keeps one while it goes through them.
-void Gemm::run(std::span<const RowRun> runs, std::byte* scratch) const {
+void Gemm::run(std::span<const RowRun> runs, const ScratchMemory& scratch) const {
   const int64_t units = std::ssize(runs) * shape_.groups * blocking_.panels;
   const auto run_units = [&](int64_t begin, int64_t end, int thread) {
     for (int64_t unit = begin; unit < end; ++unit) {

@@ -18,9 +18,9 @@ class Gemm {
   Gemm(const GemmShape& shape, const GemmTypes& types, const RowSource& a, const PanelSource& b,
        const Epilogue& epilogue, const Machine& machine, ScratchLayout& layout);
 
-  void run(std::byte* scratch) const;
+  void run(const ScratchMemory& scratch) const;
   // Only some rows, of a single batch.
-  void run(std::span<const RowRun> runs, std::byte* scratch) const;
+  void run(std::span<const RowRun> runs, const ScratchMemory& scratch) const;
   std::string describe() const;
 
  private:

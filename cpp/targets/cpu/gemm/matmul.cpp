@@ -82,7 +82,7 @@ class MatMulKernel final : public Kernel {
                               kernel_.types_, kernel_.b_converter_, kernel_.machine_);
     }
 
-    void execute(std::byte* scratch) override {
+    void execute(const ScratchMemory& scratch) override {
       rows_.data = launch_.inputs[0].data;
       if (strided_) strided_->data = launch_.inputs[1].data;
       epilogue_.take_addresses();

@@ -53,7 +53,7 @@ class GatherKernel final : public Kernel {
   std::unique_ptr<runtime::Command> prepare(const Launch& launch) const override {
     const auto run = launch.inputs.size() == 2 ? &GatherKernel::gather<kOneIndexArrays>
                                                : &GatherKernel::gather<kManyIndexArrays>;
-    return make_command({}, [this, run, &launch](std::byte*) { (this->*run)(launch); });
+    return make_command({}, [this, run, &launch](const ScratchMemory&) { (this->*run)(launch); });
   }
 
   template <int kArrays>

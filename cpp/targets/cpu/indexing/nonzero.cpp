@@ -34,7 +34,7 @@ class NonZeroKernel final : public Kernel {
     ScratchLayout layout;
     const auto before = layout.add<int64_t>(pieces + 1);
     const auto bitmap = layout.add<uint64_t>(lists_ ? pieces * kPieceWords : 0);
-    return make_command(layout, [=, this, &launch](std::byte* scratch) {
+    return make_command(layout, [=, this, &launch](const ScratchMemory& scratch) {
       find(launch.inputs[0], launch.outputs[0], before.in(scratch), bitmap.in(scratch));
     });
   }

@@ -199,7 +199,7 @@ struct ResampleKernel final : Kernel {
   using Kernel::Kernel;
 
   std::unique_ptr<runtime::Command> prepare(const Launch& launch) const override {
-    return make_command({}, [this, &launch](std::byte*) {
+    return make_command({}, [this, &launch](const ScratchMemory&) {
       Resampler<T, kMax>(launch).run(reinterpret_cast<T*>(launch.outputs[0].data), *machine_.pool);
     });
   }

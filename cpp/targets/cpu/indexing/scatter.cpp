@@ -91,7 +91,7 @@ class ScatterKernel final : public Kernel {
     const StridedCopy copy(machine_, result.shape, width_, initial.strides.data(), result.strides.data());
     const auto run = launch.inputs.size() == 3 ? &ScatterKernel::scatter<kOneIndexArrays>
                                                : &ScatterKernel::scatter<kManyIndexArrays>;
-    return make_command({}, [this, copy, run, &launch](std::byte*) {
+    return make_command({}, [this, copy, run, &launch](const ScratchMemory&) {
       copy(launch.inputs[0].data, launch.outputs[0].data);
       if (element_count(launch.inputs[1].shape) > 0) (this->*run)(launch);
     });

@@ -27,7 +27,7 @@ class LinearAttentionKernel final : public Kernel {
         kLinearAttentionGrain / (state[2] * loops_.state_block * launch.inputs[kQuery].shape[2] + 1) + 1;
     ScratchLayout layout;
     const auto states = layout.add<float>(state[2] * loops_.state_block, machine_.threads());
-    return make_command(layout, [=, this, &launch](std::byte* scratch) {
+    return make_command(layout, [=, this, &launch](const ScratchMemory& scratch) {
       machine_.pool->split(tasks, grain, [&](int64_t begin, int64_t end, int thread) {
         for (int64_t task = begin; task < end; ++task) {
           run_block(launch, task / blocks / heads, task / blocks % heads, task % blocks * loops_.state_block,

@@ -99,7 +99,7 @@ class Recurrence final : public Command {
   }
 
  private:
-  void execute(std::byte* scratch) override {
+  void execute(const ScratchMemory& scratch) override {
     if (const Argument& given = launch_.inputs[kWeights]; !weights_.buffer) {
       weights_.data = packed_.in(scratch);
       pack(given.data, given.dtype, layout_of(given, layer_.cell), types_, weights_, *machine_.pool);
@@ -119,7 +119,7 @@ class Recurrence final : public Command {
       store.copy(states_ + store.place, launch_.outputs[store.index].data);
   }
 
-  void run_steps(std::byte* scratch) const {
+  void run_steps(const ScratchMemory& scratch) const {
     const int64_t panels = weights_.per_matrix;
     if (divides_steps_) {
       // Each thread keeps its part of the weights in its own cache.

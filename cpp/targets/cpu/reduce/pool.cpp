@@ -108,7 +108,7 @@ class PoolKernel final : public Kernel {
     ScratchLayout layout;
     const auto buffers = layout.add(4 * g.buffer_bytes, std::min<int64_t>(tasks, machine_.threads()));
     return make_command(
-        layout, [=, this, &y, epilogue = ProgramRunner(program_, launch)](std::byte* scratch) {
+        layout, [=, this, &y, epilogue = ProgramRunner(program_, launch)](const ScratchMemory& scratch) {
           machine_.pool->split(tasks, grain, [&](int64_t begin, int64_t end, int thread) {
             std::byte* const own = buffers.in(scratch, thread);
             for (int64_t task = begin; task < end; ++task) {

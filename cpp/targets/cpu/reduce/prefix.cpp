@@ -72,12 +72,13 @@ class PrefixKernel final : public Kernel {
 
  private:
   std::unique_ptr<runtime::Command> prepare(const Launch& launch) const override {
-    return make_command({}, [this, &launch, batches = RowBatches(launch.inputs[0], 1, reader_)](std::byte*) {
-      batches.run(*machine_.pool, kPrefixGrain, [&](const RowBatches::Batch& batch, int) {
-        std::byte* result = launch.outputs[0].data + batch.first * batches.length() * reader_.width();
-        scan_(prefix_, batches.read(batch, result), result);
-      });
-    });
+    return make_command(
+        {}, [this, &launch, batches = RowBatches(launch.inputs[0], 1, reader_)](const ScratchMemory&) {
+          batches.run(*machine_.pool, kPrefixGrain, [&](const RowBatches::Batch& batch, int) {
+            std::byte* result = launch.outputs[0].data + batch.first * batches.length() * reader_.width();
+            scan_(prefix_, batches.read(batch, result), result);
+          });
+        });
   }
 
   const ir::Prefix& prefix_;

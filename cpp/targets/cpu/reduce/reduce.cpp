@@ -162,7 +162,7 @@ class ReduceKernel final : public Kernel {
     const Argument& x = launch.inputs[0];
     const Argument& y = launch.outputs[0];
     if (element_count(x.shape) == 0) {
-      return make_command({}, [this, &y](std::byte*) {
+      return make_command({}, [this, &y](const ScratchMemory&) {
         alignas(8) std::byte element[8];
         store_number(empty_result(reduce_.op, dtype_), element);
         copy_block_(element, {0, 0}, y.data, {0, 1}, 1, element_count(y.shape));
@@ -183,7 +183,7 @@ class ReduceKernel final : public Kernel {
     const auto own = layout.add<Buffers>(
         1, std::min<int64_t>(machine_.threads(), task_count(tasks, grain, machine_.threads())));
     const auto chunk_results = layout.add(plan.chunks > 1 ? tasks * plan.group * width : 0);
-    return make_command(layout, [=, this, &x, &y](std::byte* scratch) {
+    return make_command(layout, [=, this, &x, &y](const ScratchMemory& scratch) {
       const std::byte* const data = x.data + start;
       std::byte* const partials = plan.chunks > 1 ? chunk_results.in(scratch) : nullptr;
       machine_.pool->split(tasks, grain, [&](int64_t begin, int64_t end, int thread) {

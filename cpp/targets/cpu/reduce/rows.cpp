@@ -36,7 +36,7 @@ class RowKernel final : public Kernel {
         layout.add(turns ? batches.bytes() + length * kWidestVector * reader_.width() : 0, threads);
     const int type = reader_.width() == sizeof(double);
     return make_command(layout, [=, this, &launch,
-                                 epilogue = ProgramRunner(program_, launch)](std::byte* scratch) {
+                                 epilogue = ProgramRunner(program_, launch)](const ScratchMemory& scratch) {
       batches.run(*machine_.pool, kRowGrain, [&](const RowBatches::Batch& batch, int thread) {
         std::byte* result = has_epilogue_ ? results.in(scratch, thread)
                                           : launch.outputs[0].data + batch.first * length * reader_.width();

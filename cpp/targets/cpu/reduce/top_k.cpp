@@ -61,7 +61,7 @@ class TopKKernel final : public Kernel {
     const auto key_rows = layout.add(batches.bytes(), batches.most_threads(machine_.threads()));
     const auto select_row = reader_.width() == 4 ? select<int32_t> : select<int64_t>;
 
-    return make_command(layout, [=, this, &x, &launch](std::byte* scratch) {
+    return make_command(layout, [=, this, &x, &launch](const ScratchMemory& scratch) {
       batches.run(*machine_.pool, kTopKGrain, [&](const RowBatches::Batch& batch, int thread) {
         Leader* best = leaders.in(scratch, thread);
         std::byte* keys = key_rows.in(scratch, thread);

@@ -113,7 +113,15 @@ int narrow_operand(const ir::Node& node, const ir::Instruction& step, DType narr
   const ir::Instruction& load = step.op == ScalarOp::Cast ? node.program[step.arguments[0]] : step;
   if (load.op != ScalarOp::Load) return -1;
   if (load.dtype == narrow) return load.arguments[0];
-  const auto& constant = node.operands[load.arguments[0]].storage().constant;
+  const ir::Storage& storage = node.operands[load.arguments[0]].storage();
+  if (const ir::Node* map = storage.producer; map && map->as<ir::Map>() && !storage.has_several_writers) {
+    const ir::Instruction& last = map->program.back();
+    return last.op == ScalarOp::Cast && map->program[last.arguments[0]].dtype == narrow &&
+                   is_float(last.dtype)
+               ? load.arguments[0]
+               : -1;
+  }
+  const auto& constant = storage.constant;
   if (!constant || constant->dtype() != DType::Float32 || load.dtype != DType::Float32) return -1;
   const auto is_narrow = [&](double x) { return convert(Number::of(x), narrow).real() == x; };
   const Tensor elements = constant->tensor();

@@ -125,7 +125,7 @@ class QuantizedMatMulKernel final : public Kernel {
     }
 
    private:
-    void execute(std::byte* scratch) override {
+    void execute(const ScratchMemory& scratch) override {
       if (!kernel_.weights_) {
         weights_.data = packed_.in(scratch);
         weights_.pack(kernel_.how_, inputs_[1], inputs_[2], inputs_[3], kernel_.machine_);
@@ -137,7 +137,7 @@ class QuantizedMatMulKernel final : public Kernel {
     }
 
     // With zeros up to whole blocks. False if a row has a number that is too large for that product.
-    bool stage(DecodedFactors& factors, std::byte* scratch) const {
+    bool stage(DecodedFactors& factors, const ScratchMemory& scratch) const {
       const Argument& a = inputs_[0];
       const BlockConverter& converter = kernel_.converter_;
       const int64_t blocks = weights_.layout.blocks, depth = weights_.layout.block * blocks;
