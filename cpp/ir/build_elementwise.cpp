@@ -8,8 +8,6 @@
 namespace sardonyx::ir {
 namespace {
 
-using enum ScalarOp;
-
 // The function as formulas; absent unless every argument is known.
 Value map_on_host(const Instruction& function, const Values& arguments) {
   std::vector<std::vector<Scalar>> columns;
@@ -22,8 +20,8 @@ Value map_on_host(const Instruction& function, const Values& arguments) {
   for (size_t i = 0; i < columns[0].size(); ++i) {
     std::vector<Scalar> row;
     for (const auto& column : columns) row.push_back(column[i]);
-    results.push_back(function.op == Cast ? cast(row[0], function.dtype, function.mode)
-                                          : ir::apply(function.op, row));
+    results.push_back(function.op == ScalarOp::Cast ? cast(row[0], function.dtype, function.mode)
+                                                    : ir::apply(function.op, row));
   }
   return from_scalars(function.dtype, hints(arguments[0].shape()), std::move(results));
 }
@@ -36,7 +34,7 @@ Value map_on_target(Instruction function, const Values& arguments) {
     if (const auto number = uniform_constant(argument)) {
       node.program.push_back({.op = ScalarOp::Constant, .dtype = argument.dtype(), .constant = *number});
     } else {
-      node.program.push_back({Load, argument.dtype(), {static_cast<int>(node.operands.size())}});
+      node.program.push_back({ScalarOp::Load, argument.dtype(), {static_cast<int>(node.operands.size())}});
       node.operands.push_back(transpose(argument, order));
     }
   }
@@ -89,8 +87,8 @@ bool is_always(Value x, double number) {
 }  // namespace
 
 Value map(ScalarOp op, std::initializer_list<Term> arguments) {
-  ensure(std::cmp_equal(arguments.size(), arity(op)) && op != Cast, "bad call of ", name_of(op));
-  const Term* const first = arguments.begin() + (op == Select ? 1 : 0);
+  ensure(std::cmp_equal(arguments.size(), arity(op)) && op != ScalarOp::Cast, "bad call of ", name_of(op));
+  const Term* const first = arguments.begin() + (op == ScalarOp::Select ? 1 : 0);
   const Term* const leader =
       std::find_if(first, arguments.end(), [](const Term& term) { return term.value(); });
   const DType dtype = leader == arguments.end() ? first->number().dtype() : leader->value().dtype();
@@ -101,56 +99,58 @@ Value map(ScalarOp op, std::initializer_list<Term> arguments) {
     values.push_back(as_value(term, expected));
     require(values.back().dtype() == expected, name_of(op), " expected ", expected, ", got ", values.back());
   }
-  if (op == Select && is_complex(dtype)) return select_complex(values[0], values[1], values[2]);
+  if (op == ScalarOp::Select && is_complex(dtype)) return select_complex(values[0], values[1], values[2]);
   require(is_defined_on(op, dtype), name_of(op), " is not defined on ", dtype);
 
   const auto unchanged = [&](Value x) {
     for (const Value other : values) x = broadcast_to(x, broadcast_shapes(x.shape(), other.shape()));
     return x;
   };
-  if (op == Select && uniform_constant(values[0])) return unchanged(values[is_always(values[0], 1) ? 1 : 2]);
-  if ((op == Multiply || op == Divide) && is_always(values[1], 1)) return unchanged(values[0]);
+  if (op == ScalarOp::Select && uniform_constant(values[0]))
+    return unchanged(values[is_always(values[0], 1) ? 1 : 2]);
+  if ((op == ScalarOp::Multiply || op == ScalarOp::Divide) && is_always(values[1], 1))
+    return unchanged(values[0]);
 
-  const bool compares = op == Equal || op == Less || op == LessEqual;
+  const bool compares = op == ScalarOp::Equal || op == ScalarOp::Less || op == ScalarOp::LessEqual;
   return map_values({op, compares ? DType::Bool : dtype}, std::move(values));
 }
 
 Value cast(Value x, DType dtype, CastMode mode) {
   if (x.dtype() == dtype) return x;
   require(is_real(x.dtype()) && is_real(dtype), "cannot cast ", x, " to ", dtype);
-  return map_values({.op = Cast, .dtype = dtype, .mode = mode}, {x});
+  return map_values({.op = ScalarOp::Cast, .dtype = dtype, .mode = mode}, {x});
 }
 
 Value widen(Value x) { return is_real(x.dtype()) ? cast(x, compute_type(x.dtype())) : x; }
 
-Value operator+(Term a, Term b) { return map(Add, {a, b}); }
-Value operator-(Term a, Term b) { return map(Subtract, {a, b}); }
-Value operator*(Term a, Term b) { return map(Multiply, {a, b}); }
-Value operator/(Term a, Term b) { return map(Divide, {a, b}); }
-Value operator&(Value a, Term b) { return map(And, {a, b}); }
-Value operator|(Value a, Term b) { return map(Or, {a, b}); }
-Value operator-(Value x) { return map(Negate, {x}); }
-Value operator~(Value x) { return map(Not, {x}); }
-Value minimum(Term a, Term b) { return map(Minimum, {a, b}); }
-Value maximum(Term a, Term b) { return map(Maximum, {a, b}); }
+Value operator+(Term a, Term b) { return map(ScalarOp::Add, {a, b}); }
+Value operator-(Term a, Term b) { return map(ScalarOp::Subtract, {a, b}); }
+Value operator*(Term a, Term b) { return map(ScalarOp::Multiply, {a, b}); }
+Value operator/(Term a, Term b) { return map(ScalarOp::Divide, {a, b}); }
+Value operator&(Value a, Term b) { return map(ScalarOp::And, {a, b}); }
+Value operator|(Value a, Term b) { return map(ScalarOp::Or, {a, b}); }
+Value operator-(Value x) { return map(ScalarOp::Negate, {x}); }
+Value operator~(Value x) { return map(ScalarOp::Not, {x}); }
+Value minimum(Term a, Term b) { return map(ScalarOp::Minimum, {a, b}); }
+Value maximum(Term a, Term b) { return map(ScalarOp::Maximum, {a, b}); }
 Value clamp(Value x, Term low, Term high) { return minimum(maximum(x, low), high); }
-Value power(Term a, Term b) { return map(Power, {a, b}); }
-Value modulo(Term a, Term b) { return map(Modulo, {a, b}); }
-Value equal(Term a, Term b) { return map(Equal, {a, b}); }
-Value less(Term a, Term b) { return map(Less, {a, b}); }
-Value less_equal(Term a, Term b) { return map(LessEqual, {a, b}); }
+Value power(Term a, Term b) { return map(ScalarOp::Power, {a, b}); }
+Value modulo(Term a, Term b) { return map(ScalarOp::Modulo, {a, b}); }
+Value equal(Term a, Term b) { return map(ScalarOp::Equal, {a, b}); }
+Value less(Term a, Term b) { return map(ScalarOp::Less, {a, b}); }
+Value less_equal(Term a, Term b) { return map(ScalarOp::LessEqual, {a, b}); }
 Value greater(Term a, Term b) { return less(b, a); }
 Value greater_equal(Term a, Term b) { return less_equal(b, a); }
-Value where(Value condition, Term a, Term b) { return map(Select, {condition, a, b}); }
+Value where(Value condition, Term a, Term b) { return map(ScalarOp::Select, {condition, a, b}); }
 Value is_nan(Value x) { return ~equal(x, x); }
-Value abs(Value x) { return map(Abs, {x}); }
-Value floor(Value x) { return map(Floor, {x}); }
-Value ceil(Value x) { return map(Ceil, {x}); }
-Value round(Value x) { return map(Round, {x}); }
-Value sqrt(Value x) { return map(Sqrt, {x}); }
-Value exp(Value x) { return map(Exp, {x}); }
-Value log(Value x) { return map(Log, {x}); }
-Value tanh(Value x) { return map(Tanh, {x}); }
-Value sigmoid(Value x) { return map(Sigmoid, {x}); }
+Value abs(Value x) { return map(ScalarOp::Abs, {x}); }
+Value floor(Value x) { return map(ScalarOp::Floor, {x}); }
+Value ceil(Value x) { return map(ScalarOp::Ceil, {x}); }
+Value round(Value x) { return map(ScalarOp::Round, {x}); }
+Value sqrt(Value x) { return map(ScalarOp::Sqrt, {x}); }
+Value exp(Value x) { return map(ScalarOp::Exp, {x}); }
+Value log(Value x) { return map(ScalarOp::Log, {x}); }
+Value tanh(Value x) { return map(ScalarOp::Tanh, {x}); }
+Value sigmoid(Value x) { return map(ScalarOp::Sigmoid, {x}); }
 
 }  // namespace sardonyx::ir

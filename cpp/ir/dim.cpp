@@ -9,8 +9,6 @@
 namespace sardonyx::ir {
 namespace {
 
-using enum ScalarOp;
-
 Formulas& owner(Dim a, Dim b) { return *(a.is_static() ? b : a).formula()->owner; }
 
 bool is_nonnegative(Dim dim) { return dim.is_static() ? dim.hint() >= 0 : dim.formula()->nonnegative; }
@@ -31,14 +29,14 @@ Dim arithmetic(ScalarOp op, Dim a, Dim b) {
   if (a.is_static() && b.is_static()) {
     const auto x = static_cast<uint64_t>(a.hint());
     const auto y = static_cast<uint64_t>(b.hint());
-    return static_cast<int64_t>(op == Add ? x + y : op == Subtract ? x - y : x * y);
+    return static_cast<int64_t>(op == ScalarOp::Add ? x + y : op == ScalarOp::Subtract ? x - y : x * y);
   }
-  if (b.is(op == Multiply ? 1 : 0)) return a;
+  if (b.is(op == ScalarOp::Multiply ? 1 : 0)) return a;
   Formulas& formulas = owner(a, b);
   Polynomial left = formulas.to_polynomial(a);
   const Polynomial right = formulas.to_polynomial(b);
-  Polynomial result =
-      op == Multiply ? multiply(left, right) : add(std::move(left), right, op == Add ? 1 : -1);
+  Polynomial result = op == ScalarOp::Multiply ? multiply(left, right)
+                                               : add(std::move(left), right, op == ScalarOp::Add ? 1 : -1);
   return is_small(result) ? formulas.from_polynomial(std::move(result)) : opaque(op, {a, b}).dim();
 }
 
@@ -71,27 +69,27 @@ Scalar truth(bool value) { return Number{DType::Bool, value}; }
 // What algebra can say of a function of two int64 values, at least one of them a formula.
 std::optional<Scalar> simplify(ScalarOp op, Dim a, Dim b) {
   switch (op) {
-    case Add:
-    case Subtract:
-    case Multiply: return arithmetic(op, a, b);
-    case Divide: return exact_quotient(a, b);
-    case Remainder:
-    case Modulo: return exact_quotient(a, b) ? std::optional<Scalar>(Dim(0)) : std::nullopt;
-    case Equal: {
+    case ScalarOp::Add:
+    case ScalarOp::Subtract:
+    case ScalarOp::Multiply: return arithmetic(op, a, b);
+    case ScalarOp::Divide: return exact_quotient(a, b);
+    case ScalarOp::Remainder:
+    case ScalarOp::Modulo: return exact_quotient(a, b) ? std::optional<Scalar>(Dim(0)) : std::nullopt;
+    case ScalarOp::Equal: {
       if (same(a, b)) return truth(true);
       const Dim gap = a - b;
       if (gap.is_static() || is_nonnegative(gap - 1) || is_nonnegative(-gap - 1)) return truth(gap.is(0));
-      return opaque(Equal, {gap, Dim(0)});
+      return opaque(ScalarOp::Equal, {gap, Dim(0)});
     }
-    case Less:
+    case ScalarOp::Less:
       if (same(a, b) || (is_nonnegative(a) && b.is_static() && b.hint() <= 0)) return truth(false);
       if (is_nonnegative(b) && a.is_static() && a.hint() < 0) return truth(true);
       return std::nullopt;
-    case Minimum:
-    case Maximum:
+    case ScalarOp::Minimum:
+    case ScalarOp::Maximum:
       if (same(a, b)) return a;
-      if (is_nonnegative(a) && b.is_static() && b.hint() <= 0) return op == Maximum ? a : b;
-      if (is_nonnegative(b) && a.is_static() && a.hint() <= 0) return op == Maximum ? b : a;
+      if (is_nonnegative(a) && b.is_static() && b.hint() <= 0) return op == ScalarOp::Maximum ? a : b;
+      if (is_nonnegative(b) && a.is_static() && a.hint() <= 0) return op == ScalarOp::Maximum ? b : a;
       return std::nullopt;
     default: return std::nullopt;
   }
@@ -102,19 +100,20 @@ std::optional<Scalar> simplify(ScalarOp op, Dim a, Dim b) {
 Scalar apply(ScalarOp op, const std::vector<Scalar>& arguments) {
   const Scalar& first = arguments.front();
   const Scalar& last = arguments.back();
-  if (op == Select && first.is_static()) return arguments[first.hint().bits ? 1 : 2];
+  if (op == ScalarOp::Select && first.is_static()) return arguments[first.hint().bits ? 1 : 2];
   if (arguments.size() == 2 && first.dtype() == DType::Int64 && !(first.is_static() && last.is_static())) {
     if (const auto simpler = simplify(op, first.dim(), last.dim())) return *simpler;
   }
-  if (op == Negate && first.dtype() == DType::Int64) return -first.dim();
-  if (op == Abs && first.dtype() == DType::Int64 && is_nonnegative(first.dim())) return first;
+  if (op == ScalarOp::Negate && first.dtype() == DType::Int64) return -first.dim();
+  if (op == ScalarOp::Abs && first.dtype() == DType::Int64 && is_nonnegative(first.dim())) return first;
   return opaque(op, arguments);
 }
 
 Scalar cast(Scalar scalar, DType dtype, CastMode mode) {
   if (scalar.dtype() == dtype) return scalar;
   const Number value = convert(scalar.hint(), dtype, mode);
-  return scalar.is_static() ? Scalar(value) : scalar.formula()->owner->function(Cast, {scalar}, value, mode);
+  return scalar.is_static() ? Scalar(value)
+                            : scalar.formula()->owner->function(ScalarOp::Cast, {scalar}, value, mode);
 }
 
 Number Scalar::pin() const {
@@ -135,15 +134,15 @@ int64_t Dim::pin() const {
   return value_;
 }
 
-Dim operator+(Dim a, Dim b) { return arithmetic(Add, a, b); }
-Dim operator-(Dim a, Dim b) { return arithmetic(Subtract, a, b); }
+Dim operator+(Dim a, Dim b) { return arithmetic(ScalarOp::Add, a, b); }
+Dim operator-(Dim a, Dim b) { return arithmetic(ScalarOp::Subtract, a, b); }
 Dim operator-(Dim a) { return Dim(0) - a; }
-Dim operator*(Dim a, Dim b) { return arithmetic(Multiply, a, b); }
-Dim operator%(Dim a, Dim b) { return apply(Modulo, {a, b}).dim(); }
-Dim operator/(Dim a, Dim b) { return apply(Divide, {a - a % b, b}).dim(); }
+Dim operator*(Dim a, Dim b) { return arithmetic(ScalarOp::Multiply, a, b); }
+Dim operator%(Dim a, Dim b) { return apply(ScalarOp::Modulo, {a, b}).dim(); }
+Dim operator/(Dim a, Dim b) { return apply(ScalarOp::Divide, {a - a % b, b}).dim(); }
 Dim ceil_divide(Dim a, Dim b) { return -(-a / b); }
-Dim min(Dim a, Dim b) { return apply(Minimum, {a, b}).dim(); }
-Dim max(Dim a, Dim b) { return apply(Maximum, {a, b}).dim(); }
+Dim min(Dim a, Dim b) { return apply(ScalarOp::Minimum, {a, b}).dim(); }
+Dim max(Dim a, Dim b) { return apply(ScalarOp::Maximum, {a, b}).dim(); }
 
 Dim product(std::span<const Dim> dims) {
   Dim result = 1;
@@ -153,14 +152,14 @@ Dim product(std::span<const Dim> dims) {
 
 bool operator==(Dim a, Dim b) {
   if (a.is_static() && b.is_static()) return a.hint() == b.hint();
-  const bool equal = apply(Equal, {a, b}).pin().bits != 0;
+  const bool equal = apply(ScalarOp::Equal, {a, b}).pin().bits != 0;
   if (equal) owner(a, b).note_equal(a, b);
   return equal;
 }
 
 bool operator<(Dim a, Dim b) {
   if (a.is_static() && b.is_static()) return a.hint() < b.hint();
-  return apply(Less, {a, b}).pin().bits != 0;
+  return apply(ScalarOp::Less, {a, b}).pin().bits != 0;
 }
 
 bool same(Dim a, Dim b) {

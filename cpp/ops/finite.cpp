@@ -21,7 +21,7 @@ bool follows_from_constants(Value x, int& nodes) {
   const Storage& storage = x.storage();
   if (!is_static(x) || !product(storage.shape).is_static() || x.dtype() == DType::String) return false;
   if (storage.constant || storage.kind == Storage::Kind::Index) return true;
-  const Node* node = storage.producer;
+  const ir::Node* node = storage.producer;
   if (!node || !node->primitive->is_pure() || ++nodes > kMostNodes) return false;
   const auto is_its_own = [&](Value output) { return &output.storage() == &storage && is_static(output); };
   bool all =
@@ -31,7 +31,7 @@ bool follows_from_constants(Value x, int& nodes) {
 }
 
 // What the node writes. Nothing is kept in the graph, so that a quantized weight stays quantized.
-Tensor compute(Node node) {
+Tensor compute(ir::Node node) {
   std::deque<Storage> storages;
   std::deque<View> views;
   for (Values* reads : {&node.inputs, &node.operands}) {
@@ -39,7 +39,7 @@ Tensor compute(Node node) {
       if (!read || read.storage().kind != Storage::Kind::Computed) continue;
       Storage& known = storages.emplace_back(read.storage());
       known.kind = Storage::Kind::Constant;
-      known.constant = std::make_shared<Constant>(compute(*known.producer));
+      known.constant = std::make_shared<ir::Constant>(compute(*known.producer));
       read =
           Value(&views.emplace_back(View{&known, read.dtype(), read.shape(), read.strides(), read.offset()}));
     }

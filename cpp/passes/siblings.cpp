@@ -104,7 +104,7 @@ std::vector<Siblings> find_siblings(const Graph& graph) {
 Value emit_joined(const Siblings& group) {
   Builder& builder = Builder::current();
   const Node& first = *group[0];
-  std::vector<std::shared_ptr<const Constant>> parts;
+  std::vector<std::shared_ptr<const ir::Constant>> parts;
   for (const Node* sibling : group) {
     parts.push_back(sibling->inputs[1].storage().constant);
     if (sibling != &first)
