@@ -82,8 +82,8 @@ const std::vector<double>& Node::reals(std::string_view name) const {
 const std::vector<std::string>& Node::texts(std::string_view name) const {
   return list<std::string>(node_, name, "a list of strings");
 }
-std::shared_ptr<const Constant> Node::tensor(std::string_view name) const {
-  return required<std::shared_ptr<const Constant>>(node_, name, "a tensor");
+std::shared_ptr<const ir::Constant> Node::tensor(std::string_view name) const {
+  return required<std::shared_ptr<const ir::Constant>>(node_, name, "a tensor");
 }
 const OperatorGraph& Node::graph(std::string_view name) const {
   return *required<std::shared_ptr<const OperatorGraph>>(node_, name, "a graph");

@@ -13,18 +13,18 @@ struct KnownActivation {
   Activation defaults;
 };
 
-using enum Activation::Kind;
-constexpr KnownActivation kActivations[] = {{"sigmoid", 0, {Sigmoid}},
-                                            {"tanh", 0, {Tanh}},
-                                            {"relu", 0, {Relu}},
-                                            {"affine", 2, {Affine, 1, 0}},
-                                            {"leakyrelu", 1, {LeakyRelu, 0.01F}},
-                                            {"thresholdedrelu", 1, {ThresholdedRelu, 1}},
-                                            {"scaledtanh", 2, {ScaledTanh, 1, 1}},
-                                            {"hardsigmoid", 2, {HardSigmoid, 0.2F, 0.5}},
-                                            {"elu", 1, {Elu, 1}},
-                                            {"softsign", 0, {Softsign}},
-                                            {"softplus", 0, {Softplus}}};
+using Function = Activation::Kind;
+constexpr KnownActivation kActivations[] = {{"sigmoid", 0, {Function::Sigmoid}},
+                                            {"tanh", 0, {Function::Tanh}},
+                                            {"relu", 0, {Function::Relu}},
+                                            {"affine", 2, {Function::Affine, 1, 0}},
+                                            {"leakyrelu", 1, {Function::LeakyRelu, 0.01F}},
+                                            {"thresholdedrelu", 1, {Function::ThresholdedRelu, 1}},
+                                            {"scaledtanh", 2, {Function::ScaledTanh, 1, 1}},
+                                            {"hardsigmoid", 2, {Function::HardSigmoid, 0.2F, 0.5}},
+                                            {"elu", 1, {Function::Elu, 1}},
+                                            {"softsign", 0, {Function::Softsign}},
+                                            {"softplus", 0, {Function::Softplus}}};
 
 // Each function takes the next alpha and beta if it has them.
 std::vector<Activation> read_activations(const Node& node, Cell cell, int directions) {

@@ -50,7 +50,7 @@ class AttentionKernel final : public Kernel {
   const Expression& epilogue_;
 };
 
-const Registration registration(typeid(ir::Attention), make_kernel<AttentionKernel>, suits_tiles);
+const Registration attention_kernel(typeid(ir::Attention), make_kernel<AttentionKernel>, suits_tiles);
 
 }  // namespace
 }  // namespace sardonyx::cuda

@@ -144,7 +144,7 @@ class MatMulKernel final : public Kernel {
   SeparateEpilogue separate_;
 };
 
-const Registration registration(typeid(ir::MatMul), make_kernel<MatMulKernel>);
+const Registration product_kernel(typeid(ir::MatMul), make_kernel<MatMulKernel>);
 
 }  // namespace
 

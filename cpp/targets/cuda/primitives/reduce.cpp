@@ -81,7 +81,7 @@ class ReduceKernel final : public Kernel {
   const Expression& epilogue_;
 };
 
-const Registration registration(typeid(ir::Reduce), make_kernel<ReduceKernel>);
+const Registration reduce_kernel(typeid(ir::Reduce), make_kernel<ReduceKernel>);
 
 }  // namespace
 

@@ -31,7 +31,7 @@ class TopKKernel final : public Kernel {
   bool largest_;
 };
 
-const Registration registration(typeid(ir::TopK), make_kernel<TopKKernel>);
+const Registration sort_kernel(typeid(ir::TopK), make_kernel<TopKKernel>);
 
 }  // namespace
 
