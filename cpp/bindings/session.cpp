@@ -30,8 +30,9 @@ class PythonSession {
  public:
   // `inputs` has (type, its text, axis tags or None) for each input of the graph.
   PythonSession(const std::shared_ptr<ir::OperatorGraph>& graph, const py::list& inputs, std::string target,
-                int threads, bool optimize, int precision, int64_t memory_limit)
-      : session_(graph, {std::move(target), threads, optimize, static_cast<DType>(precision), memory_limit}) {
+                int threads, bool optimize, int precision, int64_t memory_limit, int matmul_precision)
+      : session_(graph, {std::move(target), threads, optimize, static_cast<DType>(precision), memory_limit,
+                         static_cast<runtime::MatmulPrecision>(matmul_precision)}) {
     for (size_t i = 0; i < graph->inputs.size(); ++i) {
       const auto [type, text, tags] =
           inputs[i].cast<std::tuple<py::object, std::string, std::optional<Shape>>>();
@@ -168,7 +169,7 @@ void bind_session(py::module_& module) {
   });
   py::class_<PythonSession>(module, "Session")
       .def(py::init<const std::shared_ptr<ir::OperatorGraph>&, const py::list&, std::string, int, bool, int,
-                    int64_t>())
+                    int64_t, int>())
       .def("run", &PythonSession::run)
       .def("prepare", &PythonSession::prepare)
       .def("profile", &PythonSession::profile)

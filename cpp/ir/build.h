@@ -151,7 +151,7 @@ struct Sliding {
   Dims positions;    // the result's extents
 };
 // In ONNX's order: x[N, C, spatial...] and weights[M, C / groups, kernel...].
-Value conv(Value x, Value weights, const Sliding& sliding, int64_t groups);
+Value conv(Value x, Value weights, const Sliding& sliding, int64_t groups, int padding = 0);
 Value pool(Reduction op, Value x, const Shape& kernel, const Sliding& sliding);  // Max, Sum, ArgMax
 
 // Host work whose result types are known beforehand. Tensors are dense, and the outputs are allocated.

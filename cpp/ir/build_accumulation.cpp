@@ -145,7 +145,7 @@ Value matmul(Value a, Value b) {
       accumulator_for(a, b), batched(a.dim(-2), b.dim(-1)));
 }
 
-Value conv(Value x, Value weights, const Sliding& sliding, int64_t groups) {
+Value conv(Value x, Value weights, const Sliding& sliding, int64_t groups, int padding) {
   require(weights.rank() == x.rank(), "the weights must have the input's rank: X is ", x, ", W is ", weights);
   Dims shape = slid_shape(x, sliding, weights.dim(0));
   require(groups >= 1 && groups <= kMaxElements && weights.dim(0) % groups == 0 && x.dim(1) % groups == 0 &&
@@ -155,6 +155,7 @@ Value conv(Value x, Value weights, const Sliding& sliding, int64_t groups) {
   primitive->strides = sliding.strides;
   primitive->dilations = sliding.dilations;
   primitive->groups = groups;
+  primitive->padding = padding;
   return move_axis(
       Builder::current().emit(std::move(primitive), {move_axis(x, 1, -1), move_axis(weights, 1, -1)},
                               accumulator_for(x, weights), std::move(shape), sliding.pads_before),

@@ -18,7 +18,8 @@ std::string Prefix::attributes() const { return cat(name_of(op), exclusive ? " e
 std::string Scatter::attributes() const { return name_of(op); }
 std::string TopK::attributes() const { return largest ? "largest" : "smallest"; }
 std::string Conv::attributes() const {
-  return cat("strides=", strides, " dilations=", dilations, " groups=", groups);
+  return cat("strides=", strides, " dilations=", dilations, " groups=", groups,
+             padding ? cat(" padding=", padding) : "");
 }
 std::string Pool::attributes() const {
   return cat(name_of(op), " kernel=", kernel, " strides=", strides, " dilations=", dilations);

@@ -78,6 +78,9 @@ struct Conv final : Primitive {
   Shape strides;
   Shape dilations;
   int64_t groups = 1;
+  // The code that the padding of an input of bytes holds in place of zero. Only for a target that has
+  // preferred_bytes.
+  int padding = 0;
   // Set by a target's rewrite: it may compute otherwise than by the plain sum, if that is as accurate.
   bool allows_transforms = false;
   std::string_view name() const override { return "Conv"; }

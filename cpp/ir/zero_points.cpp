@@ -5,21 +5,47 @@
 #include <utility>
 
 #include "ir/builder.h"
+#include "ir/primitives.h"
 
 namespace sardonyx::ir {
 namespace {
 
-bool is_byte_code(Value x) { return x.dtype() == DType::UInt8 || x.dtype() == DType::Int8; }
-
-// Moving codes and their zero point by 128 gives them either type, and leaves their differences as they were.
 void recode(Value& codes, Value& zero_point, DType dtype) {
   if (codes.dtype() == dtype) return;
-  const int shift = dtype == DType::UInt8 ? 128 : -128;
-  codes = cast(cast(codes, DType::Int16) + shift, dtype);
-  zero_point = cast(zero_point ? cast(zero_point, DType::Int16) + shift : scalar(shift, DType::Int16), dtype);
+  zero_point = recoded(zero_point ? cast(zero_point, codes.dtype()) : scalar(0, codes.dtype()));
+  codes = recoded(codes);
+}
+
+Value conv_of_padded(Value x, Value padding, Value weights, Sliding sliding, int64_t groups) {
+  Dims before(2), after(2);
+  for (int i = 0; i + 2 < x.rank(); ++i) {
+    const Dim reach =
+        (sliding.positions[i] - 1) * sliding.strides[i] + (weights.dim(i + 2) - 1) * sliding.dilations[i] + 1;
+    before.push_back(std::exchange(sliding.pads_before[i], 0));
+    after.push_back(max(reach - before.back() - x.dim(i + 2), 0));
+  }
+  return conv(pad(x, before, after, padding), weights, sliding, groups);
 }
 
 }  // namespace
+
+bool follows_from_constants(Value x) {
+  // QuantizeLinear and a recoding, with room to spare.
+  constexpr size_t kMostSteps = 32;
+  Values met{x};
+  for (size_t i = 0; i < met.size(); ++i) {
+    if (met[i].storage().constant) continue;
+    const Node* producer = met[i].storage().producer;
+    if (!producer || !producer->as<Map>() || met.size() > kMostSteps) return false;
+    met.insert(met.end(), producer->operands.begin(), producer->operands.end());
+  }
+  return true;
+}
+
+Value recoded(Value codes) {
+  const bool is_signed = codes.dtype() == DType::Int8;
+  return cast(cast(codes, DType::Int32) + (is_signed ? 128 : -128), is_signed ? DType::UInt8 : DType::Int8);
+}
 
 bool is_zero(Value zero_point) {
   if (!zero_point) return true;
@@ -41,7 +67,7 @@ Value without_vector_axes(Value x, Value a, Value b) {
 
 Value centred_matmul(Value a, Value a_zero, Value b, Value b_zero) {
   const std::optional<ByteTypes> preferred = Builder::current().preferred_bytes();
-  if (preferred && is_byte_code(a) && is_byte_code(b) && b.storage().constant) {
+  if (preferred && is_byte_code(a.dtype()) && is_byte_code(b.dtype()) && follows_from_constants(b)) {
     recode(a, a_zero, preferred->a);
     recode(b, b_zero, preferred->b);
   }
@@ -58,26 +84,21 @@ Value centred_matmul(Value a, Value a_zero, Value b, Value b_zero) {
 
 // The padding stands for real zeros. So either it is the zero point, whose share of the sums is then taken
 // off, or the input is centred first: int16 holds any difference of two bytes.
-Value centred_conv(Value x, Value x_zero, Value weights, Value weights_zero, Sliding sliding,
+Value centred_conv(Value x, Value x_zero, Value weights, Value weights_zero, const Sliding& sliding,
                    int64_t groups) {
   const std::optional<ByteTypes> preferred = Builder::current().preferred_bytes();
-  const bool stays_in_bytes = is_byte_code(x) &&
-                              weights.dtype() == (preferred ? preferred->b : DType::Int8) &&
-                              weights.storage().constant && is_zero(weights_zero) && groups == 1;
+  const bool stays_in_bytes =
+      is_byte_code(x.dtype()) && weights.dtype() == (preferred ? preferred->b : DType::Int8) &&
+      follows_from_constants(weights) && is_zero(weights_zero) && (preferred || groups == 1);
   if (!stays_in_bytes) {
     return conv(centred(x, x_zero, DType::Int16), centred(weights, weights_zero, DType::Int16), sliding,
                 groups);
   }
   if (preferred) recode(x, x_zero, preferred->a);
   if (is_zero(x_zero)) return conv(x, weights, sliding, groups);
-  Dims before(2), after(2);
-  for (int i = 0; i + 2 < x.rank(); ++i) {
-    const Dim reach =
-        (sliding.positions[i] - 1) * sliding.strides[i] + (weights.dim(i + 2) - 1) * sliding.dilations[i] + 1;
-    before.push_back(std::exchange(sliding.pads_before[i], 0));
-    after.push_back(max(reach - before.back() - x.dim(i + 2), 0));
-  }
-  const Value y = conv(pad(x, before, after, x_zero), weights, sliding, groups);
+  const std::optional<Number> padding = preferred ? uniform_constant(x_zero) : std::nullopt;
+  const Value y = padding ? conv(x, weights, sliding, groups, static_cast<int>(padding->real()))
+                          : conv_of_padded(x, x_zero, weights, sliding, groups);
   Axes of_a_filter(weights.rank() - 1);
   std::iota(of_a_filter.begin(), of_a_filter.end(), 1);
   return y - along_axis(cast(x_zero, y.dtype()) * reduce(Reduction::Sum, weights, of_a_filter), 1, y.rank());

@@ -109,9 +109,14 @@ bool absorb_a_map(Graph& graph, const Node& reader) {
   return false;
 }
 
-void attach_epilogues(Graph& graph) {
+bool starts_dequantizing(const Node& map) {
+  return map.operands.size() == 1 && size_of(map.operands[0].dtype()) == 1 &&
+         is_integer(map.operands[0].dtype()) && is_float(map.outputs[0].dtype());
+}
+
+void attach_epilogues(Graph& graph, bool keeps_codes) {
   graph.sweep([&](const Node& node) {
-    if (!node.as<Map>()) return;
+    if (!node.as<Map>() || (keeps_codes && starts_dequantizing(node))) return;
     // Of two candidates the later is taken: its inputs are the fresher in the cache.
     Values candidates = node.operands;
     std::ranges::sort(candidates, [](Value a, Value b) { return a.storage().id > b.storage().id; });
@@ -126,14 +131,15 @@ void attach_epilogues(Graph& graph) {
 
 }  // namespace
 
-// Epilogues go first, so that a bias joins its own product and not the Map that sums two of them. They go
-// last again for results that several Maps read until those were joined, as in x * sigmoid(x).
+// Epilogues go first, so that a bias joins its own product and not the Map that sums two of them. They stop
+// at codes, so that one of those two is stored as bytes. They go last again for results that several Maps
+// read until those were joined, as in x * sigmoid(x).
 void fuse_elementwise(Graph& graph) {
-  attach_epilogues(graph);
+  attach_epilogues(graph, /*keeps_codes=*/true);
   graph.sweep_backwards([&](const Node& node) {
     while (absorb_a_map(graph, node)) continue;
   });
-  attach_epilogues(graph);
+  attach_epilogues(graph, /*keeps_codes=*/false);
 }
 
 }  // namespace sardonyx::passes

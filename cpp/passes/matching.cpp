@@ -69,4 +69,22 @@ bool is_rounded_result(Value x) {
          source->origins.at(0) == x.storage().producer->origins.at(0);
 }
 
+Value before_cast(Value x) {
+  const Values source = arguments_of(x, ScalarOp::Cast);
+  return source.empty() ? x : source[0];
+}
+
+Dequantized dequantized(Value x) {
+  const Values factors = x.dtype() == DType::Float32 ? arguments_of(x, ScalarOp::Multiply) : Values();
+  if (factors.empty()) return {};
+  const Values terms = arguments_of(factors[0], ScalarOp::Subtract);
+  const Value codes = before_cast(terms.empty() ? factors[0] : terms[0]);
+  if (size_of(codes.dtype()) != 1 || codes.dtype() == DType::Bool) return {};
+  const auto narrow = [](Value parameter) {
+    const Value source = before_cast(parameter);
+    return size_of(source.dtype()) <= 2 ? source : parameter;
+  };
+  return {codes, narrow(factors[1]), terms.empty() ? full(x.shape(), 0, codes.dtype()) : narrow(terms[1])};
+}
+
 }  // namespace sardonyx::passes

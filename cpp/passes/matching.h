@@ -43,6 +43,18 @@ bool is_constant(ir::Value x, double number);
 // and round once at its end. What a Cast operator rounds, the model means to lose.
 bool is_rounded_result(ir::Value x);
 
+ir::Value before_cast(ir::Value x);  // or x itself
+
+// (codes - zero_point) * scale, all of one shape.
+struct Dequantized {
+  ir::Value codes;
+  ir::Value scale;
+  ir::Value zero_point;
+  explicit operator bool() const { return static_cast<bool>(codes); }
+};
+
+Dequantized dequantized(ir::Value x);
+
 // Each takes the root of a pattern, and gives what replaces its result, or nothing.
 ir::Value match_gelu(const ir::Node& node);
 ir::Value match_silu(const ir::Node& node);
@@ -50,5 +62,6 @@ ir::Value match_softmax(const ir::Node& node);
 ir::Value match_rotation(const ir::Node& node);
 ir::Value match_attention(const ir::Node& node);
 ir::Value match_quantized(const ir::Node& node);  // a MatMul, a Conv or a Gather
+ir::Value match_codes(const ir::Node& node);      // a Map or a Pool
 
 }  // namespace sardonyx::passes

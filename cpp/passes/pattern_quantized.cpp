@@ -17,34 +17,8 @@ constexpr int64_t kMostFoldedCodes = 4096;
 // So many products of two centred bytes cannot overflow an int32.
 constexpr int64_t kDeepestIntegerSum = INT32_MAX / (255 * 255);
 
-// (codes - zero_point) * scale, all of one shape.
-struct Dequantized {
-  Value codes;
-  Value scale;
-  Value zero_point;
-  explicit operator bool() const { return static_cast<bool>(codes); }
-};
-
-Value before_cast(Value x) {
-  const Values source = arguments_of(x, ScalarOp::Cast);
-  return source.empty() ? x : source[0];
-}
-
 // DequantizeLinear computes in float32, and then rounds to its result's type.
 Value before_narrowing(Value x) { return is_narrow_float(x.dtype()) ? before_cast(x) : x; }
-
-Dequantized dequantized(Value x) {
-  const Values factors = x.dtype() == DType::Float32 ? arguments_of(x, ScalarOp::Multiply) : Values();
-  if (factors.empty()) return {};
-  const Values terms = arguments_of(factors[0], ScalarOp::Subtract);
-  const Value codes = before_cast(terms.empty() ? factors[0] : terms[0]);
-  if (size_of(codes.dtype()) != 1 || codes.dtype() == DType::Bool) return {};
-  const auto narrow = [](Value parameter) {
-    const Value source = before_cast(parameter);
-    return size_of(source.dtype()) <= 2 ? source : parameter;
-  };
-  return {codes, narrow(factors[1]), terms.empty() ? full(x.shape(), 0, codes.dtype()) : narrow(terms[1])};
-}
 
 bool is_large_constant(Value codes) {
   return codes.storage().constant && product(codes.storage().shape).hint() > kMostFoldedCodes;
@@ -108,9 +82,9 @@ Value integer_sums(const Node& node, const Dequantized& x, const Dequantized& we
   // Taking the zero points off afterwards needs the sums of the columns, which only a constant has at hand.
   Value matrix = weights.codes;
   while (matrix.rank() > 2 && is_broadcast(matrix, 0)) matrix = select(matrix, 0, 0);
-  return matrix.storage().constant ? centred_matmul(x.codes, x_zero, matrix, zero_of(weights))
-                                   : matmul(centred(x.codes, x.zero_point, DType::Int16),
-                                            centred(weights.codes, weights.zero_point, DType::Int16));
+  return follows_from_constants(matrix) ? centred_matmul(x.codes, x_zero, matrix, zero_of(weights))
+                                        : matmul(centred(x.codes, x.zero_point, DType::Int16),
+                                                 centred(weights.codes, weights.zero_point, DType::Int16));
 }
 
 // The node on integers, if its first input has one scale and its second has one for each result's last axis.

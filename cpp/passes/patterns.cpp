@@ -63,6 +63,9 @@ Value match(const Node& node) {
   if (node.as<MatMul>() || node.as<Conv>() || node.as<Gather>()) {
     if (const Value quantized = match_quantized(node)) return quantized;
   }
+  if (node.as<Map>() || node.as<Pool>()) {
+    if (const Value codes = match_codes(node)) return codes;
+  }
   if (node.as<MatMul>()) return match_attention(node);
   // A copy that made some view dense is idle once a pattern has produced it that way.
   if (node.as<Copy>() && node.inputs.size() == 1 && is_whole(node.inputs[0]) && is_whole(node.outputs[0])) {

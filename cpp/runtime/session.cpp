@@ -39,9 +39,10 @@ std::vector<Tensor> evaluate_on(Target& cpu, const ir::Node& node) {
 Session::Session(std::shared_ptr<const ir::OperatorGraph> graph, SessionOptions options)
     : graph_(std::move(graph)),
       options_(std::move(options)),
-      target_(create_target(options_.target, options_.threads)) {
-  const std::shared_ptr<Target> cpu =
-      target_->device().is_host() ? target_ : create_target("cpu", options_.threads);
+      target_(create_target(options_.target, options_.threads, options_.matmul_precision)) {
+  // What is folded is computed once, so it may as well be exact.
+  const bool can_fold = target_->device().is_host() && options_.matmul_precision == MatmulPrecision::Float32;
+  const std::shared_ptr<Target> cpu = can_fold ? target_ : create_target("cpu", options_.threads);
   folder_.evaluate = [cpu](const ir::Node& node) { return evaluate_on(*cpu, node); };
   for (const int input : graph_->inputs) {
     if (!graph_->initializers[input]) required_inputs_.push_back(input);

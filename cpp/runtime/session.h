@@ -25,6 +25,7 @@ struct SessionOptions {
   bool optimize = true;
   DType precision = DType::Undefined;
   int64_t memory_limit = -1;  // bytes of working memory in one run; negative for no limit
+  MatmulPrecision matmul_precision = MatmulPrecision::Float32;
 };
 
 struct RunOptions {

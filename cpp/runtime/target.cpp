@@ -40,12 +40,12 @@ std::vector<TargetInfo> list_targets() {
   return targets;
 }
 
-std::shared_ptr<Target> create_target(std::string_view name, int threads) {
+std::shared_ptr<Target> create_target(std::string_view name, int threads, MatmulPrecision matmul_precision) {
   const size_t colon = name.find(':');
   std::string family(name.substr(0, colon));
   for (char& letter : family) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
 
-  TargetOptions options{.threads = threads};
+  TargetOptions options{.threads = threads, .matmul_precision = matmul_precision};
   bool well_formed = true;
   if (colon != std::string_view::npos) {
     const char* end = name.data() + name.size();

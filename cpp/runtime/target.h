@@ -115,9 +115,13 @@ struct TargetInfo {
   std::string detail;  // what it is, or why it cannot be had
 };
 
+// How coarsely the factors of a float32 MatMul or Conv may be rounded, where that is quicker.
+enum class MatmulPrecision : uint8_t { Float32, Tf32, BFloat16 };
+
 struct TargetOptions {
   int index = 0;    // the n of "cuda:n"
   int threads = 0;  // 0: as many as the process may use
+  MatmulPrecision matmul_precision = MatmulPrecision::Float32;
 };
 
 // One at namespace scope makes a target known.
@@ -128,6 +132,7 @@ struct TargetRegistration {
 
 std::vector<TargetInfo> list_targets();
 // "cpu", "cuda:1"; in any letter case. TargetError if it is unknown or unavailable.
-std::shared_ptr<Target> create_target(std::string_view name, int threads = 0);
+std::shared_ptr<Target> create_target(std::string_view name, int threads = 0,
+                                      MatmulPrecision matmul_precision = MatmulPrecision::Float32);
 
 }  // namespace sardonyx::runtime

@@ -30,12 +30,13 @@ class Engine:
     target: str
     precision: str | None = None
     threads: int | None = None  # In place of the comparison's own.
+    matmul_precision: str | None = None
 
     def __str__(self) -> str:
         name = f"sardonyx {self.target}" if get_target(self.target).is_sardonyx else self.target
-        return " ".join(
-            filter(None, [name, self.precision, f"threads={self.threads}" if self.threads else ""])
-        )
+        products = self.matmul_precision and f"{self.matmul_precision} products"
+        threads = f"threads={self.threads}" if self.threads else ""
+        return " ".join(filter(None, [name, self.precision, products, threads]))
 
 
 @dataclass(frozen=True)
@@ -85,11 +86,11 @@ def compare(
 
 def table(results: Sequence[Result]) -> str:
     lines = [
-        f"{'engine':24}{'median ms':>11}{'best ms':>10}{'time ratio':>12}"
+        f"{'engine':32}{'median ms':>11}{'best ms':>10}{'time ratio':>12}"
         f"{'first ms':>10}{'peak MB':>9}{'error':>9}"
     ]
     lines += [
-        f"{r.engine:24}{r.median_ms:11.4g}{r.best_ms:10.4g}{r.median_ms / results[0].median_ms:12.2f}"
+        f"{r.engine:32}{r.median_ms:11.4g}{r.best_ms:10.4g}{r.median_ms / results[0].median_ms:12.2f}"
         f"{r.first_result_ms:10.0f}{r.peak_memory_mb:9.0f}{r.error:9.0e}{'' if r.agrees else '  DIFFERS'}"
         for r in results
     ]
@@ -108,12 +109,13 @@ def _receive(pipe: Connection, engine: Engine) -> Any:
 
 def _serve(pipe: Connection, engine: Engine, path: str, feeds: Mapping[str, Any], threads: int) -> None:
     target = get_target(engine.target)
+    options = {"precision": engine.precision, "matmul_precision": engine.matmul_precision}
     try:
         if reason := target.unavailable:  # This also imports the engine, which is not timed.
             raise TargetError(f"{engine} is not available: {reason}")
         baseline = _peak_memory()
         start = time.perf_counter()
-        model = target.load(path, threads, **({"precision": engine.precision} if engine.precision else {}))
+        model = target.load(path, threads, **{name: value for name, value in options.items() if value})
         outputs = model.run(feeds)
         first = time.perf_counter() - start
         _wait_until_idle()

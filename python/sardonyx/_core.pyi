@@ -116,6 +116,7 @@ class Session:
         optimize: bool,
         precision: int,
         memory_limit: int,
+        matmul_precision: int,
         /,
     ) -> None: ...
     def run(self, feeds: Any, outputs: Any, as_tensors: bool, /) -> dict[str, Any]: ...

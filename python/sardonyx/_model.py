@@ -20,8 +20,9 @@ from sardonyx._read.types import ValueInfo
 from sardonyx._read.weights import Key, Weights
 
 _PRECISIONS = (DType.float64, DType.float32, DType.float16, DType.bfloat16)
+_MATMUL_PRECISIONS = ("float32", "tf32", "bfloat16")  # As runtime::MatmulPrecision numbers them.
 MAX_THREADS = 1024
-_PICKLE_VERSION = 1
+_PICKLE_VERSION = 2
 
 
 def load(
@@ -34,6 +35,7 @@ def load(
     custom_ops: Iterable[CustomOp] = (),
     base_dir: str | os.PathLike[str] | None = None,
     revision: str | None = None,
+    matmul_precision: str | None = None,
 ) -> "Model":
     """Read an ONNX model.
 
@@ -47,6 +49,8 @@ def load(
     custom_ops: `CustomOp`s for operators that are computed in Python.
     base_dir: where external data lies, for a source that is not a path.
     revision: a branch, tag or commit, for hf://.
+    matmul_precision: "tf32" or "bfloat16", to let the factors of float32 MatMul and Conv be rounded that far
+        where the target is then quicker. Sums and all else stay float32.
     """
     if not isinstance(target, str):
         raise InputError(f"target must be a name such as 'cpu', got {target!r}.")
@@ -56,6 +60,11 @@ def load(
         raise InputError(f"memory_limit must be None or a number of bytes, got {memory_limit!r}.")
     if precision is not None and not any(allowed == precision for allowed in _PRECISIONS):
         raise InputError(f"precision must be one of {', '.join(_PRECISIONS)}, got {precision!r}.")
+    matmul_precision = "float32" if matmul_precision is None else str(matmul_precision).strip().lower()
+    if matmul_precision not in _MATMUL_PRECISIONS:
+        raise InputError(
+            f"matmul_precision must be one of {', '.join(_MATMUL_PRECISIONS)}, got {matmul_precision!r}."
+        )
     custom_ops = [custom_ops] if isinstance(custom_ops, CustomOp) else list(custom_ops)
     if not all(isinstance(op, CustomOp) for op in custom_ops):
         raise InputError(f"custom_ops must hold sardonyx.CustomOp objects, got {custom_ops!r}.")
@@ -67,6 +76,7 @@ def load(
         "precision": None if precision is None else str(DType(precision)),
         "memory_limit": memory_limit,
         "custom_ops": custom_ops,
+        "matmul_precision": matmul_precision,
     }
     with open_model(source, base_dir, revision) as opened:
         return Model(opened, {}, options)
@@ -107,6 +117,7 @@ class Model:
             options["optimize"],
             DType(options["precision"]).onnx if options["precision"] else 0,
             -1 if options["memory_limit"] is None else int(options["memory_limit"]),
+            _MATMUL_PRECISIONS.index(options["matmul_precision"]),
         )
 
         initialized = {tensor.name for tensor in proto.graph.initializer}
@@ -221,6 +232,8 @@ def _unpickle(
     """Stored pickles name this function, so it keeps its name and its module."""
     if version > _PICKLE_VERSION:
         raise UnsupportedError(f"this model was pickled by a newer Sardonyx (format {version}).")
+    if version == 1:
+        options = {**options, "matmul_precision": "float32"}
     constants = {key: _core.Constant(tensor) for key, tensor in weights.items()}
     return Model(OpenModel(onnx.ModelProto.FromString(skeleton)), constants, options)
 

@@ -14,7 +14,15 @@ from sardonyx._targets import targets
 
 __all__ = ["BackendRep", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
-_LOAD_OPTIONS = ("threads", "optimize", "precision", "memory_limit", "custom_ops", "base_dir")
+_LOAD_OPTIONS = (
+    "threads",
+    "optimize",
+    "precision",
+    "matmul_precision",
+    "memory_limit",
+    "custom_ops",
+    "base_dir",
+)
 
 
 class _Outputs(tuple[Any, ...]):

@@ -50,7 +50,9 @@ class Stream final : public runtime::Stream {
 
 class CpuTarget final : public runtime::Target {
  public:
-  explicit CpuTarget(int threads) : machine_{chosen_isa(), ThreadPool::shared(threads)} {}
+  explicit CpuTarget(const runtime::TargetOptions& options)
+      : machine_{chosen_isa(), ThreadPool::shared(options.threads),
+                 options.matmul_precision == runtime::MatmulPrecision::BFloat16} {}
 
   Device device() const override { return {}; }
   int threads() const override { return machine_.pool->threads(); }
@@ -93,8 +95,9 @@ runtime::TargetInfo probe() {
   try {
     const int threads = default_threads();
     const Isa isa = chosen_isa();
+    const Features features = chosen_features(isa);
     return {"cpu", true,
-            cat(name_of(isa), chosen_features(isa) & kByteDots ? " with vnni" : "", ", ", threads,
+            cat(name_of(isa), features ? " with " : "", names_of(features), ", ", threads,
                 threads == 1 ? " thread" : " threads")};
   } catch (const Error& error) {
     return {"cpu", false, error.what()};
@@ -103,7 +106,7 @@ runtime::TargetInfo probe() {
 
 std::shared_ptr<runtime::Target> create(const runtime::TargetOptions& options) {
   if (options.index != 0) fail(ErrorKind::Target, "there is one cpu target, got 'cpu:", options.index, "'");
-  return std::make_shared<CpuTarget>(options.threads);
+  return std::make_shared<CpuTarget>(options);
 }
 
 const runtime::TargetRegistration cpu_target("cpu", probe, create);

@@ -124,16 +124,18 @@ bool Dispatch::queue(Replay work) {
   return is_queued;
 }
 
-bool Dispatch::call(const Gemm& gemm) {
+bool Dispatch::call(Gemm gemm) {
+  gemm.in_tf32 = settings_.allows_tf32 && gemm.dtype == DType::Float32;
   if (stream_) return queue([=](Stream& stream) { return call_library(stream, &Queue::multiply, gemm); });
-  steps.emplace_back("cuBLASLt");
+  steps.emplace_back(gemm.in_tf32 ? "cuBLASLt with TF32" : "cuBLASLt");
   return true;
 }
 
-bool Dispatch::call(const Convolution& convolution) {
+bool Dispatch::call(Convolution convolution) {
+  convolution.in_tf32 = settings_.allows_tf32 && convolution.dtype == DType::Float32;
   if (stream_)
     return queue([=](Stream& stream) { return call_library(stream, &Queue::convolve, convolution); });
-  steps.emplace_back("cuDNN");
+  steps.emplace_back(convolution.in_tf32 ? "cuDNN with TF32" : "cuDNN");
   return true;
 }
 

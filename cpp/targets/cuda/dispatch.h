@@ -16,10 +16,12 @@ namespace sardonyx::cuda {
 using runtime::Launch;
 class Stream;
 
-// Switches for tests and for finding faults, from the environment.
 struct Settings {
+  // Switches for tests and for finding faults, from the environment.
   bool use_libraries = true;  // SARDONYX_CUDA_LIBRARIES=0
   bool wide_indices = false;  // SARDONYX_CUDA_INDEX_BITS=64
+
+  bool allows_tf32 = false;
 
   static Settings from_environment();
 };
@@ -53,8 +55,8 @@ class Dispatch {
   bool has_library(Library library) const {
     return settings_.use_libraries && gpu_.driver.has_library(library);
   }
-  bool call(const Gemm& gemm);  // false if the library declines
-  bool call(const Convolution& convolution);
+  bool call(Gemm gemm);  // false if the library declines
+  bool call(Convolution convolution);
 
   // What a rehearsal found.
   std::vector<Instance> instances;
@@ -90,7 +92,7 @@ class Kernel : public runtime::Kernel {
   Settings settings;
 };
 
-// At namespace scope: `const Registration registration(typeid(ir::Map), make_kernel<MapKernel>);`.
+// At namespace scope: `const Registration map_kernel(typeid(ir::Map), make_kernel<MapKernel>);`.
 struct Registration {
   using Factory = std::unique_ptr<Kernel> (*)(const ir::Node&);
   using Accepts = bool (*)(const ir::Primitive&, const ir::Values& inputs);

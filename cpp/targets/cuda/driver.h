@@ -40,6 +40,7 @@ struct Gemm {
   DType result_dtype;  // dtype or its compute type
   int64_t batch;
   Matrices a, b, result;
+  bool in_tf32 = false;  // the library may round the factors to that
 };
 
 // Two-dimensional, on dense channels-last tensors of one dtype, accumulated in the compute type.
@@ -52,6 +53,7 @@ struct Convolution {
   std::byte* weights;
   std::byte* result;
   bool accumulates;  // adds to what `result` holds, before rounding
+  bool in_tf32 = false;
 };
 
 // A stream. Calls return before their work is done, so host memory must be pinned, and left alone until then.

@@ -33,7 +33,9 @@ std::vector<Argument> traced(const ir::Values& values) {
 
 class Target final : public runtime::Target {
  public:
-  explicit Target(Gpu& gpu) : gpu_(gpu) {}
+  Target(Gpu& gpu, runtime::MatmulPrecision matmul_precision) : gpu_(gpu) {
+    settings_.allows_tf32 = matmul_precision != runtime::MatmulPrecision::Float32;
+  }
 
   Device device() const override { return gpu_.device; }
 
@@ -96,7 +98,7 @@ runtime::TargetRegistration register_target(const std::string& name, std::string
   };
   const auto create = [=](const runtime::TargetOptions& options) -> std::shared_ptr<runtime::Target> {
     try {
-      return std::make_shared<Target>(open(options.index));
+      return std::make_shared<Target>(open(options.index), options.matmul_precision);
     } catch (Error& error) {
       error.locate(cat("the ", name, " target is not available"));
       throw;

@@ -28,6 +28,7 @@ def bench(
     target: options.Target = "cpu",
     threads: options.Threads = None,
     precision: options.Precision = None,
+    matmul_precision: options.MatmulPrecision = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Time a model. Engines take turns, each in its own process, and their outputs are compared."""
@@ -43,7 +44,14 @@ def bench(
         remote = hub.parse(model, None)
         path = str(remote.download())
         commit = remote.commit_of(Path(path))
-    loaded = load(model, target=target, threads=threads, precision=precision, revision=commit)
+    loaded = load(
+        model,
+        target=target,
+        threads=threads,
+        precision=precision,
+        matmul_precision=matmul_precision,
+        revision=commit,
+    )
     feeds = options.read_feeds(loaded.inputs, inputs, dims)
     loaded.run(feeds)  # Bad feeds are reported from here, as they are.
     kernels = loaded.profile(feeds) if profile else None
@@ -52,7 +60,10 @@ def bench(
     threads = threads or loaded.threads
     del loaded
 
-    engines = [_bench.Engine(target.lower(), precision), *(_bench.Engine(peer.name) for peer in peers)]
+    engines = [
+        _bench.Engine(target.lower(), precision, matmul_precision=matmul_precision),
+        *(_bench.Engine(peer.name) for peer in peers),
+    ]
     results = _bench.compare(path, feeds, engines, threads, seconds)
     if as_json:
         typer.echo(
@@ -67,5 +78,5 @@ def bench(
                 "\n" + "\n".join(str(kernels).splitlines()[:30]) + f"\n\nThe whole trace is in {profile}."
             )
     # A lower precision is expected to differ; the error is shown all the same.
-    if precision is None and not all(result.agrees for result in results):
+    if precision is None and matmul_precision is None and not all(result.agrees for result in results):
         raise typer.Exit(1)

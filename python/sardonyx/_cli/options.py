@@ -31,6 +31,9 @@ Threads = Annotated[
 Precision = Annotated[
     str | None, typer.Option(help="Compute the floats in float64, float32, float16 or bfloat16.")
 ]
+MatmulPrecision = Annotated[
+    str | None, typer.Option(help="Let the factors of float32 products be rounded to tf32 or bfloat16.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

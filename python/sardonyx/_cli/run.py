@@ -30,6 +30,7 @@ def run(
     target: options.Target = "cpu",
     threads: options.Threads = None,
     precision: options.Precision = None,
+    matmul_precision: options.MatmulPrecision = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Run a model. With none, check each fast path of the target on a small network."""
@@ -37,7 +38,13 @@ def run(
         raise InputError("--input and --dim need a model; the self-check has inputs of its own.")
     check = SelfCheck() if model is None else None
     start = time.perf_counter()
-    loaded = load(check.model if check else str(model), target=target, threads=threads, precision=precision)
+    loaded = load(
+        check.model if check else str(model),
+        target=target,
+        threads=threads,
+        precision=precision,
+        matmul_precision=matmul_precision,
+    )
     load_seconds = time.perf_counter() - start
     feeds = check.feeds if check else options.read_feeds(loaded.inputs, inputs, dims)
     start = time.perf_counter()
@@ -54,13 +61,21 @@ def run(
         start = time.perf_counter()
         again = loaded.run(feeds)
         report["run_ms"] = (time.perf_counter() - start) * 1e3
-        report["wrong"] = check.wrong_outputs(results, precision) or check.wrong_outputs(again, precision)
+        coarsest = _coarsest(precision, matmul_precision)
+        report["wrong"] = check.wrong_outputs(results, coarsest) or check.wrong_outputs(again, coarsest)
         report["ok"] = not report["wrong"]
     if output:
         _save(output, results)
     typer.echo(json.dumps(report, indent=1) if as_json else _summary(report, results, made_up=not inputs))
     if not report.get("ok", True):
         raise typer.Exit(1)
+
+
+def _coarsest(precision: str | None, matmul_precision: str | None) -> str | None:
+    """The dtype whose rounding a run may show. TF32 has float16's digits."""
+    if DType(precision or "float32") != DType.float32:
+        return precision
+    return {"tf32": "float16", "bfloat16": "bfloat16"}.get(str(matmul_precision).strip().lower())
 
 
 def _describe(value: Any) -> dict[str, Any]:

@@ -136,12 +136,12 @@ def _import_openvino() -> ModuleType:
 
 
 class OpenVino:
-    """OpenVINO on the CPU, held to float32: left alone it computes in bfloat16 where the CPU has that."""
+    """OpenVINO on the CPU. Left alone it computes in bfloat16 where the CPU has that, so it is told which."""
 
-    def __init__(self, source: Any, threads: int | None) -> None:
+    def __init__(self, source: Any, threads: int | None, in_bfloat16: bool = False) -> None:
         core = _import_openvino().Core()
         config: dict[str, Any] = {
-            "INFERENCE_PRECISION_HINT": "f32",
+            "INFERENCE_PRECISION_HINT": "bf16" if in_bfloat16 else "f32",
             "EXECUTION_MODE_HINT": "ACCURACY",
             "PERFORMANCE_HINT": "LATENCY",
         }

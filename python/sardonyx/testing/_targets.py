@@ -57,9 +57,14 @@ class Target(str):
         return _probe(self)
 
     def load(self, model: Any, threads: int | None = None, **options: Any) -> Runnable:
-        """Load a path, bytes or `onnx.ModelProto`. Only our own targets take `sardonyx.load`'s options."""
+        """Load a path, bytes or `onnx.ModelProto`.
+
+        Only our own targets take `sardonyx.load`'s options, but OpenVINO takes `matmul_precision="bfloat16"`.
+        """
         if self.is_sardonyx:
             return load(model, target=self.name, threads=threads, **options)
+        if self == "openvino" and options == {"matmul_precision": "bfloat16"}:
+            return _peers.OpenVino(model, threads, in_bfloat16=True)
         if options:
             raise ValueError(f"{', '.join(options)} applies to Sardonyx's own targets, not to {self.name!r}")
         if backend := re.fullmatch(_BACKEND, self):

@@ -32,7 +32,13 @@ def _optimised(source: Path, path: Path) -> None:
     path.write_bytes(optimize_model(str(source), "bert", opt_level=0).model.SerializeToString())
 
 
-def _static_int8(form: str) -> Callable[[Path, Path], None]:
+def _dynamic_int8(source: Path, path: Path) -> None:
+    from onnxruntime import quantization
+
+    quantization.quantize_dynamic(source, path)
+
+
+def _static_int8(form: str, activations: str = "QUInt8") -> Callable[[Path, Path], None]:
     def quantize(source: Path, path: Path) -> None:
         from onnxruntime import quantization
 
@@ -50,8 +56,8 @@ def _static_int8(form: str) -> Callable[[Path, Path], None]:
             Images(),
             quant_format=quantization.QuantFormat[form],
             per_channel=True,
-            reduce_range=True,
-            activation_type=quantization.QuantType.QUInt8,
+            reduce_range=activations == "QUInt8",
+            activation_type=quantization.QuantType[activations],
         )
 
     return quantize
@@ -63,6 +69,8 @@ _CONVERTERS: dict[str, Callable[[Path, Path], None]] = {
     "float16": _float16,
     "optimised": _optimised,
     "qdq": _static_int8("QDQ"),
+    "qdq-signed": _static_int8("QDQ", "QInt8"),  # The quantizer's default.
+    "int8": _dynamic_int8,
     "qlinear": _static_int8("QOperator"),
 }
 

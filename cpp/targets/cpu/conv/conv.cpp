@@ -18,6 +18,8 @@ constexpr int64_t kFewestIntegerChannels = 32, kFewestIntegerPixels = 25;
 // Four times the result must fit in int32.
 constexpr int64_t kMostIntegerChannels = INT32_MAX / (4 * 9 * 255 * 255);
 
+constexpr int64_t kMostByteTaps = (1 << 24) / (255 * 128);
+
 // The channels that each filter reads, if the depthwise loops suit the node, and otherwise 0.
 int depthwise_group(const ir::Node& node, Isa isa) {
   const ir::Value weights = node.inputs[1];
@@ -49,9 +51,23 @@ bool suits_integer_winograd(const ir::Node& node, const Machine& machine) {
          weights[3] <= kMostIntegerChannels && result[1] * result[2] >= kFewestIntegerPixels;
 }
 
+// Its sums are then exact in float32, where a multiply-add is quickest.
+bool suits_byte_depthwise(const ir::Node& node) {
+  const ir::Value weights = node.inputs[1];
+  const ir::Dim taps = ir::product(std::span(weights.shape()).subspan(1));
+  return node.inputs[0].dtype() == DType::UInt8 && weights.dtype() == DType::Int8 && taps.is_static() &&
+         taps.hint() <= kMostByteTaps;
+}
+
 GemmTypes types_for(const ir::Node& node, bool is_depthwise, const Machine& machine) {
   const ir::Value x = node.inputs[0], weights = node.inputs[1];
-  if (is_depthwise) return GemmTypes::plain(x.dtype(), machine);
+  if (is_depthwise) {
+    if (!suits_byte_depthwise(node)) return GemmTypes::plain(x.dtype(), machine);
+    GemmTypes types = GemmTypes::plain(DType::Float32, machine);
+    types.operand = DType::UInt8;
+    types.sum = DType::Int32;
+    return types;
+  }
   const bool packs_once = static_view(weights) && !suits_integer_winograd(node, machine);
   return {x.dtype(), weights.dtype(), machine, packs_once ? weights.storage().constant.get() : nullptr};
 }
@@ -89,7 +105,8 @@ class ConvKernel final : public Kernel {
     if (!panels_ || group_ > 0) return;
     skips_padding_ = std::ranges::any_of(conv_.dilations, [](int64_t step) { return step > 1; }) &&
                      are_finite(*panels_, types_);
-    if (conv_.allows_transforms && conv_.groups == 1 && types_.sum == DType::Float32 && panels_->bytes() > 0)
+    if (conv_.allows_transforms && conv_.groups == 1 && types_.operand == DType::Float32 &&
+        panels_->bytes() > 0)
       add_float_forms(weights);
   }
 
@@ -169,10 +186,12 @@ class ConvKernel::ConvCommand final : public Command {
     const int64_t run = staging && staging->pads_lines ? image_.last().taps : 1;
     GemmShape shape{.rows = image_.output_pixels(), .groups = image_.groups, .columns = image_.filters};
     if (algorithm == Algorithm::Direct) {
-      zeros_.resize(image_.groups * run * types.steps(image_.channels) * types.width);
-      if (form) winograd_.emplace(*form, image_, zeros_.data(), epilogue_, kernel.machine_, layout_);
+      padding_.resize(image_.groups * run * types.steps(image_.channels) * types.width);
+      fill_padding(padding_.data(), std::ssize(padding_) / size_of(types.operand), size_of(types.operand),
+                   source.padding);
+      if (form) winograd_.emplace(*form, image_, padding_.data(), epilogue_, kernel.machine_, layout_);
       if (form && form->stored) return;
-      windows_.emplace(image_, image_.last().taps / run, size_of(types.operand), zeros_.data(),
+      windows_.emplace(image_, image_.last().taps / run, size_of(types.operand), padding_.data(),
                        kernel.skips_padding_);
       shape.segments = windows_->segments();
       shape.depth = image_.channels * run;
@@ -188,7 +207,7 @@ class ConvKernel::ConvCommand final : public Command {
   }
 
   std::string describe() const override {
-    if (form_ || !gemm_) return form_ ? form_->name() : "depthwise";
+    if (form_ || !gemm_) return cat(form_ ? form_->name() : "depthwise", epilogue_.describe());
     return cat(algorithm_ == Algorithm::Direct ? "direct, " : "pointwise, ", gemm_->describe());
   }
 
@@ -217,7 +236,7 @@ class ConvKernel::ConvCommand final : public Command {
   std::optional<WeightLayout> unpacked_;
   std::optional<Panels> packed_now_;
   Scratch<> packed_;
-  std::vector<std::byte> zeros_;  // what the padding reads
+  std::vector<std::byte> padding_;
   std::optional<WindowRows> windows_;
   std::optional<StridedRows> pixels_;
   std::optional<PackedPanels> weights_;
@@ -252,7 +271,8 @@ std::unique_ptr<runtime::Command> ConvKernel::prepare(const Launch& launch) cons
                         axis.stride <= axis.taps;
   staging->repeats = group_ == 1 ? geometry.filters : 1;
   staging->group_pitch = round_up(geometry.channels * staging->repeats, types_.kr);
-  const bool is_readable = !converter_.converts() && types_.kr == 1 && geometry.channel_pitch == 1;
+  const bool is_readable =
+      !converter_.converts() && geometry.channels % types_.kr == 0 && geometry.channel_pitch == 1;
   if (algorithm == Empty || algorithm == Pointwise ||
       (is_readable && !staging->pads_lines && staging->repeats == 1))
     staging.reset();

@@ -14,13 +14,13 @@ constexpr int64_t kDepthwiseGrain = 32 << 10;
 
 // At stride 1, the outputs that lie `dilation` apart read only inputs that do too, as an undilated line.
 // `shifted` has room for the line's list.
-void convolve_by_phase(void (*convolve)(const DepthwiseLine&), const DepthwiseLine& line, int64_t width,
-                       const std::byte** shifted) {
+void convolve_by_phase(void (*convolve)(const DepthwiseLine&), const DepthwiseLine& line, int64_t input_width,
+                       int64_t width, const std::byte** shifted) {
   const int64_t step = line.dilation;
   for (int64_t phase = 0; phase < std::min(step, line.count); ++phase) {
     const int64_t start = ((line.first + phase) % step + step) % step;
     for (int64_t i = 0; i < line.line_count; ++i)
-      shifted[i] = line.lines[i] ? line.lines[i] + start * line.pixel_pitch * width : nullptr;
+      shifted[i] = line.lines[i] ? line.lines[i] + start * line.pixel_pitch * input_width : nullptr;
     DepthwiseLine part = line;
     part.lines = shifted;
     part.width = divide_up(line.width - start, step);
@@ -44,7 +44,10 @@ std::function<void(const ScratchMemory&)> plan_depthwise(const Geometry& geometr
                                                          const Panels& weights, int group,
                                                          const Epilogue& epilogue, ThreadPool& pool,
                                                          ScratchLayout& layout) {
-  const auto convolve = loops<DepthwiseLoops>(types.isa).convolve[is_integer(types.sum)][types.width == 8];
+  const DepthwiseLoops& table = loops<DepthwiseLoops>(types.isa);
+  const int input_width = size_of(types.operand);
+  const auto convolve =
+      input_width == 1 ? table.convolve_bytes : table.convolve[is_integer(types.sum)][types.width == 8];
   const SlidingAxis& axis = geometry.last();
   const int64_t channels = geometry.groups * geometry.filters, line_count = geometry.outer_taps();
   const bool by_phase = axis.stride == 1 && axis.dilation > 1 &&
@@ -66,10 +69,11 @@ std::function<void(const ScratchMemory&)> plan_depthwise(const Geometry& geometr
         const int64_t line = task / pieces, first = task % pieces * piece;
         const int64_t count = std::min(piece, axis.positions - first), row = line * axis.positions + first;
         const Epilogue::Sums sums = epilogue.sums_at(row, 0, buffers.in(scratch, thread), channels);
-        geometry.find_lines(line, types.width, lines);
+        geometry.find_lines(line, input_width, lines);
         const DepthwiseLine work{.lines = lines,
                                  .line_count = line_count,
                                  .width = axis.extent,
+                                 .padding = geometry.padding,
                                  .pixel_pitch = axis.pitch,
                                  .first = first * axis.stride - axis.pad,
                                  .stride = axis.stride,
@@ -84,7 +88,7 @@ std::function<void(const ScratchMemory&)> plan_depthwise(const Geometry& geometr
                                  .group = group,
                                  .epilogue = epilogue.tile_epilogue(row, 0)};
         if (by_phase) {
-          convolve_by_phase(convolve, work, types.width, lines + line_count);
+          convolve_by_phase(convolve, work, input_width, types.width, lines + line_count);
         } else {
           convolve(work);
         }

@@ -32,6 +32,7 @@ Geometry::Geometry(const ir::Conv& conv, const Launch& launch) : Geometry(launch
   const Shape& kernel = launch.inputs[1].shape;
   const Shape& result = launch.outputs[0].shape;
   groups = conv.groups;
+  padding = conv.padding;
   channels /= groups;
   filters = result.back() / groups;
   rank = 0;
@@ -78,6 +79,13 @@ void Geometry::find_lines(int64_t output_line, int element_bytes, const std::byt
   }
 }
 
+void fill_padding(std::byte* to, int64_t count, int width, int padding) {
+  if (padding == 0 || width == 1) return void(std::memset(to, padding, count * width));
+  if (width == 2)
+    return void(std::fill_n(reinterpret_cast<int16_t*>(to), count, static_cast<int16_t>(padding)));
+  std::fill_n(reinterpret_cast<int32_t*>(to), count, padding);
+}
+
 Geometry Staging::of(Geometry geometry) const {
   SlidingAxis& last = geometry.axes[geometry.rank - 1];
   last.extent = staged_width(last, pads_lines);
@@ -112,8 +120,8 @@ void Staging::copy(const Geometry& geometry, const BlockConverter& converter, st
       const int64_t line = task / pieces, begin = task % pieces * piece, end = std::min(begin + piece, width);
       const int64_t low = std::clamp(shift, begin, end), high = std::clamp(shift + last.extent, low, end);
       const auto place = [&](int64_t x) { return to + (line * width + x) * pixel * to_width; };
-      std::memset(place(begin), 0, place(gaps ? end : low) - place(begin));
-      std::memset(place(high), 0, place(end) - place(high));
+      fill_padding(place(begin), ((gaps ? end : low) - begin) * pixel, to_width, geometry.padding);
+      fill_padding(place(high), (end - high) * pixel, to_width, geometry.padding);
       const int64_t origin = Nest<1>::Cursor(lines, line)[0] + (low - shift) * last.pitch;
       for (int64_t r = 0; r < runs && low < high; ++r) {
         for (int64_t copy = 0; copy < repeats; ++copy) {

@@ -30,6 +30,7 @@ struct Geometry {
   int64_t groups;
   int64_t channels;  // of the input, in one group
   int64_t filters;   // in one group
+  int padding = 0;   // as ir::Conv::padding
   int rank;
   SlidingAxis axes[kMaxRank];
 
@@ -41,11 +42,14 @@ struct Geometry {
   void find_lines(int64_t output_line, int element_bytes, const std::byte** lines) const;
 };
 
+// Fills `count` elements with what the padding holds.
+void fill_padding(std::byte* to, int64_t count, int width, int padding);
+
 // How an input is copied when the loops cannot read it where it lies: dense, channels last, and converted.
 struct Staging {
-  bool pads_lines = false;  // each line gets the zeros that its windows reach
+  bool pads_lines = false;  // each line gets the padding that its windows reach
   int64_t repeats = 1;      // of each channel
-  int64_t group_pitch = 0;  // elements for each group of a pixel; zeros follow its channels
+  int64_t group_pitch = 0;  // elements for each group of a pixel; padding follows its channels
 
   Geometry of(Geometry source) const;  // the copy
   void copy(const Geometry& source, const BlockConverter& converter, std::byte* to, ThreadPool& pool) const;

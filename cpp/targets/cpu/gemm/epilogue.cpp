@@ -101,6 +101,8 @@ CompiledEpilogue::CompiledEpilogue(const ir::Node& node, DType accumulator, Isa 
     : sum_bytes(size_of(accumulator)),
       split(node.program, node.operands, accumulator),
       rounded(RoundedEnding::match(split.rest, node.operands, isa)),
+      requantized(Requantization::match(node)),
+      requantize(&loops<RequantizeLoops>(isa)),
       whole(std::in_place, node.program, accumulator, isa) {
   if (split.rest.empty()) return;
   const bool is_whole = split.epilogue.addend_count == 0 && !split.epilogue.clamps;
@@ -149,15 +151,21 @@ Epilogue::Epilogue(const CompiledEpilogue& compiled, const Launch& launch, bool 
     rest_.emplace(*compiled.whole, launch);
     return;
   }
-  if (const std::optional<RoundedEnding>& ending = compiled.rounded) {
-    if (const std::optional<int64_t> pitch =
-            ending->residual < 0 ? 0 : row_pitch(launch.operands[ending->residual])) {
-      round_ = ending->loop.store;
-      rounded_ = {.residual_pitch = *pitch, .low = ending->bounds.low, .high = ending->bounds.high};
-      return;
-    }
+  const auto take_residual = [&](int operand) {
+    if (operand < 0) return true;
+    residual_ = &launch.operands[operand];
+    const std::optional<int64_t> pitch = row_pitch(*residual_);
+    residual_pitch_ = pitch.value_or(0);
+    return pitch.has_value();
+  };
+  if (compiled.rounded && take_residual(compiled.rounded->residual)) {
+    round_ = compiled.rounded->loop.store;
+    rounded_ = {.low = compiled.rounded->bounds.low, .high = compiled.rounded->bounds.high};
+  } else if (compiled.requantized && take_residual(compiled.requantized->residual)) {
+    requantized_ = &*compiled.requantized;
+  } else if (compiled.rest) {
+    rest_.emplace(*compiled.rest, launch);
   }
-  if (compiled.rest) rest_.emplace(*compiled.rest, launch);
 }
 
 void Epilogue::take_addresses() {
@@ -165,8 +173,6 @@ void Epilogue::take_addresses() {
   for (int i = 0; i < in_registers_.addend_count; ++i)
     in_registers_.addends[i].data =
         reinterpret_cast<const float*>(launch_.operands[compiled_.split.addends[i]].data);
-  if (const std::optional<RoundedEnding>& ending = compiled_.rounded; ending && ending->residual >= 0)
-    rounded_.residual = reinterpret_cast<const uint16_t*>(launch_.operands[ending->residual].data);
 }
 
 void Epilogue::prefetch(int64_t row, int64_t rows, int64_t column, int64_t columns) const {
@@ -182,17 +188,21 @@ void Epilogue::store(const Sums& sums, int64_t row, int64_t rows, int64_t column
   const int64_t leading = sums.pitch >> shift_of(sum_bytes_), together = sums.step == 1 ? rows : 1;
   for (int64_t i = 0; rest_ && i < rows; i += together)
     rest_->store(sums.data + i * sums.pitch, leading, row + i * sums.step, together, column, columns);
-  if (!round_) return;
-  RoundedBlock block = rounded_;
-  block.sums = sums.floats();
-  block.sum_pitch = leading;
-  if (block.residual) block.residual += row * block.residual_pitch + column;
-  block.residual_pitch *= sums.step;
-  block.output = reinterpret_cast<uint16_t*>(place(row, column));
-  block.output_pitch = pitch_ / 2 * sums.step;
-  block.rows = rows;
-  block.columns = columns;
-  round_(block);
+  const auto placed = [&](auto block) {
+    block.sums = reinterpret_cast<decltype(block.sums)>(sums.data);
+    block.sum_pitch = leading;
+    if (residual_)
+      block.residual =
+          reinterpret_cast<decltype(block.residual)>(residual_->data) + row * residual_pitch_ + column;
+    block.residual_pitch = residual_pitch_ * sums.step;
+    block.output = reinterpret_cast<decltype(block.output)>(place(row, column));
+    block.output_pitch = pitch_ / sizeof *block.output * sums.step;
+    block.rows = rows;
+    block.columns = columns;
+    return block;
+  };
+  if (round_) round_(placed(rounded_));
+  if (requantized_) compiled_.requantize->store(placed(requantized_->block_at(column)));
 }
 
 }  // namespace sardonyx::cpu

@@ -1,5 +1,6 @@
 // What becomes of a product's sums. Bias, residual and clamp are applied to a tile in registers; a rounding
-// to 16 bits, with a residual and a clamp after it, is one pass over a block; the rest is a program.
+// to 16 bits or a requantization, with a residual and a clamp, is one pass over a block; the rest is a
+// program.
 #pragma once
 
 #include <optional>
@@ -7,6 +8,7 @@
 #include "targets/cpu/elementwise/program.h"
 #include "targets/cpu/gemm/isa/rounding.h"
 #include "targets/cpu/gemm/microkernel.h"
+#include "targets/cpu/gemm/requantization.h"
 
 namespace sardonyx::cpu {
 
@@ -38,7 +40,10 @@ struct CompiledEpilogue {
 
   int sum_bytes = sizeof(float);
   ProgramSplit split;
-  std::optional<RoundedEnding> rounded;  // a quicker way to do the rest
+  // Quicker ways to do the rest.
+  std::optional<RoundedEnding> rounded;
+  std::optional<Requantization> requantized;
+  const RequantizeLoops* requantize = nullptr;
   std::optional<CompiledProgram> rest;
   std::optional<CompiledProgram> whole;  // for sums that no TileEpilogue has met
 };
@@ -51,7 +56,8 @@ class Epilogue {
   void take_addresses();  // in each run
 
   // Whether finished tiles are the result, so that store() has nothing to do.
-  bool is_direct() const { return !rest_ && !round_; }
+  bool is_direct() const { return !rest_ && !round_ && !requantized_; }
+  const char* describe() const { return requantized_ ? ", requantized" : ""; }
 
   // Where a block's sums belong: in the output if they are the result, or else in the buffer. With a `step`,
   // its rows lie so far apart in the output.
@@ -106,6 +112,9 @@ class Epilogue {
   const Argument* fetched_[Footprint::kMaxArrays];
   void (*round_)(const RoundedBlock&) = nullptr;
   RoundedBlock rounded_{};
+  const Requantization* requantized_ = nullptr;
+  const Argument* residual_ = nullptr;  // of either
+  int64_t residual_pitch_ = 0;
   std::optional<ProgramRunner> rest_;
 };
 

@@ -27,9 +27,9 @@ Gemm::Gemm(const GemmShape& shape, const GemmTypes& types, const RowSource& a, c
 }
 
 std::string Gemm::describe() const {
-  return cat("blocks of ", blocking_.mc, "x",
-             std::min(blocking_.nc * b_.width, shape_.groups * shape_.columns), "x",
-             blocking_.kc_segments * blocking_.kc * types_.kr);
+  return cat(types_.kr > 1 ? cat(types_.operand, " by ", types_.packed, ", ") : "", "blocks of ",
+             blocking_.mc, "x", std::min(blocking_.nc * b_.width, shape_.groups * shape_.columns), "x",
+             blocking_.kc_segments * blocking_.kc * types_.kr, epilogue_.describe());
 }
 
 void Gemm::run(const ScratchMemory& scratch) const {

@@ -45,6 +45,27 @@ void for_each_block(const MatrixLayout& layout, const Panels& panels, int kr, Th
       });
 }
 
+// For a microkernel whose step is four bytes of T. The loop's bounds are fixed, so that it is vectorized.
+template <class T>
+void pack_steps(const BlockConverter& converter, const std::byte* from, BlockStrides strides, int64_t depth,
+                int64_t columns, std::byte* to, int64_t width) {
+  constexpr int kStep = 4 / sizeof(T), kRows = 32, kWidest = 64;
+  T rows[kRows][kWidest], step[kWidest][kStep];
+  for (int64_t first = 0; first < depth; first += kRows) {
+    const int64_t count = std::min<int64_t>(kRows, depth - first);
+    if (columns < kWidest || count < kRows) std::memset(rows, 0, round_up(count, kStep) * sizeof rows[0]);
+    converter(from + first * strides.row * converter.from_width(), strides,
+              reinterpret_cast<std::byte*>(rows), {kWidest, 1}, count, columns);
+    for (int64_t row = 0; row < count; row += kStep, to += 4 * width) {
+      for (int column = 0; column < kWidest; ++column) {
+#pragma GCC unroll 4
+        for (int k = 0; k < kStep; ++k) step[column][k] = rows[row + k][column];
+      }
+      std::memcpy(to, step, 4 * width);
+    }
+  }
+}
+
 // Each axis as extent and stride.
 std::vector<Shape> axes_of(const MatrixLayout& layout) {
   std::vector<Shape> axes{{layout.depth, layout.strides.row}, {layout.columns, layout.strides.column}};
@@ -80,13 +101,10 @@ Panels::Panels(const MatrixLayout& layout, const GemmTypes& types, int64_t width
 
 void pack_block(const BlockConverter& converter, int kr, const std::byte* from, BlockStrides strides,
                 int64_t depth, int64_t columns, std::byte* to, int64_t width) {
-  if (columns < width || depth % kr != 0) {
-    std::memset(to, 0, round_up(depth, kr) * width * converter.to_width());
-  }
-  for (int64_t part = 0; part < std::min<int64_t>(kr, depth); ++part) {
-    converter(from + part * strides.row * converter.from_width(), {strides.row * kr, strides.column},
-              to + part * converter.to_width(), {width * kr, kr}, divide_up(depth - part, kr), columns);
-  }
+  if (kr == 2) return pack_steps<uint16_t>(converter, from, strides, depth, columns, to, width);
+  if (kr == 4) return pack_steps<uint8_t>(converter, from, strides, depth, columns, to, width);
+  if (columns < width) std::memset(to, 0, depth * width * converter.to_width());
+  converter(from, strides, to, {width, 1}, depth, columns);
 }
 
 void pack(const std::byte* from, DType dtype, const MatrixLayout& layout, const GemmTypes& types,
@@ -129,17 +147,21 @@ std::shared_ptr<const Panels> pack_constant(ir::Value value, const MatrixLayout&
     pack(source.data + offset, dtype, layout, types, *panels, pool);
     if (types.rule) types.rule->adjust(*panels, pool);
 
-    const bool unchanged = dtype == source.dtype && dtype == types.packed && types.kr == 1;
+    const bool unchanged = dtype == source.dtype && dtype == types.packed && !types.rule;
     if (unchanged && source.bytes() >= kSmallestReleased && covers(axes, source.size())) {
-      constant.release([panels, layout, dtype, offset, shape = source.shape, isa = types.isa] {
+      constant.release([panels, layout, dtype, offset, shape = source.shape, isa = types.isa, kr = types.kr] {
         Tensor restored = Tensor::empty(dtype, shape);
         const BlockConverter copy(dtype, dtype, isa);
+        const int64_t down = layout.strides.row, across = layout.strides.column;
+        const auto unpack = [&](int64_t first, const std::byte* place, int64_t depth, int64_t columns) {
+          for (int64_t k = 0; k < std::min<int64_t>(kr, depth); ++k) {
+            copy(place + k * size_of(dtype), {panels->width * kr, kr},
+                 restored.data + offset + (first + k * down) * size_of(dtype), {down * kr, across},
+                 divide_up(depth - k, kr), columns);
+          }
+        };
         ThreadPool caller_alone(1);
-        for_each_block(layout, *panels, 1, caller_alone,
-                       [&](int64_t first, const std::byte* place, int64_t depth, int64_t columns) {
-                         copy(place, {panels->width, 1}, restored.data + offset + first * copy.to_width(),
-                              layout.strides, depth, columns);
-                       });
+        for_each_block(layout, *panels, kr, caller_alone, unpack);
         return restored;
       });
     }

@@ -20,7 +20,7 @@ StridedRows::StridedRows(const Nest<1>& batches, const Nest<1>& rows, int64_t de
       depth_stride_(depth_stride),
       converter_(converter),
       padding_(types.steps(depth) * types.width - depth * converter.to_width()) {
-  const bool readable = !converter.converts() && types.kr == 1 && (depth_stride == 1 || depth == 1);
+  const bool readable = !converter.converts() && depth % types.kr == 0 && (depth_stride == 1 || depth == 1);
   if (depth > 0 && (!readable || rows.rank > 1)) copy_pitch_ = types.steps(depth) * types.width;
 }
 

@@ -13,10 +13,12 @@ const MicrokernelLoops& loops_of(Isa isa) {
 // The first row that can take a product gets it.
 constexpr Microkernel kMicrokernels[] = {
     {DType::UInt8, DType::Int8, 4, loops_of<struct ByteDots>, kByteDots},
+    {DType::Int8, DType::Int8, 4, loops_of<struct SignedByteDots>, kSignedByteDots},
     {DType::UInt8, DType::Int8, 4, loops_of<struct ByteQuads>, 0, &kUnsaturatedPairs},
     {DType::Int16, DType::Int16, 2, loops_of<struct Int16Pairs>},
     {DType::Int32, DType::Int32, 1, loops_of<struct Int32Gemm>},
     {DType::Int64, DType::Int64, 1, loops_of<struct Int64Gemm>},
+    {DType::BFloat16, DType::BFloat16, 2, loops_of<struct BFloat16Dots>, kBFloat16Dots},
     {DType::Float32, DType::BFloat16, 1, loops_of<struct BFloat16Weights>},
     {DType::Float32, DType::Float16, 1, loops_of<struct Float16Weights>},
     {DType::Float32, DType::Float32, 1, loops_of<struct Float32Gemm>},
@@ -50,6 +52,11 @@ const Microkernel& find_microkernel(DType a, DType b, const Machine& machine, co
 
 GemmTypes::GemmTypes(DType a, DType b, const Machine& machine, const ir::Constant* weights)
     : isa(machine.isa), sum(compute_type(a)), width(size_of(sum)) {
+  // A B that changes would have to be rounded in each run, which costs what it saves.
+  const auto can_round = [](DType dtype) { return dtype == DType::Float32 || dtype == DType::BFloat16; };
+  if (machine.may_round_factors && machine.features & kBFloat16Dots && weights && can_round(a) &&
+      can_round(b))
+    a = b = DType::BFloat16;
   const Microkernel& row = find_microkernel(a, b, machine, weights);
   operand = size_of(row.a) == width ? sum : row.a;
   packed = size_of(row.b) == width ? sum : row.b;

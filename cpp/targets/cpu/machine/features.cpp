@@ -6,12 +6,26 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace sardonyx::cpu {
 namespace {
 
+#ifdef __aarch64__
+constexpr bool kBaselineHasTwins = false;
+constexpr const char* kByteDotsName = "i8mm";
+#else
+constexpr bool kBaselineHasTwins = true;
+constexpr const char* kByteDotsName = "vnni";
+#endif
+
+constexpr std::pair<Feature, std::string_view> kFeatureNames[] = {
+    {kByteDots, kByteDotsName}, {kSignedByteDots, "dotprod"}, {kBFloat16Dots, "bf16"}};
+
 Features features_of([[maybe_unused]] Isa isa) {
+  Features features = 0;
 #ifdef __x86_64__
   // In a virtual machine cpuid takes microseconds.
   static const bool has_avx_vnni = [] {
@@ -19,22 +33,40 @@ Features features_of([[maybe_unused]] Isa isa) {
     return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & bit_AVXVNNI);
   }();
   if (isa == Isa::Avx512 ? __builtin_cpu_supports("avx512vnni") : isa == Isa::Avx2 && has_avx_vnni)
-    return kByteDots;
+    features |= kByteDots;
+  if (isa == Isa::Avx512 && __builtin_cpu_supports("avx512bf16")) features |= kBFloat16Dots;
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP2) & HWCAP2_I8MM) features |= kByteDots;
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) features |= kSignedByteDots;
+  if (getauxval(AT_HWCAP2) & HWCAP2_BF16) features |= kBFloat16Dots;
 #endif
-  return 0;
+  return features;
 }
 
 }  // namespace
 
+std::string names_of(Features features) {
+  std::string names;
+  for (const auto& [feature, name] : kFeatureNames) {
+    if (features & feature) names += cat(names.empty() ? "" : ",", name);
+  }
+  return names;
+}
+
 Features chosen_features(Isa isa) {
   const char* setting = std::getenv("SARDONYX_FEATURES");
   if (!setting || !*setting) return features_of(isa);
-  const std::string_view wanted = setting;
-  if (wanted == "none") return 0;
-  const bool can_run = isa == Isa::Baseline || features_of(isa) & kByteDots;
-  if (wanted == "vnni" && can_run) return kByteDots;
+  if (std::string_view(setting) == "none") return 0;
+  const Features possible = isa == Isa::Baseline && kBaselineHasTwins ? ~0u : features_of(isa);
+  const std::string list = cat(",", setting, ",");
+  Features wanted = 0;
+  for (const auto& [feature, name] : kFeatureNames) {
+    if (list.find(cat(",", name, ",")) != std::string::npos) wanted |= feature & possible;
+  }
+  // Anything else in the list would make it longer.
+  if (names_of(wanted).size() == std::string_view(setting).size()) return wanted;
   fail(ErrorKind::Target, "with ", name_of(isa), " on this machine, SARDONYX_FEATURES must be 'none'",
-       can_run ? " or 'vnni'" : "", ", got '", wanted, "'");
+       possible ? cat(" or some of '", names_of(possible), "'") : "", ", got '", setting, "'");
 }
 
 }  // namespace sardonyx::cpu

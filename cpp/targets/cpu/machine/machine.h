@@ -12,6 +12,7 @@ namespace sardonyx::cpu {
 struct Machine {
   Isa isa;
   std::shared_ptr<ThreadPool> pool;
+  bool may_round_factors = false;  // of float32 products, to bfloat16
   Features features = chosen_features(isa);
   Caches caches = host_topology().caches;
 

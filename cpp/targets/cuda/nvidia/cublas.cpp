@@ -87,7 +87,7 @@ class CublasSession final : public Session<Gemm> {
  private:
   std::optional<MatmulPlan>& plan_for(const Gemm& gemm) {
     std::vector<int64_t> key = {static_cast<int64_t>(gemm.dtype), static_cast<int64_t>(gemm.result_dtype),
-                                gemm.batch};
+                                gemm.batch, gemm.in_tf32};
     for (const Matrices& m : {gemm.a, gemm.b, gemm.result}) {
       key.insert(key.end(),
                  {m.rows, m.columns, m.leading, m.batch_stride, m.transposed, alignment_of(m, gemm.dtype)});
@@ -109,9 +109,10 @@ class CublasSession final : public Session<Gemm> {
   // CUBLAS_COMPUTE_32F rules out TF32, and the mask rules out partial sums in the result's narrower type.
   std::optional<MatmulPlan> make_plan(const Gemm& gemm) const {
     cublasLtMatmulDesc_t operation = nullptr;
-    check(api_.cublasLtMatmulDescCreate(
-        &operation, gemm.dtype == DType::Float64 ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F,
-        cublas_type(compute_type(gemm.dtype))));
+    const cublasComputeType_t single = gemm.in_tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+    check(api_.cublasLtMatmulDescCreate(&operation,
+                                        gemm.dtype == DType::Float64 ? CUBLAS_COMPUTE_64F : single,
+                                        cublas_type(compute_type(gemm.dtype))));
     MatmulPlan plan{{operation, api_.cublasLtMatmulDescDestroy},
                     describe(gemm.a, gemm.dtype, gemm.batch),
                     describe(gemm.b, gemm.dtype, gemm.batch),

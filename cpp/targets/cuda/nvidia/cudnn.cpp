@@ -101,7 +101,8 @@ class CudnnSession final : public Session<Convolution> {
 
  private:
   std::optional<ConvPlan>& plan_for(const Convolution& c) {
-    std::vector<int64_t> key = {static_cast<int64_t>(c.dtype), c.batch, c.channels, c.filters, c.groups};
+    std::vector<int64_t> key = {
+        static_cast<int64_t>(c.dtype), c.batch, c.channels, c.filters, c.groups, c.in_tf32};
     for (const auto& pair : {c.size, c.kernel, c.pads, c.strides, c.dilations})
       key.insert(key.end(), pair.begin(), pair.end());
     return plans_.find_or_make(std::move(key), [&] { return make_plan(c); });
@@ -114,7 +115,7 @@ class CudnnSession final : public Session<Convolution> {
                   make(api_.cudnnCreateConvolutionDescriptor, api_.cudnnDestroyConvolutionDescriptor)};
     // Sizes are given channels first, whatever the format. The default math would allow TF32.
     const cudnnDataType_t type = cudnn_type(c.dtype);
-    const cudnnMathType_t math = size_of(c.dtype) == 2 ? CUDNN_TENSOR_OP_MATH : CUDNN_FMA_MATH;
+    const cudnnMathType_t math = size_of(c.dtype) == 2 || c.in_tf32 ? CUDNN_TENSOR_OP_MATH : CUDNN_FMA_MATH;
     auto *x = plan.x.get(), *result = plan.result.get();
     auto* weights = plan.weights.get();
     auto* operation = plan.operation.get();

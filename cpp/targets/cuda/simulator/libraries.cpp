@@ -1,5 +1,7 @@
 #include "targets/cuda/simulator/libraries.h"
 
+#include <bit>
+#include <cmath>
 #include <numeric>
 
 #include "core/error.h"
@@ -53,6 +55,15 @@ std::vector<double> read_lines(const Matrices& matrices, DType dtype, int64_t in
   return values;
 }
 
+// To ten bits after the point, with ties away from zero as in cvt.rna.tf32.
+std::vector<double> as_factors(std::vector<double> values, bool in_tf32) {
+  for (double& value : values) {
+    if (in_tf32 && std::isfinite(value))
+      value = std::bit_cast<float>((std::bit_cast<uint32_t>(static_cast<float>(value)) + 0x1000) & ~0x1fffu);
+  }
+  return values;
+}
+
 double dot(const double* a, const double* b, int64_t count) {
   constexpr int kChains = 8;  // independent sums, which the compiler turns into vectors
   double sums[kChains] = {};
@@ -82,8 +93,9 @@ void simulate_call(const Gemm& gemm) {
   const Matrices& result = gemm.result;
   const int64_t depth = columns_of(gemm.a);
   for (int64_t index = 0; index < gemm.batch; ++index) {
-    const auto a = read_lines(gemm.a, gemm.dtype, index, true, result.rows, depth);
-    const auto b = read_lines(gemm.b, gemm.dtype, index, false, result.columns, depth);
+    const auto a = as_factors(read_lines(gemm.a, gemm.dtype, index, true, result.rows, depth), gemm.in_tf32);
+    const auto b =
+        as_factors(read_lines(gemm.b, gemm.dtype, index, false, result.columns, depth), gemm.in_tf32);
     for (int64_t column = 0; column < result.columns; ++column) {
       for (int64_t row = 0; row < result.rows; ++row) {
         write(result.data, gemm.result_dtype, index * result.batch_stride + column * result.leading + row,
@@ -107,7 +119,8 @@ std::vector<Region> check_call(const Convolution& c) {
 
 void simulate_call(const Convolution& c) {
   const auto regions = check_call(c);
-  const auto x = read_all(regions[0], c.dtype), weights = read_all(regions[1], c.dtype);
+  const auto x = as_factors(read_all(regions[0], c.dtype), c.in_tf32);
+  const auto weights = as_factors(read_all(regions[1], c.dtype), c.in_tf32);
   const int64_t depth = c.channels / c.groups, taps = c.kernel[0] * c.kernel[1];
   const int64_t pixels = int64_t{c.batch} * c.positions[0] * c.positions[1];
   for (int64_t pixel = 0; pixel < pixels; ++pixel) {

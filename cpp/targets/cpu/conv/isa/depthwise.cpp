@@ -22,14 +22,29 @@ SARDONYX_VECTOR_INLINE V spread(V inputs, std::index_sequence<kLane...>) {
   return __builtin_shufflevector(inputs, inputs, (kLane / kGroup * kGroup + kMember)...);
 }
 
-template <int kGroup, int kMember, class T>
-SARDONYX_VECTOR_INLINE Vector<T> load_member(const T* inputs) {
-  if constexpr (kGroup == kLanes<T>) return splat(inputs[kMember]);
-  return spread<kGroup, kMember>(load(inputs), std::make_index_sequence<kLanes<T>>());
+// Bytes are added up as float32, and their sums stored as int32.
+template <class Input>
+using SumOf = std::conditional_t<sizeof(Input) == 1, float, Input>;
+
+template <class Input>
+SARDONYX_VECTOR_INLINE Vector<SumOf<Input>> as_stored(Vector<SumOf<Input>> sum) {
+  if constexpr (sizeof(Input) == 1) return bit_cast<Floats>(convert_lanes<int32_t>(sum));
+  return sum;
 }
 
-template <class T, int kGroup, int kMember = 0>
-SARDONYX_VECTOR_INLINE void add_tap(Vector<T> (&sums)[kPixels], const T* const (&inputs)[kPixels],
+template <int kGroup, int kMember, class Input>
+SARDONYX_VECTOR_INLINE Vector<SumOf<Input>> load_member(const Input* inputs) {
+  if constexpr (sizeof(Input) == 1) {
+    return convert_lanes<float>(load_extended(inputs));
+  } else if constexpr (kGroup == kLanes<Input>) {
+    return splat(inputs[kMember]);
+  } else {
+    return spread<kGroup, kMember>(load(inputs), std::make_index_sequence<kLanes<Input>>());
+  }
+}
+
+template <class T, int kGroup, int kMember = 0, class Input>
+SARDONYX_VECTOR_INLINE void add_tap(Vector<T> (&sums)[kPixels], const Input* const (&inputs)[kPixels],
                                     const T* weights, int64_t weight_pitch) {
   const Vector<T> weight = load(weights);
   if constexpr (kMember > 0) asm volatile("" ::: "memory");  // loading again is cheaper than spilling
@@ -41,9 +56,10 @@ SARDONYX_VECTOR_INLINE void add_tap(Vector<T> (&sums)[kPixels], const T* const (
 }
 
 // Any kernel.
-template <class T, int kGroup = 1>
+template <class Input, int kGroup = 1>
 void convolve_any(const DepthwiseLine& line) {
-  static constexpr T kZeros[kLanes<T>] = {};
+  using T = SumOf<Input>;
+  const Vector<Input> padding = splat(static_cast<Input>(line.padding));
   const int64_t step = line.stride * line.pixel_pitch;
   for (int64_t channel = 0; channel < line.channels; channel += kLanes<T>) {
     const int64_t lanes = min<int64_t>(kLanes<T>, line.channels - channel);
@@ -51,20 +67,20 @@ void convolve_any(const DepthwiseLine& line) {
       Vector<T> sums[kPixels] = {};
       const T* weights = static_cast<const T*>(line.weights) + channel;
       for (int64_t l = 0; l < line.line_count; ++l) {
-        const T* input = reinterpret_cast<const T*>(line.lines[l]);
+        const auto* input = reinterpret_cast<const Input*>(line.lines[l]);
         const int64_t width = input ? line.width : 0;
         for (int64_t tap = 0; tap < line.taps; ++tap, weights += kGroup * line.weight_pitch) {
           int64_t x = line.first + pixel * line.stride + tap * line.dilation;
           int64_t offset = x * line.pixel_pitch + channel;
-          const T* inputs[kPixels];
+          const Input* inputs[kPixels];
           if (x >= 0 && x + (kPixels - 1) * line.stride < width) {
             SARDONYX_UNROLLED for (int p = 0; p < kPixels; ++p, offset += step) inputs[p] = input + offset;
           } else {
             SARDONYX_UNROLLED for (int p = 0; p < kPixels; ++p, offset += step, x += line.stride) {
-              inputs[p] = is_inside(x, width) ? input + offset : kZeros;
+              inputs[p] = is_inside(x, width) ? input + offset : reinterpret_cast<const Input*>(&padding);
             }
           }
-          T ragged[kPixels][kLanes<T>];
+          Input ragged[kPixels][kLanes<Input>];
           if (__builtin_expect(lanes < kLanes<T>, 0)) {
             SARDONYX_UNROLLED for (int p = 0; p < kPixels; ++p) {
               store(ragged[p], load_first(inputs[p], lanes));
@@ -75,9 +91,9 @@ void convolve_any(const DepthwiseLine& line) {
         }
       }
       Vector<T> results[kPixels];
-      SARDONYX_UNROLLED for (int p = 0; p < kPixels; ++p) results[p] = sums[p];
+      SARDONYX_UNROLLED for (int p = 0; p < kPixels; ++p) results[p] = as_stored<Input>(sums[p]);
       for (int64_t p = 0; p < min<int64_t>(kPixels, line.count - pixel); ++p) {
-        if constexpr (std::is_same_v<T, float>) {
+        if constexpr (std::is_same_v<Input, float>) {
           results[p] = finished(results[p], line.epilogue, pixel + p, channel, lanes);
         }
         store_first(static_cast<T*>(line.output) + (pixel + p) * line.output_pitch + channel, results[p],
@@ -102,9 +118,9 @@ struct Pixels : RegisterTile<PlainMath<float>, kCount, 1> {
 
   // From a line with any pitch, in which columns `begin` to `end` of the span exist. Each is loaded once.
   // The cursor is not a pointer, since it may start in the padding.
-  template <int kGroup, int kMember = 0>
+  template <class Input, int kGroup, int kMember = 0>
   SARDONYX_VECTOR_INLINE void add_line(uintptr_t start, uintptr_t pitch, int64_t begin, int64_t end,
-                                       const float* weight, int64_t weight_pitch) {
+                                       Floats padding, const float* weight, int64_t weight_pitch) {
     uintptr_t cursor = start;
     if constexpr (kGroup > 1) asm volatile("" : "+r"(cursor));  // loading again is cheaper than spilling
     Floats weights[kTaps];
@@ -112,8 +128,8 @@ struct Pixels : RegisterTile<PlainMath<float>, kCount, 1> {
     SARDONYX_UNROLLED for (int x = 0; x < kSpan; ++x, cursor += pitch) {
       const bool outside = (x < kLeading && x < begin) || (x >= kTrailing && x >= end);
       const Floats value = __builtin_expect(outside, 0)
-                               ? Floats{}
-                               : load_member<kGroup, kMember>(reinterpret_cast<const float*>(cursor));
+                               ? padding
+                               : load_member<kGroup, kMember>(reinterpret_cast<const Input*>(cursor));
       SARDONYX_UNROLLED for (int t = 0; t < kTaps; ++t) {
         if (x >= t && (x - t) % kStride == 0 && (x - t) / kStride < kCount) {
           multiply_add(this->sums[(x - t) / kStride][0], value, weights[t]);
@@ -121,7 +137,8 @@ struct Pixels : RegisterTile<PlainMath<float>, kCount, 1> {
       }
     }
     if constexpr (kMember + 1 < kGroup)
-      add_line<kGroup, kMember + 1>(start, pitch, begin, end, weight + weight_pitch, weight_pitch);
+      add_line<Input, kGroup, kMember + 1>(start, pitch, begin, end, padding, weight + weight_pitch,
+                                           weight_pitch);
   }
 
   // From a ring, where every address is a constant offset and the padding can be read and masked away. It
@@ -142,12 +159,14 @@ struct Pixels : RegisterTile<PlainMath<float>, kCount, 1> {
 };
 
 // Outputs from `begin` to `end`. The last tile and the last vector of channels step back to stay whole.
-template <int kTaps, int kStride, int kCount, bool kRing, int kGroup = 1>
+template <class Input, int kTaps, int kStride, int kCount, bool kRing, int kGroup = 1>
 [[gnu::noinline]] void convolve_pixels(const DepthwiseLine& line, int64_t begin, int64_t end) {
   using Tile = Pixels<kTaps, kStride, kCount>;
   const TileEpilogue& epilogue = line.epilogue;
   const bool usual = epilogue.addend_count == 1 && epilogue.addends[0].pitch == 0;
   const int64_t weight_pitch = line.weight_pitch, channels = line.channels;
+  const Vector<Input> empty_pixel = splat(static_cast<Input>(line.padding));
+  const Floats padding = sizeof(Input) == 1 ? splat(static_cast<float>(line.padding)) : Floats{};
   for (; begin < end; begin += kCount) {
     const int64_t pixel = min(begin, end - kCount);
     const int64_t first = line.first + pixel * kStride, room = line.width - first;
@@ -170,14 +189,17 @@ template <int kTaps, int kStride, int kCount, bool kRing, int kGroup = 1>
       } else {
         for (int64_t y = 0; y < line.line_count; ++y, weight += kTaps * kGroup * weight_pitch) {
           const auto input = reinterpret_cast<uintptr_t>(line.lines[y]);
-          tile.template add_line<kGroup>(input ? input + (first * line.pixel_pitch + channel) * sizeof(float)
-                                               : reinterpret_cast<uintptr_t>(Tile::kZeros),
-                                         input ? line.pixel_pitch * sizeof(float) : 0, -first, room, weight,
-                                         weight_pitch);
+          tile.template add_line<Input, kGroup>(
+              input ? input + (first * line.pixel_pitch + channel) * sizeof(Input)
+                    : reinterpret_cast<uintptr_t>(&empty_pixel),
+              input ? line.pixel_pitch * sizeof(Input) : 0, -first, room, padding, weight, weight_pitch);
         }
       }
 
-      if (usual) {
+      if constexpr (sizeof(Input) == 1) {
+        SARDONYX_UNROLLED for (int p = 0; p < kCount; ++p) tile.sums[p][0] =
+            as_stored<Input>(tile.sums[p][0]);
+      } else if (usual) {
         const Floats bias = load(epilogue.addends[0].data + channel), low = splat(epilogue.low),
                      high = splat(epilogue.high);
         SARDONYX_UNROLLED for (int p = 0; p < kCount; ++p) tile.sums[p][0] =
@@ -192,7 +214,7 @@ template <int kTaps, int kStride, int kCount, bool kRing, int kGroup = 1>
   }
 }
 
-template <int kTaps, int kStride, int kGroup = 1>
+template <class Input, int kTaps, int kStride, int kGroup = 1>
 bool convolve_fixed(const DepthwiseLine& line) {
   constexpr int kMost = 7, kFewest = 4;
   if (line.taps != kTaps || line.stride != kStride || line.dilation != 1 || line.count < kFewest)
@@ -202,21 +224,27 @@ bool convolve_fixed(const DepthwiseLine& line) {
   if (line.first < -leading_columns(kTaps) || reach > line.width + trailing_columns(kTaps)) return false;
   const int64_t left_over = line.count % kMost;
   const int64_t wide = left_over > kFewest && line.count > kMost ? line.count : line.count - left_over;
-  if (kGroup == 1 && line.in_ring && line.line_count == kTaps && line.first >= -(kTaps / 2)) {
-    convolve_pixels<kTaps, kStride, kMost, true>(line, 0, wide);
+  constexpr bool kHasRing = kGroup == 1 && sizeof(Input) > 1;
+  if (kHasRing && line.in_ring && line.line_count == kTaps && line.first >= -(kTaps / 2)) {
+    convolve_pixels<Input, kTaps, kStride, kMost, kHasRing, kGroup>(line, 0, wide);
   } else {
-    convolve_pixels<kTaps, kStride, kMost, false, kGroup>(line, 0, wide);
+    convolve_pixels<Input, kTaps, kStride, kMost, false, kGroup>(line, 0, wide);
   }
-  if (wide < line.count) convolve_pixels<kTaps, kStride, kFewest, false, kGroup>(line, wide, line.count);
+  if (wide < line.count)
+    convolve_pixels<Input, kTaps, kStride, kFewest, false, kGroup>(line, wide, line.count);
   return true;
 }
 
 template <class T>
 void convolve(const DepthwiseLine& line) {
+  if constexpr (std::is_same_v<SumOf<T>, float>) {
+    if (convolve_fixed<T, 3, 1>(line) || convolve_fixed<T, 3, 2>(line) || convolve_fixed<T, 5, 1>(line) ||
+        convolve_fixed<T, 5, 2>(line) || convolve_fixed<T, 7, 1>(line))
+      return;
+  }
   if constexpr (std::is_same_v<T, float>) {
-    if (convolve_fixed<3, 1>(line) || convolve_fixed<3, 2>(line) || convolve_fixed<5, 1>(line) ||
-        convolve_fixed<5, 2>(line) || convolve_fixed<7, 1>(line) || convolve_fixed<3, 1, 4>(line) ||
-        convolve_fixed<3, 1, kLargestGroup>(line) || convolve_fixed<3, 2, kLargestGroup>(line))
+    if (convolve_fixed<T, 3, 1, 4>(line) || convolve_fixed<T, 3, 1, kLargestGroup>(line) ||
+        convolve_fixed<T, 3, 2, kLargestGroup>(line))
       return;
     if (line.group == 2) return convolve_any<T, 2>(line);
     if (line.group == 4) return convolve_any<T, 4>(line);
@@ -230,5 +258,6 @@ void convolve(const DepthwiseLine& line) {
 
 SARDONYX_EXPORT_LOOPS(DepthwiseLoops,
                       {{{convolve<float>, convolve<double>}, {convolve<uint32_t>, convolve<uint64_t>}},
+                       convolve<uint8_t>,
                        kLargestGroup,
                        kRingPitch})

@@ -12,7 +12,8 @@ struct DepthwiseLine {
   // The input lines that the kernel's outer axes cover, each at its first pixel; null in the padding.
   const std::byte* const* lines;
   int64_t line_count;
-  int64_t width;  // pixels outside [0, width) are zeros
+  int64_t width;    // pixels outside [0, width) are padding
+  int padding = 0;  // which for floats is zero
   int64_t pixel_pitch;
   // Whether that is DepthwiseLoops::ring_pitch, and kRingMargin pixels can be read on each side of a line.
   bool in_ring;
@@ -37,6 +38,7 @@ struct DepthwiseLine {
 
 struct DepthwiseLoops {
   void (*convolve[2][2])(const DepthwiseLine&);  // [is an integer][has 64 bits]
+  void (*convolve_bytes)(const DepthwiseLine&);  // uint8 by whole float32 weights, to int32
   int largest_group;                             // of float32
   int64_t ring_pitch;                            // the widest panel of float32
 };

@@ -45,45 +45,6 @@ template <class Step>
   }
 }
 
-// One vector of 8- or 16-bit integers, extended to 32 bits. GCC's own widening takes several shuffles.
-template <class T>
-SARDONYX_VECTOR_INLINE Ints load_extended(const T* from) {
-  [[maybe_unused]] constexpr bool kSigned = std::is_signed_v<T>;
-#if defined(SARDONYX_BUILD_AVX512)
-  constexpr __mmask16 kAll = 0xffff;  // the unmasked forms draw a false warning from GCC 12
-  if constexpr (sizeof(T) == 1) {
-    const auto v = load_as<__m128i>(from);
-    return bit_cast<Ints>(kSigned ? _mm512_maskz_cvtepi8_epi32(kAll, v)
-                                  : _mm512_maskz_cvtepu8_epi32(kAll, v));
-  } else {
-    const auto v = load_as<__m256i>(from);
-    return bit_cast<Ints>(kSigned ? _mm512_maskz_cvtepi16_epi32(kAll, v)
-                                  : _mm512_maskz_cvtepu16_epi32(kAll, v));
-  }
-#elif defined(SARDONYX_BUILD_AVX2)
-  if constexpr (sizeof(T) == 1) {
-    const __m128i v = _mm_cvtsi64_si128(load_as<int64_t>(from));
-    return bit_cast<Ints>(kSigned ? _mm256_cvtepi8_epi32(v) : _mm256_cvtepu8_epi32(v));
-  } else {
-    const auto v = load_as<__m128i>(from);
-    return bit_cast<Ints>(kSigned ? _mm256_cvtepi16_epi32(v) : _mm256_cvtepu16_epi32(v));
-  }
-#elif defined(__x86_64__)
-  __m128i v;
-  if constexpr (sizeof(T) == 1) {
-    v = _mm_cvtsi32_si128(load_as<int32_t>(from));
-    v = _mm_unpacklo_epi8(v, v);
-  } else {
-    v = _mm_cvtsi64_si128(load_as<int64_t>(from));
-  }
-  v = _mm_unpacklo_epi16(v, v);
-  constexpr int kShift = 32 - 8 * sizeof(T);
-  return bit_cast<Ints>(kSigned ? _mm_srai_epi32(v, kShift) : _mm_srli_epi32(v, kShift));
-#else
-  return convert_lanes<int32_t>(load_as<Vector<T, kWidth>>(from));
-#endif
-}
-
 #if defined(SARDONYX_BUILD_AVX2)
 // Packing works within 128-bit halves, so the pieces of four vectors come out interleaved.
 SARDONYX_VECTOR_INLINE void store_interleaved(void* to, __m256i bytes) {

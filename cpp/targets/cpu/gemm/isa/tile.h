@@ -131,14 +131,16 @@ struct Prefetcher {
   }
 };
 
-template <int kBytes>
+template <int kColumns>
 SARDONYX_VECTOR_INLINE void prefetch_rows(const Footprint& footprint, int64_t first, int64_t column,
                                           int rows) {
   for (int i = 0; i < footprint.count; ++i) {
     const auto [data, pitch, width] = footprint.arrays[i];
     const std::byte* row = data + first * pitch + column * width;
     for (int r = 0; r < rows; ++r, row += pitch) {
-      SARDONYX_UNROLLED for (int j = 0; j < kBytes; j += kCacheLine) __builtin_prefetch(row + j, 0, 2);
+      SARDONYX_UNROLLED for (int j = 0; j < kColumns * 4; j += kCacheLine) {
+        if (j < kColumns * width) __builtin_prefetch(row + j, 0, 2);
+      }
     }
   }
 }
@@ -173,6 +175,12 @@ struct RegisterTile {
     }
   }
 
+  // A step may be several narrow elements, at any address, whose bits no arithmetic may touch.
+  SARDONYX_VECTOR_INLINE static Sum broadcast(const Element* from) {
+    using Bits = std::conditional_t<sizeof(Element) == 4, uint32_t, uint64_t>;
+    return bit_cast<Sum>(splat(load_as<Bits>(from)));
+  }
+
   SARDONYX_VECTOR_INLINE void step(const Element* const (&a)[kRows], int64_t k, const char* b,
                                    int64_t panel_pitch) {
     constexpr int kPitch = kLanes<Element> * sizeof(typename Math::Weight);
@@ -182,7 +190,7 @@ struct RegisterTile {
         SARDONYX_UNROLLED for (int v = 0; v < kVectors; ++v) {
           const Sum weights = Math::load_weights(b + p * panel_pitch + v * kPitch);
           SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
-            if (p == 0 && v == 0) elements[r] = splat(a[r][k]);
+            if (p == 0 && v == 0) elements[r] = broadcast(a[r] + k);
             Math::add_product(sums[r][p * kVectors + v], elements[r], weights);
           }
         }
@@ -193,7 +201,7 @@ struct RegisterTile {
           SARDONYX_UNROLLED for (int v = 0; v < kVectors; ++v, kept += kVectorBytes) store(kept, weights[v]);
         }
         SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
-          elements[r] = splat(a[r][k]);
+          elements[r] = broadcast(a[r] + k);
           SARDONYX_UNROLLED for (int v = 0; v < kVectors; ++v) {
             Math::add_product(sums[r][v], elements[r], weights[v]);
           }

@@ -60,10 +60,10 @@ template <class T>
   }
 }
 
-template <int kBytes>
+template <int kColumns>
 [[gnu::noinline]] void prefetch_tile(const Footprint& footprint, const Stack& stack, int rows) {
   asm volatile("");  // or GCC finds that the function has no effect, and drops the call
-  prefetch_rows<kBytes>(footprint, stack.row, stack.column, rows);
+  prefetch_rows<kColumns>(footprint, stack.row, stack.column, rows);
 }
 
 [[gnu::noinline]] inline bool are_all_equal(const std::byte* const* starts, int count) {
@@ -83,7 +83,7 @@ template <class Math, int kRows, int kVectors, int kPanels = 1>
 
   for (int64_t tiles = stack.tiles; tiles > 0; --tiles, stack.row += kRows) {
     char* const c = static_cast<char*>(call.c) + stack.row * call.c_pitch + stack.column * sizeof(T);
-    if (call.footprint.count > 0) prefetch_tile<kRowBytes>(call.footprint, stack, kRows);
+    if (call.footprint.count > 0) prefetch_tile<kColumns>(call.footprint, stack, kRows);
     Tile tile;
     tile.kept = static_cast<char*>(call.widened);
     if (call.accumulates) {
@@ -193,7 +193,7 @@ void widen_and_multiply(GemmCall call) {
 
 template <class Math>
 void multiply(const GemmCall& call) {
-  if constexpr (!std::is_same_v<typename Math::Weight, typename Math::Element>) {
+  if constexpr (sizeof(typename Math::Weight) < sizeof(typename Math::Element)) {
     if (call.widened) return widen_and_multiply<Math>(call);
   }
   int64_t panel = call.rows == 1 ? run_flat<Math, 1>(call) : 0;

@@ -1,0 +1,44 @@
+// The usual end of a product in a statically quantized model, in one pass over a block of int32 sums.
+#pragma once
+
+#include <cstdint>
+
+namespace sardonyx::cpu {
+
+// round(clamp(x, low, high) / divisor) is a code less its zero point.
+struct Quantizer {
+  float low, high;
+  float divisor, reciprocal;
+  uint8_t zero_point;  // modulo 256
+};
+
+// Quantizes (sum + offset) * scale + bias, of which each column has its own. It may then dequantize
+// that, add a dequantized residual, and quantize again. Every step rounds as the operator that it stands for.
+// Pitches are in elements.
+struct RequantizedBlock {
+  const uint32_t* sums;
+  int64_t sum_pitch;
+  const uint32_t* offsets;  // these three can be read in whole vectors
+  const float* scales;
+  const float* biases;
+  Quantizer first;
+
+  bool quantizes_twice = false;
+  const uint8_t* residual = nullptr;
+  int64_t residual_pitch = 0;
+  uint8_t residual_sign = 0;  // the bit whose flipping makes its codes unsigned
+  float residual_zero_point = 0, residual_scale = 1;
+  float own_scale = 1;
+  Quantizer second;
+
+  uint8_t* output;
+  int64_t output_pitch;
+  int64_t rows;
+  int64_t columns;
+};
+
+struct RequantizeLoops {
+  void (*store)(const RequantizedBlock&);
+};
+
+}  // namespace sardonyx::cpu

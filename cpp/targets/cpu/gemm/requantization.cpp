@@ -1,0 +1,176 @@
+#include "targets/cpu/gemm/requantization.h"
+
+#include <cmath>
+
+#include "ir/epilogue.h"
+#include "ir/zero_points.h"
+#include "targets/cpu/gemm/packing.h"
+
+namespace sardonyx::cpu {
+namespace {
+
+constexpr double kLargestParameter = 0x1p40;
+constexpr int64_t kMostLanes = kAlignment / sizeof(float);
+
+bool is_moderate(double number) { return std::abs(number) <= kLargestParameter; }
+bool is_small_whole(double number) { return std::abs(number) <= 256 && number == std::trunc(number); }
+
+// Follows a value through the instructions that alone read it.
+class EpilogueWalk {
+ public:
+  explicit EpilogueWalk(const ir::Node& node)
+      : node_(node), program_(node.program), value_(ir::find_accumulator(program_)) {}
+
+  DType dtype() const { return value_ < 0 ? DType::Undefined : program_[value_].dtype; }
+  bool is_at_end() const { return value_ + 1 == std::ssize(program_); }
+
+  // Each of these moves on if it finds its step.
+  bool unary(ScalarOp op) {
+    if (!peek(op)) return false;
+    advance();
+    return true;
+  }
+  std::optional<DType> cast() { return unary(ScalarOp::Cast) ? std::optional(dtype()) : std::nullopt; }
+
+  // The other argument, if the next step is `op`.
+  const ir::Instruction* argument(ScalarOp op) {
+    const ir::Instruction* step = peek(op);
+    if (!step) return nullptr;
+    const ir::Instruction& other = ir::other_argument(program_, *step, value_);
+    advance();
+    return &other;
+  }
+
+  std::optional<double> number(ScalarOp op) {
+    const ir::Instruction* step = peek(op);
+    if (!step) return {};
+    const ir::Instruction& other = ir::other_argument(program_, *step, value_);
+    if (other.op != ScalarOp::Constant || std::isnan(other.constant.real())) return {};
+    advance();
+    return other.constant.real();
+  }
+
+  // A constant for each column, or none.
+  std::vector<double> numbers(ScalarOp op, int64_t columns) {
+    if (const std::optional<double> one = number(op)) return std::vector<double>(columns, *one);
+    const ir::Instruction* step = peek(op);
+    const ir::Instruction* other = step ? &ir::other_argument(program_, *step, value_) : nullptr;
+    if (!other || other->op != ScalarOp::Load) return {};
+    const ir::Value row = node_.operands[other->arguments[0]];
+    const std::optional<Argument> view = static_view(row, row.rank() - 1);
+    if (!view || element_count(view->shape) != columns) return {};
+    const Tensor tensor = row.storage().constant->tensor();
+    std::vector<double> found(columns);
+    for (int64_t i = 0; i < columns; ++i) {
+      const int64_t offset = row.offset().hint() + i * view->strides.back();
+      found[i] = load_number(row.dtype(), tensor.data + offset * size_of(row.dtype())).real();
+    }
+    advance();
+    return found;
+  }
+
+ private:
+  const ir::Instruction* peek(ScalarOp op) const {
+    const int reader = ir::only_reader(program_, value_);
+    if (reader < 0 || program_[reader].op != op) return nullptr;
+    const bool is_ordered = op == ScalarOp::Subtract || op == ScalarOp::Divide;
+    return is_ordered && program_[reader].arguments[0] != value_ ? nullptr : &program_[reader];
+  }
+  void advance() { value_ = ir::only_reader(program_, value_); }
+
+  const ir::Node& node_;
+  const ir::Program& program_;
+  int value_;
+};
+
+// From a float32 through any clamps to a byte, perhaps of the other sign in the end. Gives its zero point.
+std::optional<double> match_quantizer(EpilogueWalk& walk, Quantizer& how) {
+  const double floor = walk.number(ScalarOp::Maximum).value_or(-INFINITY);
+  const double ceiling = walk.number(ScalarOp::Minimum).value_or(INFINITY);
+  const double divisor = walk.number(ScalarOp::Divide).value_or(1);
+  if (divisor <= 0 || !is_moderate(divisor) || !is_moderate(1 / divisor) || floor > ceiling) return {};
+  if (!walk.unary(ScalarOp::Round)) return {};
+  double zero = walk.number(ScalarOp::Add).value_or(0);
+  const double least = walk.number(ScalarOp::Maximum).value_or(NAN) - zero;
+  const double most = walk.number(ScalarOp::Minimum).value_or(NAN) - zero;
+  if (!is_small_whole(zero) || !is_small_whole(least) || !is_small_whole(most) || least > most) return {};
+  while (!ir::is_byte_code(walk.dtype())) {
+    const std::optional<DType> dtype = walk.cast();
+    if (dtype == DType::Int32) {
+      zero += walk.number(ScalarOp::Add).value_or(0);
+      continue;
+    }
+    const int lowest = dtype == DType::Int8 ? INT8_MIN : 0;
+    if (!dtype || !ir::is_byte_code(*dtype) || least + zero < lowest || most + zero > lowest + UINT8_MAX)
+      return {};
+  }
+  // Quantizing keeps the order of numbers, so the codes' bounds can join those that come before it.
+  const auto bound = [&](double x) {
+    return static_cast<float>(std::clamp(x, least * divisor, most * divisor));
+  };
+  how = {bound(floor), bound(ceiling), static_cast<float>(divisor), 1 / static_cast<float>(divisor),
+         static_cast<uint8_t>(static_cast<int>(zero))};
+  return zero;
+}
+
+// (Cast(bytes) - zero point) * scale, backwards. Gives the operand, or -1.
+int match_residual(const ir::Node& node, const ir::Instruction* step, RequantizedBlock& how) {
+  const auto peel = [&](ScalarOp op, float& number) {
+    if (step->op != op || node.program[step->arguments[1]].op != ScalarOp::Constant) return;
+    number = static_cast<float>(node.program[step->arguments[1]].constant.real());
+    step = &node.program[step->arguments[0]];
+  };
+  peel(ScalarOp::Multiply, how.residual_scale);
+  peel(ScalarOp::Subtract, how.residual_zero_point);
+  if (step->op != ScalarOp::Cast || !is_moderate(how.residual_scale) ||
+      !is_small_whole(how.residual_zero_point))
+    return -1;
+  const ir::Instruction& codes = node.program[step->arguments[0]];
+  if (codes.op != ScalarOp::Load || !ir::is_byte_code(codes.dtype)) return -1;
+  how.residual_sign = codes.dtype == DType::Int8 ? 0x80 : 0;
+  how.residual_zero_point += static_cast<float>(how.residual_sign);
+  return node.operands[codes.arguments[0]].strides().back().is(1) ? codes.arguments[0] : -1;
+}
+
+}  // namespace
+
+std::optional<Requantization> Requantization::match(const ir::Node& node) {
+  EpilogueWalk walk(node);
+  const ir::Value output = node.outputs[0];
+  if (walk.dtype() != DType::Int32 || !ir::is_byte_code(output.dtype()) || !output.dim(-1).is_static())
+    return {};
+  const int64_t columns = output.dim(-1).hint();
+  Requantization found;
+  found.offsets.resize(columns);
+  for (const ScalarOp op : {ScalarOp::Subtract, ScalarOp::Add}) {
+    const std::vector<double> terms = walk.numbers(op, columns);
+    for (size_t i = 0; i < terms.size(); ++i)
+      found.offsets[i] += static_cast<int64_t>(op == ScalarOp::Add ? terms[i] : -terms[i]);
+  }
+  if (walk.cast() != DType::Float32) return {};
+  const std::vector<double> scales = walk.numbers(ScalarOp::Multiply, columns);
+  const std::vector<double> biases = walk.numbers(ScalarOp::Add, columns);
+  if (!std::ranges::all_of(scales, is_moderate) || !std::ranges::all_of(biases, is_moderate)) return {};
+  found.scales.assign(scales.begin(), scales.end());
+  found.biases.assign(biases.begin(), biases.end());
+  found.offsets.resize(columns + kMostLanes);
+  found.scales.resize(columns + kMostLanes, 1);
+  found.biases.resize(columns + kMostLanes);
+
+  RequantizedBlock& how = found.numbers;
+  const std::optional<double> zero = match_quantizer(walk, how.first);
+  if (!zero) return {};
+  if (walk.is_at_end()) return found;
+
+  if (walk.cast() != DType::Float32 || walk.number(ScalarOp::Subtract).value_or(0) != *zero) return {};
+  how.own_scale = static_cast<float>(walk.number(ScalarOp::Multiply).value_or(1));
+  if (const ir::Instruction* addend = walk.argument(ScalarOp::Add)) {
+    found.residual = match_residual(node, addend, how);
+    if (found.residual < 0) return {};
+  }
+  if (!is_moderate(how.own_scale) || !match_quantizer(walk, how.second) || !walk.is_at_end()) return {};
+  how.quantizes_twice = true;
+  return found;
+}
+
+}  // namespace sardonyx::cpu
