@@ -1,4 +1,4 @@
-"""Quantized models beside ONNX Runtime on the same files: python benchmarks/quantized.py [CASE:VARIANT ...].
+"""Quantized models beside the peers on the same files: python benchmarks/quantized.py [CASE:VARIANT ...].
 
 One rounding that falls the other way changes all that follows it, so errors of a few percent occur.
 """
@@ -10,14 +10,21 @@ from samples import catalog, variants
 from sardonyx import _bench
 
 CASES = [
-    "minilm-1x16:int8",
+    "resnet50:qdq-signed",
+    "mobilenet_v2:qdq-signed",
     "minilm-1x128:int8",
+    "bert-1x128:int8",
+    "resnet50:qdq",
+    "mobilenet_v2:qdq",
+    "resnet18:qdq",
+    "resnet18:qlinear",
+    "minilm-1x16:int8",
     "minilm-16x64:int8",
     "minilm-1x128:int4",
     "minilm-1x128:int4-exact",
-    "resnet18:qdq",
-    "resnet18:qlinear",
 ]
+# OpenVINO has no QLinearConv.
+ONLY_ONNX_RUNTIME = ("qlinear",)
 
 
 def main() -> None:
@@ -26,17 +33,22 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=3.0, help="for each engine on each case")
     arguments = parser.parse_args()
-    engines = [_bench.Engine("cpu"), _bench.Engine("onnxruntime")]
-    print(f"{'case':26}{'sardonyx ms':>13}{'onnxruntime ms':>16}{'speed':>8}{'error':>8}")
+    print(f"{'case':26}{'engine':14}{'ms':>9}{'our speed':>11}{'peak MB':>9}{'error':>8}")
     for name in arguments.cases:
         case, _, variant = name.partition(":")
         path = variants.model_path(catalog.CASES[case].model, variant)
-        feeds = catalog.CASES[case].feeds()
-        ours, peer = _bench.compare(str(path), feeds, engines, arguments.threads, arguments.seconds)
-        speed = peer.median_ms / ours.median_ms
-        print(
-            f"{name:26}{ours.median_ms:13.2f}{peer.median_ms:16.2f}{speed:7.2f}x{peer.error:8.0e}", flush=True
+        peers = ["onnxruntime"] if variant in ONLY_ONNX_RUNTIME else ["onnxruntime", "openvino"]
+        engines = [*map(_bench.Engine, ["cpu", *peers])]
+        results = _bench.compare(
+            str(path), catalog.CASES[case].feeds(), engines, arguments.threads, arguments.seconds
         )
+        for row in results:
+            speed = row.median_ms / results[0].median_ms
+            print(
+                f"{name:26}{row.engine:14}{row.median_ms:9.2f}{speed:10.2f}x{row.peak_memory_mb:9.0f}"
+                f"{row.error:8.0e}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

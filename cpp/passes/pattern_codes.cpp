@@ -81,7 +81,8 @@ Value with_sign(Value codes, DType dtype) { return codes.dtype() == dtype ? code
 
 Value dequantize(Value codes, const Coding& coding) {
   const double zero_point = coding.unsigned_zero_point() - (codes.dtype() == DType::Int8 ? 128 : 0);
-  return centred(codes, scalar(zero_point, DType::Float32), DType::Float32) * coding.scale;
+  return centred(cast(codes, DType::Float32), scalar(zero_point, DType::Float32), DType::Float32) *
+         coding.scale;
 }
 
 Value quantize_as(Value x, const Coding& coding, DType held);

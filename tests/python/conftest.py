@@ -27,3 +27,12 @@ def isa(request, monkeypatch):
     if not sx.targets()[0].available:
         pytest.skip(f"this machine has no {request.param}")
     return request.param
+
+
+@pytest.fixture(params=["none", "vnni", "dotprod"])
+def features(request, isa, monkeypatch):
+    """Each instruction for products of bytes."""
+    monkeypatch.setenv("SARDONYX_FEATURES", request.param)
+    if not sx.targets()[0].available:
+        pytest.skip(f"this machine has no {request.param} with {isa}")
+    return request.param

@@ -246,14 +246,6 @@ def test_integer_winograd_is_exact(isa, channels, filters, pads, extreme):
         assert height == 1 or "Winograd" in model.explain({"x": x})
 
 
-@pytest.fixture(params=["none", "vnni"])
-def features(request, isa, monkeypatch):
-    monkeypatch.setenv("SARDONYX_FEATURES", request.param)
-    if not sx.targets()[0].available:
-        pytest.skip(f"this machine has no {request.param} with {isa}")
-    return request.param
-
-
 def weights_with_outliers(*shape, dtype):
     """Small, but for a few at either end of the range, whose products would saturate in 16 bits."""
     weights = codes(*shape, dtype=np.int8, low=-64, high=64)
@@ -285,7 +277,7 @@ def test_byte_products_never_saturate(isa, features, depth, columns, activations
         x = loud_activations(rows, depth, dtype=activations)
         want = (x.astype(np.int64) - 9) @ (constants["w"].astype(np.int64) - constants["w_zero"])
         np.testing.assert_array_equal(model(x), want)
-    assert ("int8 weights" in model.explain({"x": x})) == (isa != "baseline" or features == "vnni")
+    assert ("int8 weights" in model.explain({"x": x})) == (isa != "baseline" or features != "none")
 
 
 @pytest.mark.parametrize("is_fed", [False, True])
@@ -304,6 +296,20 @@ def test_byte_products_of_any_weights_are_exact(features, weight, is_fed):
     for rows in (x, x[:1], x[:2]):
         got = model(rows, w) if is_fed else model(rows)
         np.testing.assert_array_equal(got, rows.astype(np.int64) @ w.astype(np.int64))
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_packed_bytes_can_still_be_read(features, large):
+    w = (
+        codes(301, 70, dtype=np.int8, low=-128, high=127)
+        if large
+        else weights_with_outliers(301, 70, dtype=np.int8)
+    )
+    feeds = {"x": codes(3, 301)}
+    model = sx.load(build([helper.make_node("MatMulInteger", ["x", "w"], ["y"])], {"w": w}, feeds["x"]))
+    before = model.run(feeds)["y"]
+    np.testing.assert_array_equal(model.run(feeds, outputs=["w"])["w"], w)
+    np.testing.assert_array_equal(model.run(feeds)["y"], before)
 
 
 def test_features_must_be_named(monkeypatch):

@@ -44,6 +44,16 @@ void cut_pairs(Panels& panels, ThreadPool& pool) {
       });
 }
 
+void restore_pairs(Panels& panels) {
+  for (int64_t panel = 0; panel < panels.count; ++panel) {
+    auto* const weights = reinterpret_cast<int8_t*>(panels.data + panel * panels.panel_bytes);
+    for (const auto [position, column, excess] : panels.excesses[panel]) {
+      int8_t& weight = weights[position / 4 * panels.step_bytes + int64_t{column} * 4 + position % 4];
+      weight = static_cast<int8_t>(weight + excess);
+    }
+  }
+}
+
 void add_excesses(const Panels& panels, int64_t panel, int64_t step, const GemmCall& call) {
   const int64_t segment_bytes = 4 * call.depth;
   for (int64_t column = 0; column < call.columns; column += panels.width) {
@@ -63,6 +73,6 @@ void add_excesses(const Panels& panels, int64_t panel, int64_t step, const GemmC
 
 }  // namespace
 
-const WeightRule kUnsaturatedPairs{has_few_excesses, cut_pairs, add_excesses};
+const WeightRule kUnsaturatedPairs{has_few_excesses, cut_pairs, restore_pairs, add_excesses};
 
 }  // namespace sardonyx::cpu

@@ -66,6 +66,26 @@ void pack_steps(const BlockConverter& converter, const std::byte* from, BlockStr
   }
 }
 
+void unpack(Panels panels, const MatrixLayout& layout, const GemmTypes& types, std::byte* to, DType dtype) {
+  if (types.rule) {
+    const std::byte* adjusted = panels.data;
+    panels.buffer = allocate_host(panels.bytes());
+    panels.data = static_cast<std::byte*>(std::memcpy(panels.buffer->data, adjusted, panels.bytes()));
+    types.rule->undo(panels);
+  }
+  const BlockConverter convert(types.packed, dtype, types.isa);
+  const int64_t kr = types.kr, down = layout.strides.row;
+  const auto unpack_block = [&](int64_t first, const std::byte* place, int64_t depth, int64_t columns) {
+    for (int64_t k = 0; k < std::min(kr, depth); ++k) {
+      convert(place + k * convert.from_width(), {panels.width * kr, kr},
+              to + (first + k * down) * convert.to_width(), {down * kr, layout.strides.column},
+              divide_up(depth - k, kr), columns);
+    }
+  };
+  ThreadPool caller_alone(1);
+  for_each_block(layout, panels, types.kr, caller_alone, unpack_block);
+}
+
 // Each axis as extent and stride.
 std::vector<Shape> axes_of(const MatrixLayout& layout) {
   std::vector<Shape> axes{{layout.depth, layout.strides.row}, {layout.columns, layout.strides.column}};
@@ -147,21 +167,11 @@ std::shared_ptr<const Panels> pack_constant(ir::Value value, const MatrixLayout&
     pack(source.data + offset, dtype, layout, types, *panels, pool);
     if (types.rule) types.rule->adjust(*panels, pool);
 
-    const bool unchanged = dtype == source.dtype && dtype == types.packed && !types.rule;
-    if (unchanged && source.bytes() >= kSmallestReleased && covers(axes, source.size())) {
-      constant.release([panels, layout, dtype, offset, shape = source.shape, isa = types.isa, kr = types.kr] {
+    const bool is_lossless = dtype == source.dtype && (dtype == types.packed || types.packed == DType::Int16);
+    if (is_lossless && source.bytes() >= kSmallestReleased && covers(axes, source.size())) {
+      constant.release([panels, layout, types, dtype, offset, shape = source.shape] {
         Tensor restored = Tensor::empty(dtype, shape);
-        const BlockConverter copy(dtype, dtype, isa);
-        const int64_t down = layout.strides.row, across = layout.strides.column;
-        const auto unpack = [&](int64_t first, const std::byte* place, int64_t depth, int64_t columns) {
-          for (int64_t k = 0; k < std::min<int64_t>(kr, depth); ++k) {
-            copy(place + k * size_of(dtype), {panels->width * kr, kr},
-                 restored.data + offset + (first + k * down) * size_of(dtype), {down * kr, across},
-                 divide_up(depth - k, kr), columns);
-          }
-        };
-        ThreadPool caller_alone(1);
-        for_each_block(layout, *panels, kr, caller_alone, unpack);
+        unpack(*panels, layout, types, restored.data + offset, dtype);
         return restored;
       });
     }

@@ -78,7 +78,7 @@ void pack(const std::byte* from, DType dtype, const MatrixLayout& layout, const 
 std::optional<Argument> static_view(ir::Value value, int outer_axes = 0);
 
 // The packed form of a value that has a static_view, made once for all plans. Where it holds every element
-// of a large constant unchanged, it replaces them.
+// of a large constant, it replaces them.
 std::shared_ptr<const Panels> pack_constant(ir::Value value, const MatrixLayout& layout,
                                             const GemmTypes& types, int64_t width, ThreadPool& pool);
 

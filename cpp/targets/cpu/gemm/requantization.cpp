@@ -10,6 +10,8 @@ namespace sardonyx::cpu {
 namespace {
 
 constexpr double kLargestParameter = 0x1p40;
+constexpr double kLargestSum = 0x1p31, kLargestCode = 1024;
+constexpr double kLargestQuotient = 0.99 * 0x1p31;
 constexpr int64_t kMostLanes = kAlignment / sizeof(float);
 
 bool is_moderate(double number) { return std::abs(number) <= kLargestParameter; }
@@ -83,13 +85,14 @@ class EpilogueWalk {
   int value_;
 };
 
-// From a float32 through any clamps to a byte, perhaps of the other sign in the end. Gives its zero point.
-std::optional<double> match_quantizer(EpilogueWalk& walk, Quantizer& how) {
+// From a float32 of at most `largest` through any clamps to a byte, perhaps of the other sign in the end.
+// Gives its zero point.
+std::optional<double> match_quantizer(EpilogueWalk& walk, double largest, Quantizer& how) {
   const double floor = walk.number(ScalarOp::Maximum).value_or(-INFINITY);
   const double ceiling = walk.number(ScalarOp::Minimum).value_or(INFINITY);
   const double divisor = walk.number(ScalarOp::Divide).value_or(1);
   if (divisor <= 0 || !is_moderate(divisor) || !is_moderate(1 / divisor) || floor > ceiling) return {};
-  if (!walk.unary(ScalarOp::Round)) return {};
+  if (largest / divisor > kLargestQuotient || !walk.unary(ScalarOp::Round)) return {};
   double zero = walk.number(ScalarOp::Add).value_or(0);
   const double least = walk.number(ScalarOp::Maximum).value_or(NAN) - zero;
   const double most = walk.number(ScalarOp::Minimum).value_or(NAN) - zero;
@@ -104,12 +107,12 @@ std::optional<double> match_quantizer(EpilogueWalk& walk, Quantizer& how) {
     if (!dtype || !ir::is_byte_code(*dtype) || least + zero < lowest || most + zero > lowest + UINT8_MAX)
       return {};
   }
-  // Quantizing keeps the order of numbers, so the codes' bounds can join those that come before it.
+  // Quantizing keeps the order of numbers, so the bounds that come before it can join the codes' own.
+  const auto by = static_cast<float>(divisor);
   const auto bound = [&](double x) {
-    return static_cast<float>(std::clamp(x, least * divisor, most * divisor));
+    return static_cast<int>(std::clamp<double>(std::nearbyint(static_cast<float>(x) / by), least, most));
   };
-  how = {bound(floor), bound(ceiling), static_cast<float>(divisor), 1 / static_cast<float>(divisor),
-         static_cast<uint8_t>(static_cast<int>(zero))};
+  how = {by, 1 / by, bound(floor), bound(ceiling), static_cast<uint8_t>(static_cast<int>(zero))};
   return zero;
 }
 
@@ -157,8 +160,11 @@ std::optional<Requantization> Requantization::match(const ir::Node& node) {
   found.scales.resize(columns + kMostLanes, 1);
   found.biases.resize(columns + kMostLanes);
 
+  double largest = 0;
+  for (int64_t i = 0; i < columns; ++i)
+    largest = std::max(largest, kLargestSum * std::abs(found.scales[i]) + std::abs(found.biases[i]));
   RequantizedBlock& how = found.numbers;
-  const std::optional<double> zero = match_quantizer(walk, how.first);
+  const std::optional<double> zero = match_quantizer(walk, largest, how.first);
   if (!zero) return {};
   if (walk.is_at_end()) return found;
 
@@ -168,7 +174,10 @@ std::optional<Requantization> Requantization::match(const ir::Node& node) {
     found.residual = match_residual(node, addend, how);
     if (found.residual < 0) return {};
   }
-  if (!is_moderate(how.own_scale) || !match_quantizer(walk, how.second) || !walk.is_at_end()) return {};
+  largest =
+      kLargestCode * (std::abs(how.own_scale) + (found.residual < 0 ? 0 : std::abs(how.residual_scale)));
+  if (!is_moderate(how.own_scale) || !match_quantizer(walk, largest, how.second) || !walk.is_at_end())
+    return {};
   how.quantizes_twice = true;
   return found;
 }

@@ -17,6 +17,7 @@ struct Panels;
 struct WeightRule {
   bool (*suits)(const Tensor& weights);
   void (*adjust)(Panels&, ThreadPool&);
+  void (*undo)(Panels&);
   // Makes up for that, after a call that began at this panel and this step of its depth.
   void (*compensate)(const Panels&, int64_t panel, int64_t step, const GemmCall&);
 };

@@ -34,6 +34,7 @@ class Divergence:
 
     @property
     def headline(self) -> str:
+        """The node, and what is wrong with it, in one line."""
         others = [repr(node) for node in self.nodes if node != self.node]
         if len(others) > _NAMED_NODES:
             others[_NAMED_NODES:] = [f"{len(others) - _NAMED_NODES} more"]

@@ -5,11 +5,11 @@
 
 namespace sardonyx::cpu {
 
-// round(clamp(x, low, high) / divisor) is a code less its zero point.
+// A code is clamp(round(x / divisor), least, most) + zero_point, modulo 256. The quotient fits an int32.
 struct Quantizer {
-  float low, high;
   float divisor, reciprocal;
-  uint8_t zero_point;  // modulo 256
+  int least, most;
+  uint8_t zero_point;
 };
 
 // Quantizes (sum + offset) * scale + bias, of which each column has its own. It may then dequantize

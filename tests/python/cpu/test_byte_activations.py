@@ -1,0 +1,201 @@
+"""Quantized layers hand bytes to one another, and no bit of a result changes for it."""
+
+import re
+
+import numpy as np
+import pytest
+from onnx import helper, numpy_helper
+
+import sardonyx as sx
+
+
+class Network:
+    """Writes a graph as quantizers do. Its scales are powers of two, so float32 computes it exactly."""
+
+    def __init__(self, seed=0, dtype=np.uint8):
+        self.rng, self.dtype = np.random.default_rng(seed), dtype
+        self.nodes, self.constants = [], []
+
+    def constant(self, value):
+        self.constants.append(numpy_helper.from_array(np.asarray(value), f"c{len(self.constants)}"))
+        return self.constants[-1].name
+
+    def node(self, operator, *inputs, **attributes):
+        names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
+        self.nodes.append(helper.make_node(operator, names, [f"v{len(self.nodes)}"], **attributes))
+        return self.nodes[-1].output[0]
+
+    def coding(self):
+        limits = np.iinfo(self.dtype)
+        zero = self.rng.choice([limits.min, 0, limits.max, *self.rng.integers(60, 190, 5) + limits.min])
+        return np.float32(2.0 ** self.rng.integers(-5, -3)), self.dtype(zero)
+
+    def rounded(self, x, coding=None):
+        coding = coding or self.coding()
+        return self.node("DequantizeLinear", self.node("QuantizeLinear", x, *coding), *coding)
+
+    def conv(self, x, channels, filters, size=1, group=1, **attributes):
+        shape = (filters, channels // group, size, size)
+        scales = np.float32(2.0 ** self.rng.integers(-10, -7, filters))
+        codes = self.rng.integers(-60, 61, shape).astype(np.int8)
+        w = self.node("DequantizeLinear", codes, scales, np.zeros(filters, np.int8), axis=0)
+        bias = np.float32(self.rng.integers(-32, 33, filters) / 64)
+        return self.node("Conv", x, w, bias, group=group, pads=[size // 2] * 4, **attributes)
+
+    def model(self, x, outputs):
+        source = helper.make_tensor_value_info(
+            "x", helper.np_dtype_to_tensor_dtype(x.dtype), [None, x.shape[1], *[None] * (x.ndim - 2)]
+        )
+        results = [helper.make_empty_tensor_value_info(name) for name in outputs]
+        graph = helper.make_graph(self.nodes, "bytes", [source], results, self.constants)
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+
+    def check(self, x, *outputs):
+        """Gives the lines of `explain`."""
+        source = self.model(x, outputs)
+        model, want = sx.load(source), sx.load(source, optimize=False).run({"x": x})
+        for name, got in model.run({"x": x}).items():
+            np.testing.assert_array_equal(got, want[name], strict=True)
+        return model.explain({"x": x})
+
+    def image(self, *shape):
+        return self.rng.standard_normal(shape, np.float32) * 2
+
+
+def add_layer(net, x, channels):
+    """One of the layers of mobile and residual networks. Gives its result and its channels."""
+    rng, filters = net.rng, int(net.rng.choice([3, 8, 20, 37]))
+    match rng.integers(8):
+        case 0:
+            y = net.conv(x, channels, filters, int(rng.choice([1, 3])), strides=[int(rng.integers(1, 3))] * 2)
+            return net.node("Relu", y), filters
+        case 1:
+            size, how = int(rng.choice([3, 4, 5, 7])), rng.choice(["strides", "dilations"])
+            y = net.conv(x, channels, channels, size, channels, **{how: [int(rng.integers(1, 3))] * 2})
+            return net.node("Clip", y, np.float32(-0.3), np.float32(1.7)), channels
+        case 2:
+            return net.node("Add", net.rounded(net.conv(x, channels, channels)), x), channels
+        case 3:
+            return net.node(
+                "Relu", net.node("Add", x, net.rounded(net.conv(x, channels, channels, 3)))
+            ), channels
+        case 4:
+            return net.node("MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4, strides=[2, 2]), channels
+        case 5:
+            branch = net.rounded(net.conv(x, channels, filters))
+            return net.node("Concat", x, branch, axis=1), channels + filters
+        case 6:
+            return net.conv(x, channels, 2 * channels, 3, channels), 2 * channels
+    return x, channels
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_random_networks(features, dtype):
+    for seed in range(60):
+        net = Network(seed, dtype)
+        channels = int(net.rng.choice([3, 16, 19]))
+        x, coding = net.image(2, channels, 27, 25), net.coding()
+        x.flat[:4] = np.nan, np.inf, -np.inf, -0.0
+        y, outputs = net.rounded("x", coding), []
+        for _ in range(3):
+            y, channels = add_layer(net, y, channels)
+            coding = coding if net.rng.random() < 0.5 else net.coding()
+            y = net.rounded(y, coding)
+            # The floats or the codes of a layer may be wanted too.
+            outputs += [node.output[0] for node in net.nodes[-3:-1] if net.rng.random() < 0.1]
+        net.check(x, y, *set(outputs))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_a_block_stores_only_bytes(isa, features, dtype):
+    net = Network(dtype=dtype)
+    coding = np.float32(1 / 16), dtype(0)
+    x = net.rounded(net.node("MaxPool", net.rounded("x", coding), kernel_shape=[2, 2]), coding)
+    y = net.rounded(net.node("Relu", net.conv(x, 16, 48)))
+    y = net.rounded(net.node("Relu", net.conv(y, 48, 48, 3, 48)))
+    y = net.rounded(net.node("Add", net.rounded(net.conv(y, 48, 16)), x), coding)
+    y = net.rounded(net.node("Concat", x, y, axis=1), coding)
+    lines = net.check(net.image(1, 16, 15, 15), net.conv(y, 32, 5))
+    # With no instruction for bytes, the depthwise layer's input is centred as int16.
+    assert lines.count("requantized") == (2 if (isa, features) == ("baseline", "none") else 3)
+    assert not re.search(r"float32\[1, 14, 14, (16|32|48)]", lines)
+
+
+def requantize(net, scale, divisor, zero, bias=0.0, columns=19):
+    """Row i of x is 1 at one place, so the sums are the weights."""
+    weights = net.rng.integers(-128, 128, (64, columns)).astype(np.int8)
+    sums = net.node("Cast", net.node("MatMulInteger", "x", weights), to=1)
+    y = net.node("Add", net.node("Mul", sums, np.float32(scale)), np.float32(bias))
+    return net.node("QuantizeLinear", y, np.float32(divisor), zero)
+
+
+@pytest.mark.parametrize("zero", [np.uint8(0), np.uint8(131), np.int8(-128), np.int8(7)])
+def test_quotients_near_a_tie_round_as_a_division_does(isa, zero):
+    """Here a product with the reciprocal would give other codes."""
+    differences = 0
+    for seed in range(20):
+        net = Network(seed)
+        divisor = np.float32(net.rng.uniform(0.01, 3))
+        y = requantize(net, divisor / 2, divisor, zero)
+        assert "requantized" in net.check(np.eye(64, dtype=np.uint8), y)
+        halves = np.arange(128, dtype=np.float32) * (divisor / 2)
+        differences += np.sum(np.rint(halves / divisor) != np.rint(halves * (1 / divisor)))
+    assert differences > 20
+
+
+@pytest.mark.parametrize("columns", [1, 3, 4, 7, 8, 9, 16, 17, 70])
+def test_every_edge_of_a_block(isa, columns):
+    for rows in (1, 2, 3, 4, 5, 9, 37):
+        net = Network(rows)
+        y = requantize(net, net.rng.uniform(-2e-3, 2e-3, columns), 0.37, np.uint8(100), 0.4, columns)
+        assert "requantized" in net.check(net.rng.integers(0, 256, (rows, 64)).astype(np.uint8), y)
+
+
+@pytest.mark.parametrize(
+    ("scale", "divisor", "bias"),
+    [
+        (1e5, 1, 0),
+        (1e36, 1, 0),
+        (np.inf, 1, 0),
+        (np.nan, 1, 0),
+        (1e-3, 1, 1e10),
+        (1e-3, 1, -np.inf),
+        (1e-3, 1, np.nan),
+        (1e-3, 0, 0),
+        (1e-3, -1, 0),
+        (1e-42, 1e-40, 0),
+        (1e-3, np.inf, 0),
+    ],
+)
+def test_parameters_that_are_not_ordinary(isa, scale, divisor, bias):
+    net = Network()
+    x = net.rng.integers(0, 256, (9, 64)).astype(np.uint8)
+    x[0] = 0
+    net.check(x, requantize(net, scale, divisor, np.int8(3), bias))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("scale", [0.25, -0.25, 0.0, 3e37, 1e-45, np.inf, np.nan])
+def test_codes_are_kept_only_where_the_scale_gives_them_back(scale, dtype):
+    net, coding = Network(), (np.float32(scale), dtype(5))
+    x = net.node("DequantizeLinear", "x", *coding)
+    pooled = net.node("MaxPool", x, kernel_shape=[2, 2])
+    outputs = [net.node("QuantizeLinear", y, *coding) for y in (x, pooled, net.node("Concat", x, x, axis=1))]
+    net.check(np.arange(256).astype(dtype).reshape(1, 4, 8, 8), pooled, *outputs)
+
+
+@pytest.mark.parametrize(
+    "other", [(0.25, np.uint8(6)), (0.26, np.uint8(5)), (0.25, np.int8(5)), (0.25, np.int8(-123))]
+)
+def test_another_coding_is_computed(other):
+    net = Network()
+    x = net.node("DequantizeLinear", "x", np.float32(0.25), np.uint8(5))
+    y = net.node("QuantizeLinear", x, np.float32(other[0]), other[1])
+    net.check(np.arange(256, dtype=np.uint8).reshape(1, 4, 8, 8), y)
+
+
+def test_a_window_in_the_padding_has_no_code():
+    net = Network()
+    x = net.node("DequantizeLinear", "x", np.float32(0.25), np.uint8(5))
+    y = net.node("MaxPool", x, kernel_shape=[2], dilations=[3], pads=[1, 1])
+    net.check(np.uint8([[[9, 200]]]), y)
