@@ -74,6 +74,50 @@ class FeedReader {
   const std::string& declared_;
 };
 
+class ResultWriter {
+ public:
+  explicit ResultWriter(bool as_tensors) : as_tensors_(as_tensors) {}
+
+  py::object convert(const Object& object) {
+    switch (object.kind()) {
+      case ObjectKind::None: return py::none();
+      case ObjectKind::Tensor:
+        return as_tensors_ ? to_python_tensor(object.tensor()) : to_numpy(object.tensor());
+      case ObjectKind::Map: return map(object.map());
+      case ObjectKind::Sequence: break;
+    }
+    py::list items;
+    for (const Object& item : object.sequence().items()) items.append(convert(item));
+    return items;
+  }
+
+ private:
+  static py::list list_of(const Tensor& tensor) { return to_numpy(tensor).attr("tolist")(); }
+
+  // ZipMap gives a map for each row, so theirs must not cost an array each.
+  py::dict map(const Dictionary& map) {
+    const Tensor& values = map.values;
+    if (!keyed_ || keyed_->data != map.keys.data || keyed_->shape != map.keys.shape ||
+        keyed_->strides != map.keys.strides) {
+      keys_ = list_of(map.keys);
+      keyed_ = &map.keys;
+    }
+    py::dict entries;
+    if (values.dtype == DType::Float32 && values.device().is_host()) {
+      const auto* scores = reinterpret_cast<const float*>(values.data);
+      for (size_t i = 0; i < keys_.size(); ++i) entries[keys_[i]] = scores[i * values.strides[0]];
+      return entries;
+    }
+    const py::list items = list_of(values);
+    for (size_t i = 0; i < keys_.size(); ++i) entries[keys_[i]] = items[i];
+    return entries;
+  }
+
+  bool as_tensors_;
+  const Tensor* keyed_ = nullptr;
+  py::list keys_;
+};
+
 }  // namespace
 
 Object to_object(py::handle data, const InputType& type, const std::string& name,
@@ -82,22 +126,7 @@ Object to_object(py::handle data, const InputType& type, const std::string& name
 }
 
 py::object to_python(const Object& object, bool as_tensors) {
-  switch (object.kind()) {
-    case ObjectKind::None: return py::none();
-    case ObjectKind::Tensor:
-      return as_tensors ? to_python_tensor(object.tensor()) : to_numpy(object.tensor());
-    case ObjectKind::Sequence: {
-      py::list items;
-      for (const Object& item : object.sequence().items()) items.append(to_python(item, as_tensors));
-      return items;
-    }
-    case ObjectKind::Map: break;
-  }
-  const py::list keys = to_numpy(object.map().keys).attr("tolist")();
-  const py::list values = to_numpy(object.map().values).attr("tolist")();
-  py::dict entries;
-  for (size_t i = 0; i < keys.size(); ++i) entries[keys[i]] = values[i];
-  return entries;
+  return ResultWriter(as_tensors).convert(object);
 }
 
 std::shared_ptr<py::object> share(py::object object) {

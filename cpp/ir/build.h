@@ -163,7 +163,8 @@ struct TensorType {
   Dims shape;
 };
 // `function` outlives the lowering, so it must own what it captures, and hold no Value or Dim.
+// `row_grain` is as in Host.
 Values on_host(std::string label, const Values& inputs, const std::vector<TensorType>& outputs,
-               HostKernel function);
+               HostKernel function, int64_t row_grain = 0);
 
 }  // namespace sardonyx::ir

@@ -263,11 +263,12 @@ Value scatter(Value initial, const std::function<Value(Value)>& address, const V
 }
 
 Values on_host(std::string label, const Values& inputs, const std::vector<TensorType>& outputs,
-               HostKernel function) {
+               HostKernel function, int64_t row_grain) {
   Builder& builder = Builder::current();
   auto primitive = std::make_shared<Host>();
   primitive->label = std::move(label);
   primitive->function = std::move(function);
+  primitive->row_grain = row_grain;
   Values results;
   for (const TensorType& type : outputs) results.push_back(builder.result(type.dtype, type.shape));
   builder.emit({.primitive = std::move(primitive), .inputs = inputs, .outputs = results});

@@ -105,6 +105,8 @@ struct Pool final : Primitive {
 struct Host final : Primitive {
   std::string label;
   HostKernel function;
+  // If positive, it may be called on ranges of the first axis, from threads that each get so many rows.
+  int64_t row_grain = 0;
   std::string_view name() const override { return label; }
   bool is_pure() const override { return false; }
 };

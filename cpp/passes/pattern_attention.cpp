@@ -1,5 +1,5 @@
-// Attention, as exporters spell it out: MatMul(Softmax(scale * MatMul(Q, K) + mask), V), where the scale
-// may also sit on Q and K, and NaN weights may be replaced by zero.
+// Attention, as exporters spell it out: MatMul(Softmax(scale * MatMul(Q, K) + bias + mask), V), where the
+// scale may also sit on Q and K, a tanh may cap the scores, and NaN weights may be replaced by zero.
 #include <cmath>
 
 #include "ir/builder.h"
@@ -13,6 +13,8 @@ using namespace ir;
 using enum ScalarOp;
 
 namespace {
+
+constexpr double kLargestCap = 1 << 16;
 
 // Looks past an operator's own rounding to `stored`, the dtype of the attention's tensors: the primitive
 // rounds once, at its end. Any other cast is part of the model's result.
@@ -78,26 +80,55 @@ Value unrepeated(Value heads) {
 struct Scores {
   const Node* product = nullptr;
   Value scale;
-  Value mask;
+  double softcap = 0;
+  Value bias, mask;
   explicit operator bool() const { return product != nullptr; }
 };
 
-Scores match_scores(Value x, Value mask, DType accumulator, DType stored) {
-  Scores scores{.scale = scalar(1, accumulator), .mask = mask};
-  scores.product = batched_producer<MatMul>(unrounded(unscaled(unrounded(x, stored), scores.scale), stored));
+// The argument of the tanh, if x is that times a positive number, which becomes `softcap`.
+Value uncapped(Value x, double& softcap, DType stored) {
+  return either_order(x, Multiply, [&](Value bounded, Value factor) -> Value {
+    const std::optional<Number> limit = uniform_constant(factor);
+    const Values argument = arguments_of(unrounded(bounded, stored), Tanh);
+    if (argument.empty() || !limit || !(limit->real() >= 1 && limit->real() <= kLargestCap)) return {};
+    softcap = limit->real();
+    return argument[0];
+  });
+}
+
+Scores match_scores(Value x, DType accumulator, DType stored) {
+  Scores scores{.scale = scalar(1, accumulator)};
+  x = unrounded(x, stored);
+  if (const Value inner = uncapped(x, scores.softcap, stored)) {
+    scores.scale = scores.scale * scores.softcap;
+    x = unrounded(unscaled(unrounded(inner, stored), scores.scale), stored);
+  }
+  scores.product = batched_producer<MatMul>(unrounded(unscaled(x, scores.scale), stored));
   return scores;
 }
 
+// `inner` matches what the term is added to.
+template <class Inner>
+Scores match_sum(Value x, Value Scores::*term, DType stored, const Inner& inner) {
+  const Scores found = either_order(unrounded(x, stored), Add, [&](Value rest, Value addend) {
+    Scores scores = inner(rest);
+    scores.*term = addend;
+    return scores;
+  });
+  return found ? found : inner(x);
+}
+
 Scores match_masked_scores(Value x, DType accumulator, DType stored) {
-  x = unrounded(x, stored);
-  if (const Values choice = arguments_of(x, Select); !choice.empty()) {
-    if (is_constant(choice[2], -INFINITY)) return match_scores(choice[1], choice[0], accumulator, stored);
-    return is_constant(choice[1], -INFINITY) ? match_scores(choice[2], ~choice[0], accumulator, stored)
-                                             : Scores();
-  }
-  const Scores masked = either_order(
-      x, Add, [&](Value rest, Value mask) { return match_scores(rest, mask, accumulator, stored); });
-  return masked ? masked : match_scores(x, {}, accumulator, stored);
+  const auto biased = [&](Value y) {
+    return match_sum(y, &Scores::bias, stored, [&](Value z) { return match_scores(z, accumulator, stored); });
+  };
+  const Values choice = arguments_of(unrounded(x, stored), Select);
+  if (choice.empty()) return match_sum(x, &Scores::mask, stored, biased);
+  const bool is_inverted = !is_constant(choice[2], -INFINITY);
+  if (is_inverted && !is_constant(choice[1], -INFINITY)) return {};
+  Scores scores = biased(choice[1 + is_inverted]);
+  if (scores) scores.mask = is_inverted ? ~choice[0] : choice[0];
+  return scores;
 }
 
 }  // namespace
@@ -130,17 +161,23 @@ Value match_attention(const Node& node) {
     key = shared_key;
     value = shared_value;
   }
+  // The cap would hide the infinities of an extreme scale, but not the NaNs that they give inside the
+  // product.
+  const std::optional<Number> scale = uniform_constant(scores.scale);
+  if (scores.softcap > 0 && !(scale && std::abs(scale->real()) <= kLargestCap)) return {};
   const AttentionOptions options{.scale = scores.scale,
+                                 .softcap = scores.softcap,
+                                 .bias = scores.bias ? batched(scores.bias) : Value(),
                                  .mask = scores.mask ? batched(scores.mask) : Value(),
                                  .zero_nan_rows = static_cast<bool>(raw_weights)};
   Builder& builder = Builder::current();
-  if (!builder.accepts(Attention(), {query, key, value, options.scale, options.mask})) return {};
   for (const Node* absorbed : {scores.product, softmax}) {
     if (absorbed->origins != node.origins) {
       builder.origins.insert(builder.origins.end(), absorbed->origins.begin(), absorbed->origins.end());
     }
   }
-  return reshape(attention(query, key, value, options), result.shape());
+  const Value fused = try_attention(query, key, value, options);
+  return fused ? reshape(fused, result.shape()) : fused;
 }
 
 }  // namespace sardonyx::passes

@@ -240,6 +240,8 @@ Object Executor::deliver(Object object) {
   switch (object.kind()) {
     case ObjectKind::None: return object;
     case ObjectKind::Map:
+      // A map cannot be written to, so it may share its memory, as each of ZipMap's does.
+      if (!object.map().keys.buffer->borrowed && !object.map().values.buffer->borrowed) return object;
       return Dictionary{deliver(to_host(object.map().keys)).tensor(),
                         deliver(to_host(object.map().values)).tensor()};
     case ObjectKind::Sequence: {

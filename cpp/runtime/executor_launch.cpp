@@ -25,6 +25,14 @@ void mark_storages(const Plan& plan, const Binding& binding, size_t index, std::
   }
 }
 
+std::vector<Tensor> rows_between(std::vector<Tensor> tensors, int64_t begin, int64_t end) {
+  for (Tensor& tensor : tensors) {
+    tensor.data += begin * tensor.strides[0] * size_of(tensor.dtype);
+    tensor.shape[0] = end - begin;
+  }
+  return tensors;
+}
+
 }  // namespace
 
 Tensor Executor::to_host(const Tensor& tensor) {
@@ -180,7 +188,14 @@ void Executor::run_on_host(const ir::Node& node, const Launch& launch, StringPoo
   for (const Argument& output : launch.outputs) {
     outputs.push_back(device_.is_host() ? as_tensor(output) : Tensor::empty(output.dtype, output.shape));
   }
-  node.as<ir::Host>()->function(inputs, outputs, strings);
+  const ir::Host& host = *node.as<ir::Host>();
+  if (host.row_grain > 0 && outputs[0].shape[0] > host.row_grain) {
+    stream_.split(outputs[0].shape[0], host.row_grain, [&](int64_t begin, int64_t end) {
+      host.function(rows_between(inputs, begin, end), rows_between(outputs, begin, end), strings);
+    });
+  } else {
+    host.function(inputs, outputs, strings);
+  }
   for (size_t i = 0; !device_.is_host() && i < outputs.size(); ++i)
     copy(outputs[i], as_tensor(launch.outputs[i]));
 }

@@ -47,6 +47,11 @@ class Stream {
   // Bracket a run, on its thread: the place to set a context or the floating-point mode.
   virtual void enter() {}
   virtual void leave() noexcept {}
+  // Calls `body` on ranges that cover [0, count), on the host threads that it has. `grain` is the least that
+  // is worth handing to another thread.
+  virtual void split(int64_t count, int64_t /*grain*/, const std::function<void(int64_t, int64_t)>& body) {
+    body(0, count);
+  }
 };
 
 // A slab for each of some threads, and then what they share. A plan's commands space their slabs alike where

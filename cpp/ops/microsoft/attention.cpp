@@ -43,8 +43,7 @@ Scoring padded_scoring(const Node& node, Value query, Dim keys, Dim past, Value 
 }
 
 void show_scores(Scoring& scoring, ScoreStage shown, Value& result) {
-  scoring.visit = [&result, shown, earlier = std::move(scoring.visit)](ScoreStage stage, Value scores) {
-    if (earlier) scores = earlier(stage, scores);
+  scoring.visit = [&result, shown](ScoreStage stage, Value scores) {
     if (stage == shown) result = scores;
     return scores;
   };
@@ -205,16 +204,6 @@ Value updated_cache(Value past, std::string_view name, Value fresh, const CacheL
   return scatter(kept, by_position, {unsqueeze(starts + arange(fresh.dim(2)), 3)}, fresh);
 }
 
-// A sink is one more score in each row, which takes its share of the weight and has no value.
-void add_sinks(Scoring& scoring, Value sinks) {
-  scoring.visit = [sinks, masked = Value()](ScoreStage stage, Value scores) mutable {
-    if (stage == ScoreStage::Masked) masked = scores;
-    if (stage != ScoreStage::Weights) return scores;
-    const Value column = broadcast_to(cast(along_axis(sinks, 1, 4), scores.dtype()), score_shape(scores, 1));
-    return slice(softmax(concat({masked, column}, 3), 3), 3, 0, scores.dim(3));
-  };
-}
-
 Scoring group_scoring(const Node& node, Value query, const CacheLayout& layout) {
   Scoring scoring{.scale = node.real("scale", 0), .softcap = node.real("softcap", 0)};
   const Value key_at = arange(layout.total);
@@ -236,9 +225,8 @@ Scoring group_scoring(const Node& node, Value query, const CacheLayout& layout) 
         broadcastable(slice(bias, 3, 0, layout.total), "attention_bias", score_shape(query, layout.total));
     scoring.mask = both_masks(used, scoring.mask);
   }
-  const Value sinks = with_shape(floats(node.optional_input(11), "head_sink"), "head_sink", {query.dim(1)});
-  if (sinks || node.integer("smooth_softmax", -1) == 1)
-    add_sinks(scoring, sinks ? sinks : zeros({1}, query.dtype()));
+  scoring.sinks = with_shape(floats(node.optional_input(11), "head_sink"), "head_sink", {query.dim(1)});
+  if (!scoring.sinks && node.integer("smooth_softmax", -1) == 1) scoring.sinks = zeros({1}, query.dtype());
   return scoring;
 }
 

@@ -168,6 +168,7 @@ Results zip_map(Node& node) {
   return node.step("ZipMap", {scores}, [labels](std::span<const Object> inputs, Run& run) {
     const Tensor rows = run.to_host(inputs[0].tensor());
     std::vector<Object> maps;
+    maps.reserve(rows.shape[0]);
     for (int64_t row = 0; row < rows.shape[0]; ++row) {
       std::byte* first = rows.data + row * labels.shape[0] * size_of(rows.dtype);
       maps.emplace_back(Dictionary{labels, {rows.dtype, labels.shape, {1}, first, rows.buffer}});

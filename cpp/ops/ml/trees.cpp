@@ -1,7 +1,6 @@
 // The tree ensembles: two encodings of a Forest.
 #include <algorithm>
 #include <cmath>
-#include <map>
 
 #include "ir/constant.h"
 #include "ops/host/forest.h"
@@ -12,6 +11,9 @@ namespace {
 
 using Link = Forest::Link;
 using Reals = std::vector<double>;
+
+// What is worth handing to another thread. Rows share the cost of bringing a tree to the cache.
+constexpr int64_t kWalksForEachThread = 1024, kFewestRows = 32;
 
 // In the order of TreeEnsemble's codes.
 enum Mode : uint8_t { kLessEqual, kLess, kGreaterEqual, kGreater, kEqual, kNotEqual, kMember, kLeaf };
@@ -100,20 +102,32 @@ Forest forest_by_ids(const Node& node, const std::string& prefix) {
   nodes.check("nodes_values", thresholds.size());
   wide_list(node, "nodes_hitrates");  // only a hint
 
-  std::map<std::pair<int64_t, int64_t>, Link> links;
+  using Key = std::pair<int64_t, int64_t>;
+  std::vector<std::pair<Key, Link>> links;
   std::vector<int> modes;
   Link splits = 0, leaves = 0;
   for (size_t i = 0; i < nodes.length; ++i) {
     modes.push_back(std::find(std::begin(kModeNames), std::end(kModeNames), mode_names[i]) - kModeNames);
     require(modes[i] < kMember || modes[i] == kLeaf, "nodes_modes must be comparisons or LEAF, got '",
             mode_names[i], "'");
-    links.emplace_hint(links.end(), std::pair(trees[i], ids[i]), modes[i] == kLeaf ? ~leaves++ : splits++);
-    require(links.size() > i, "tree ", trees[i], " has node ", ids[i], " twice");
+    links.emplace_back(Key(trees[i], ids[i]), modes[i] == kLeaf ? ~leaves++ : splits++);
   }
+  if (!std::ranges::is_sorted(links)) std::ranges::sort(links);
+  for (size_t i = 1; i < links.size(); ++i) {
+    const auto [tree, id] = links[i].first;
+    require(links[i].first != links[i - 1].first, "tree ", tree, " has node ", id, " twice");
+  }
+  // Converters number a tree's nodes without gaps, so one is found by its distance from the last.
+  size_t place = 0;
   const auto link_to = [&](int64_t tree, int64_t id) {
-    const auto found = links.find({tree, id});
-    require(found != links.end(), "tree ", tree, " refers to node ", id, ", which does not exist");
-    return found->second;
+    const Key key(tree, id);
+    if (place < links.size())
+      place += static_cast<size_t>(id) - static_cast<size_t>(links[place].first.second);
+    if (place >= links.size() || links[place].first != key)
+      place = std::ranges::lower_bound(links, key, {}, &std::pair<Key, Link>::first) - links.begin();
+    require(place < links.size() && links[place].first == key, "tree ", tree, " refers to node ", id,
+            ", which does not exist");
+    return links[place].second;
   };
 
   Forest forest;
@@ -205,12 +219,13 @@ Value scores_of(const Node& node, Forest built, int64_t targets) {
   const Value x = as_rows(cast(node.input(0), DType::Float64));
   require(targets > 0, "expected at least one target, got ", targets);
   built.targets = targets;
+  const int64_t grain = kWalksForEachThread / (std::ssize(built.roots) + 1) + kFewestRows;
   const auto forest = std::make_shared<const ForestEvaluator>(std::move(built), x.dim(1).pin());
   const auto evaluate = [forest](Tensors inputs, Tensors outputs, StringPool&) {
     const Tensor& rows = inputs[0];
     forest->evaluate(rows.elements<double>().data(), rows.shape[0], outputs[0].elements<double>().data());
   };
-  const Value scores = on_host("Forest", {x}, {{DType::Float64, {x.dim(0), targets}}}, evaluate)[0];
+  const Value scores = on_host("Forest", {x}, {{DType::Float64, {x.dim(0), targets}}}, evaluate, grain)[0];
   const Reals base = wide_list(node, "base_values");
   require(base.size() <= 1 || std::ssize(base) == targets, "base_values must have ", targets,
           " entries, got ", base.size());

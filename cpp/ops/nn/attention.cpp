@@ -60,18 +60,17 @@ Value attend(Value query, Value key, Value value, const Scoring& scoring) {
       cast(scoring.scale != 0 ? scalar(scoring.scale, DType::Float64)
                               : 1.0 / sqrt(cast(scalar(max(query.dim(3), 1)), DType::Float64)),
            compute_type(query.dtype()));
-  if (scoring.softcap <= 0 && !scoring.visit) {
-    const Value y = attention(query, key, value, {scale, scoring.mask, scoring.causal_offset});
-    return without_blind_rows(y, scoring, key.dim(2));
-  }
-
-  const auto visit = [&](ScoreStage stage, Value scores) {
-    if (stage == ScoreStage::Capped && scoring.softcap > 0)
-      scores = tanh(scores / scoring.softcap) * scoring.softcap;
+  AttentionOptions options{.scale = scale,
+                           .softcap = scoring.softcap,
+                           .mask = scoring.mask,
+                           .sinks = scoring.sinks,
+                           .causal_offset = scoring.causal_offset};
+  if (!scoring.visit) return without_blind_rows(attention(query, key, value, options), scoring, key.dim(2));
+  options.visit = [&](ScoreStage stage, Value scores) {
     if (stage == ScoreStage::Weights) scores = without_blind_rows(scores, scoring, key.dim(2));
-    return scoring.visit ? scoring.visit(stage, scores) : scores;
+    return scoring.visit(stage, scores);
   };
-  return attention(query, key, value, {scale, scoring.mask, scoring.causal_offset, false, visit});
+  return attention(query, key, value, options);
 }
 
 Value rotate_heads(Value x, Value cosines, Value sines, bool interleaved) {

@@ -18,6 +18,7 @@ struct Scoring {
   double scale = 0;  // 0: one over the square root of a head's width
   double softcap = 0;
   Value mask;
+  Value sinks;
   std::optional<Dim> causal_offset;  // query s sees the keys t <= s + offset, and it is not negative
   // If set, the whole matrix of scores is built, and at each stage this may look at it or replace it.
   std::function<Value(ScoreStage, Value)> visit;

@@ -35,6 +35,9 @@ class Stream final : public runtime::Stream {
   explicit Stream(Machine machine) : machine_(std::move(machine)) {}
 
   void copy(const Tensor& from, const Tensor& to) override { copy_tensor(from, to, machine_); }
+  void split(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) override {
+    machine_.pool->split(count, grain, [&](int64_t begin, int64_t end, int) { body(begin, end); });
+  }
   void enter() override {
     if (depth_++ == 0) caller_mode_.enter();
   }

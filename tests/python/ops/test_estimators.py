@@ -125,3 +125,39 @@ def test_an_invalid_tree_is_refused(target, change, message):
 def test_an_invalid_machine_is_refused(target, change):
     with pytest.raises(sx.ModelError, match=f"'{NODE}'"):
         target.run(*classifier("SVMClassifier", MACHINE | THREE_CLASSES | change))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_rows_are_shared_among_threads(target, threads):
+    x = np.random.default_rng(1).normal(size=(4099, 2)).astype(np.float32)
+    model, feeds = classifier("TreeEnsembleClassifier", STUMP, x)
+    chances = target.load(model, threads).run(feeds)["y1"]
+    np.testing.assert_array_equal(chances[:, 1], np.where(x[:, 1] <= 0.25, 0.125, 0.75))
+
+
+def test_nodes_may_have_any_numbers_in_any_order(target):
+    renumbered = {
+        "nodes_treeids": [7, -3, 7, 7],
+        "nodes_nodeids": [2**62, 5, 40, -(2**62)],
+        "nodes_modes": ["LEAF", "LEAF", "BRANCH_LEQ", "LEAF"],
+        "nodes_featureids": [0, 0, 1, 0],
+        "nodes_values": [0.0, 0.0, 0.25, 0.0],
+        "nodes_truenodeids": [0, 0, 2**62, 0],
+        "nodes_falsenodeids": [0, 0, -(2**62), 0],
+        "class_treeids": [7, -3, 7],
+        "class_nodeids": [-(2**62), 5, 2**62],
+        "class_ids": [0, 0, 0],
+        "class_weights": [0.5, 0.25, 0.125],
+    }
+    chances = target.run(*classifier("TreeEnsembleClassifier", STUMP | renumbered))["y1"]
+    np.testing.assert_array_equal(chances[:, 1], np.where(X[:, 1] <= 0.25, 0.375, 0.75))
+
+
+@pytest.mark.parametrize("labels", [{"classlabels_int64s": [9, -1]}, {"classlabels_strings": ["b", "é"]}])
+def test_each_row_gets_a_map_of_its_own(target, labels):
+    model, feeds = one_node("ZipMap", [X], domain="ai.onnx.ml", **labels)
+    model.opset_import.add(domain="ai.onnx.ml", version=3)
+    (keys,) = labels.values()
+    maps = target.run(model, feeds)["y0"]
+    assert maps == [dict(zip(keys, row, strict=True)) for row in X.tolist()]
+    assert len(set(map(id, maps))) == len(X)

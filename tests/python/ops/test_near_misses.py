@@ -132,6 +132,58 @@ def test_weights_that_were_zeroed_still_multiply_the_values(target, queries, spo
     np.testing.assert_allclose(got, plain, atol=1e-4)
 
 
+CAPPED = "a = Mul (s, third) b = Div (a, inner) t = Tanh (b) c = Mul (t, outer) "
+SCORES = {
+    "bias and mask": "a = Add (s, bias) z = Add (mask, a)",
+    "bias and choice": "a = Add (bias, s) z = Where (seen, a, never)",
+    "cap": CAPPED + "z = Identity (c)",
+    "cap, bias and mask": CAPPED + "d = Add (c, bias) z = Add (d, mask)",
+}
+OTHER_SCORES = {
+    "three terms": "a = Add (s, bias) b = Add (a, mask) z = Add (b, bias)",
+    "cap after the mask": "a = Add (s, mask) t = Tanh (a) z = Mul (t, outer)",
+    "scale after the bias": "a = Add (s, bias) z = Mul (a, third)",
+    "bias after the choice": "a = Where (seen, s, never) z = Add (a, bias)",
+    "another bound": "t = Sigmoid (s) z = Mul (t, outer)",
+}
+
+
+def scored(target, body, queries, dtype=F32, inner=2.5, outer=2.5):
+    mask = np.where(normal(queries, 70) < 1, 0, np.finfo(dtype).min).astype(dtype)
+    mask[0] = np.finfo(dtype).min  # It drowns the bias and the scores alike.
+    feeds = heads(queries, dtype) | {
+        "bias": normal(2, queries, 70, dtype=dtype),
+        "mask": mask,
+        "seen": mask == 0,
+    }
+    numbers = {"third": 1 / 3, "inner": inner, "outer": outer, "never": -np.inf}
+    body = f"s = MatMul (q, k) {body} p = Softmax (z) y = MatMul (p, v)"
+    return both_ways(target, body, feeds, **{name: dtype(number) for name, number in numbers.items()})
+
+
+@pytest.mark.parametrize("queries", [1, 3, 40])
+@pytest.mark.parametrize("name", SCORES | OTHER_SCORES)
+def test_scores_with_a_cap_a_bias_and_a_mask(target, name, queries):
+    got, plain, ran = scored(target, (SCORES | OTHER_SCORES)[name], queries)
+    np.testing.assert_allclose(got, plain, atol=5e-5)
+    assert ("Attention" in ran) == (name in SCORES and target == "cpu")
+
+
+@pytest.mark.parametrize("name", SCORES)
+def test_such_scores_in_float16(target, name):
+    got, plain, _ = scored(target, SCORES[name], 12, F16)
+    np.testing.assert_allclose(got[:, 1:], plain[:, 1:], atol=0.1 if "Tanh" not in SCORES[name] else 0.01)
+
+
+@pytest.mark.parametrize(
+    ("inner", "outer"),
+    [(7, 2), (-3, 3), (3, -3), (3, 0), (0, 3), (np.inf, 3), (3, np.inf), (3, np.nan), (1e38, 1e38)],
+)
+def test_a_cap_with_other_numbers(target, inner, outer):
+    got, plain, _ = scored(target, SCORES["cap"], 40, inner=inner, outer=outer)
+    np.testing.assert_allclose(got, plain, atol=5e-5)
+
+
 SPELLINGS = {
     "layer norm": "m = ReduceMean (x, last) d = Sub (x, m) q = Mul (d, d) v = ReduceMean (q, last) "
     "e = Add (v, epsilon) r = Sqrt (e) y = Div (d, r)",

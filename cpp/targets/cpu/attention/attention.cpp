@@ -2,13 +2,13 @@
 
 #include <cmath>
 
-#include "ir/fused/attention.h"
-
 namespace sardonyx::cpu {
 namespace {
 
 // With more queries for each key head, it pays to transpose the keys for a matrix product.
 constexpr int64_t kFewQueries = 8;
+
+Reader reader_of(ir::Value x, Isa isa) { return {x ? x.dtype() : DType::Float32, isa}; }
 
 const KernelRegistration attention_kernel(typeid(ir::Attention), make_kernel<AttentionKernel>,
                                           [](const ir::Primitive&, const ir::Values& inputs) {
@@ -30,13 +30,14 @@ AttentionSizes::AttentionSizes(const Launch& launch)
 
 AttentionKernel::AttentionKernel(const ir::Node& node, const Machine& machine)
     : Kernel(machine),
+      softcap(static_cast<float>(node.as<ir::Attention>()->softcap)),
       zero_nan_rows(node.as<ir::Attention>()->zero_nan_rows),
       types(GemmTypes::plain(DType::Float32, machine)),
       epilogue(node, DType::Float32, machine.isa),
       converters{{node.inputs[kQuery].dtype(), DType::Float32, machine.isa},
                  {node.inputs[kKey].dtype(), DType::Float32, machine.isa},
                  {node.inputs[kValue].dtype(), DType::Float32, machine.isa}},
-      mask_reader(node.inputs[kMask] ? node.inputs[kMask].dtype() : DType::Float32, machine.isa),
+      readers{reader_of(node.inputs[kBias], machine.isa), reader_of(node.inputs[kMask], machine.isa)},
       loops(cpu::loops<AttentionLoops>(machine.isa)) {}
 
 std::unique_ptr<runtime::Command> AttentionKernel::prepare(const Launch& launch) const {
@@ -53,17 +54,26 @@ void AttentionKernel::read(const Launch& launch, int input, int64_t offset, int6
                     array.shape[3]);
 }
 
-void AttentionKernel::apply_masks(const Argument* mask, int64_t offset, int64_t seen, int64_t count,
-                                  float* buffer, float* scores) const {
-  if (mask) {
+void AttentionKernel::apply_masks(const Launch& launch, int first_input, const ScoreRun& run, float* buffer,
+                                  float* scores) const {
+  if (softcap > 0) loops.cap(softcap, run.count, scores);
+  for (int input = first_input; input <= kMask; ++input) {
+    const Argument& mask = launch.inputs[input];
+    if (mask.dtype == DType::Undefined) continue;
+    const int64_t offset = offset_of(mask, run.batch, run.head, run.query) + run.first_key * mask.strides[3];
+    auto* const room = reinterpret_cast<std::byte*>(buffer);
     const void* row =
-        mask_reader
-            .read(mask->data, offset, {0, mask->strides[3]}, 1, count, reinterpret_cast<std::byte*>(buffer))
-            .data;
-    mask->dtype == DType::Bool ? loops.hide(static_cast<const int32_t*>(row), count, scores)
-                               : loops.add(static_cast<const float*>(row), count, scores);
+        readers[input - kBias].read(mask.data, offset, {0, mask.strides[3]}, 1, run.count, room).data;
+    mask.dtype == DType::Bool ? loops.hide(static_cast<const int32_t*>(row), run.count, scores)
+                              : loops.add(static_cast<const float*>(row), run.count, scores);
   }
-  std::fill(scores + std::clamp<int64_t>(seen, 0, count), scores + count, -INFINITY);
+  std::fill(scores + std::clamp<int64_t>(run.seen, 0, run.count), scores + run.count, -INFINITY);
+}
+
+std::optional<float> AttentionKernel::sink_of(const Launch& launch, int64_t head) {
+  const Argument& sinks = launch.inputs[kSinks];
+  if (sinks.dtype == DType::Undefined) return {};
+  return reinterpret_cast<const float*>(sinks.data)[head * sinks.strides[0]];
 }
 
 }  // namespace sardonyx::cpu

@@ -1,6 +1,7 @@
 // The Attention kernel, and its two commands.
 #pragma once
 
+#include "ir/fused/attention.h"
 #include "targets/cpu/attention/isa/attention.h"
 #include "targets/cpu/gemm/epilogue.h"
 #include "targets/cpu/gemm/types.h"
@@ -22,23 +23,31 @@ inline int64_t offset_of(const Argument& array, int64_t batch, int64_t head, int
 }
 
 struct AttentionKernel final : Kernel {
-  enum : uint8_t { kQuery, kKey, kValue, kScale, kMask };
+  using enum ir::Attention::Input;
+  // Some scores of one query.
+  struct ScoreRun {
+    int64_t batch, head, query, first_key, count;
+    int64_t seen;  // how many of them the query sees
+  };
 
   AttentionKernel(const ir::Node& node, const Machine& machine);
   std::unique_ptr<runtime::Command> prepare(const Launch& launch) const override;
 
   // Rows of one head as float32, `pitch` apart.
   void read(const Launch& launch, int input, int64_t offset, int64_t rows, float* to, int64_t pitch) const;
-  // To `count` scores of one query, of which it sees so many. `buffer` has room for as many.
-  void apply_masks(const Argument* mask, int64_t offset, int64_t seen, int64_t count, float* buffer,
+  // Caps scaled scores and applies the inputs from `first_input` on, which is kBias at the least, up to the
+  // mask. `buffer` has room for the run.
+  void apply_masks(const Launch& launch, int first_input, const ScoreRun& run, float* buffer,
                    float* scores) const;
+  static std::optional<float> sink_of(const Launch& launch, int64_t head);
 
   using Kernel::machine_;
+  float softcap;
   bool zero_nan_rows;
   GemmTypes types;
   CompiledEpilogue epilogue;
   BlockConverter converters[3];
-  Reader mask_reader;
+  Reader readers[2];  // of the bias and the mask
   const AttentionLoops& loops;
 };
 

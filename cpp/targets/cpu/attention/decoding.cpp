@@ -153,12 +153,10 @@ class DecodingAttention final : public Command, AttentionSizes {
   }
 
   void apply_masks(const Span& span, int64_t row, float* buffer, float* scores) const {
-    const Argument* mask =
-        launch_.inputs[K::kMask].dtype == DType::Undefined ? nullptr : &launch_.inputs[K::kMask];
     const int64_t head = span.group * sharing + row / queries, query = row % queries;
-    kernel_.apply_masks(mask,
-                        mask ? offset_of(*mask, span.batch, head, query) + span.first * mask->strides[3] : 0,
-                        seen_by(query) - span.first, span.count, buffer, scores);
+    kernel_.apply_masks(launch_, K::kBias,
+                        {span.batch, head, query, span.first, span.count, seen_by(query) - span.first},
+                        buffer, scores);
   }
 
   // Zero, but for NaN where a value is not finite.
@@ -175,9 +173,12 @@ class DecodingAttention final : public Command, AttentionSizes {
   void merge(int64_t index, float* result) const {
     const int64_t batch = index / rows_ / groups, group = index / rows_ % groups, row = index % rows_;
     const auto part = [&](int64_t span) { return partial(batch, span, group * rows_ + row); };
-    float largest = -INFINITY, total = 0;
+    const int64_t head = group * sharing + row / queries;
+    const float sink = K::sink_of(launch_, head).value_or(-INFINITY);
+    float largest = sink;
     for (int64_t span = 0; span < split_.spans; ++span)
       largest = std::max(largest, part(span)[padded_width_]);
+    float total = std::exp(sink - largest);
     std::fill_n(result, width, 0.0f);
     for (int64_t span = 0; span < split_.spans; ++span) {
       const float* values = part(span);
@@ -190,7 +191,6 @@ class DecodingAttention final : public Command, AttentionSizes {
     } else if (split_.spans > 0) {
       kernel_.loops.scale(result, 1 / total, width, result);
     }
-    const int64_t head = group * sharing + row / queries;
     epilogue_.store({reinterpret_cast<std::byte*>(result), 0},
                     (batch * queries + row % queries) * heads + head, 1, 0, width);
   }

@@ -31,14 +31,16 @@ class TiledAttention final : public Command, AttentionSizes {
         blocks_(batches * heads * blocks_per_head_),
         threads_(std::min<int64_t>(blocks_, kernel.machine_.threads())),
         softmax_(loops<RowLoops>(kernel.types.isa).softmax[0]) {
-    const Argument& mask = launch.inputs[K::kMask];
-    adds_mask_in_registers_ = mask.dtype == DType::Float32 && mask.strides[3] == 1;
-    if (mask.dtype != DType::Undefined && !adds_mask_in_registers_) late_mask_ = &mask;
+    const auto suits_registers = [](const Argument& x) {
+      return x.dtype == DType::Undefined || (x.dtype == DType::Float32 && x.strides[3] == 1);
+    };
+    while (first_late_ <= K::kMask && kernel.softcap <= 0 && suits_registers(launch.inputs[first_late_]))
+      ++first_late_;
     packed_group_ = layout_.add<int64_t>(1, threads_);
     key_memory_ = layout_.add(keys_.bytes(), threads_);
     value_memory_ = layout_.add(values_.bytes(), threads_);
     queries_ = layout_.add<float>(kBlockQueries * depth, threads_);
-    scores_ = layout_.add<float>((kBlockQueries + 1) * keys, threads_);
+    scores_ = layout_.add<float>((kBlockQueries + 1) * (keys + 1), threads_);
     results_ = layout_.add<float>(kBlockQueries * width, threads_);
   }
 
@@ -48,6 +50,7 @@ class TiledAttention final : public Command, AttentionSizes {
   // Queries [first, first + count) of one head, which see no key from `keys` on.
   struct Block {
     int64_t batch, head, first, count, keys;
+    int64_t pitch;  // of its scores, among which a sink comes last
   };
 
   void execute(const ScratchMemory& scratch) override {
@@ -62,8 +65,9 @@ class TiledAttention final : public Command, AttentionSizes {
           for (int64_t index = begin; index < end; ++index) {
             const int64_t head = index / blocks_per_head_, first = index % blocks_per_head_ * kBlockQueries;
             const int64_t count = std::min(kBlockQueries, queries - first);
-            const Block block{head / heads, head % heads, first, count,
-                              std::clamp<int64_t>(seen_by(first + count - 1), 1, keys)};
+            const int64_t seen = std::clamp<int64_t>(seen_by(first + count - 1), 1, keys);
+            const Block block{head / heads, head % heads, first,
+                              count,        seen,         seen + K::sink_of(launch_, 0).has_value()};
             if (std::exchange(*packed_group_.in(scratch, thread), head / sharing) != head / sharing) {
               pack(K::kKey, block, depth, keys, key_panels);
               pack(K::kValue, block, keys, width, value_panels);
@@ -98,11 +102,13 @@ class TiledAttention final : public Command, AttentionSizes {
     GemmCall call{.a = rows,
                   .a_pitch = depth * kFloat,
                   .c = scores,
-                  .c_pitch = block.keys * kFloat,
+                  .c_pitch = block.pitch * kFloat,
                   .rows = block.count,
                   .columns = block.keys,
                   .depth = depth};
-    if (const Argument& mask = launch_.inputs[K::kMask]; adds_mask_in_registers_) {
+    for (int input = K::kBias; input < first_late_; ++input) {
+      const Argument& mask = launch_.inputs[input];
+      if (mask.dtype == DType::Undefined) continue;
       call.epilogue.addends[call.epilogue.addend_count++] = {
           reinterpret_cast<const float*>(mask.data) + offset_of(mask, block.batch, block.head, block.first),
           mask.strides[2]};
@@ -113,15 +119,18 @@ class TiledAttention final : public Command, AttentionSizes {
 
   // Turns scores into weights.
   void weigh(const Block& block, float* scores) const {
-    for (int64_t i = 0; i < block.count; ++i) {
-      kernel_.apply_masks(
-          late_mask_, late_mask_ ? offset_of(*late_mask_, block.batch, block.head, block.first + i) : 0,
-          seen_by(block.first + i), block.keys, scores + kBlockQueries * keys, scores + i * block.keys);
+    const std::optional<float> sink = K::sink_of(launch_, block.head);
+    for (int64_t i = 0, query = block.first; i < block.count; ++i, ++query) {
+      float* const row = scores + i * block.pitch;
+      kernel_.apply_masks(launch_, first_late_,
+                          {block.batch, block.head, query, 0, block.keys, seen_by(query)},
+                          scores + kBlockQueries * block.pitch, row);
+      if (sink) row[block.keys] = *sink;
     }
-    softmax_({.data = scores, .pitch = block.keys, .count = block.count, .length = block.keys}, scores,
+    softmax_({.data = scores, .pitch = block.pitch, .count = block.count, .length = block.pitch}, scores,
              false);
     for (int64_t row = 0; kernel_.zero_nan_rows && row < block.count; ++row) {
-      float* const weights = scores + row * block.keys;
+      float* const weights = scores + row * block.pitch;
       if (std::isnan(weights[0])) std::fill_n(weights, block.keys, 0.0f);  // one NaN makes the whole row NaN
     }
   }
@@ -130,7 +139,7 @@ class TiledAttention final : public Command, AttentionSizes {
     const int64_t row = (block.batch * queries + block.first) * heads + block.head;
     const Epilogue::Sums sums = epilogue_.sums_at(row, 0, buffer, width, heads);
     GemmCall call{.a = weights,
-                  .a_pitch = block.keys * kFloat,
+                  .a_pitch = block.pitch * kFloat,
                   .c = sums.data,
                   .c_pitch = sums.pitch,
                   .rows = block.count,
@@ -170,8 +179,7 @@ class TiledAttention final : public Command, AttentionSizes {
   Panels keys_, values_;  // without data
   int64_t blocks_per_head_, blocks_, threads_;
   void (*softmax_)(const Rows&, void*, bool);
-  bool adds_mask_in_registers_;
-  const Argument* late_mask_ = nullptr;
+  int first_late_ = K::kBias;      // the inputs before it are added in registers
   Scratch<int64_t> packed_group_;  // whose keys and values a thread has in its panels
   Scratch<> key_memory_, value_memory_;
   Scratch<float> queries_, scores_, results_;

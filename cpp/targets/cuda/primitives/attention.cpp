@@ -10,8 +10,10 @@ namespace {
 
 // One query, as in decoding, would leave a tile idle; its decomposition is two products with a vector. The
 // tiles of float64 would not fit in shared memory.
-bool suits_tiles(const ir::Primitive&, const ir::Values& inputs) {
-  return compute_type(inputs[0].dtype()) == DType::Float32 && inputs[0].dim(2) > 1;
+bool suits_tiles(const ir::Primitive& primitive, const ir::Values& inputs) {
+  const bool is_plain = static_cast<const ir::Attention&>(primitive).softcap <= 0 &&
+                        !inputs[ir::Attention::kBias] && !inputs[ir::Attention::kSinks];
+  return is_plain && compute_type(inputs[0].dtype()) == DType::Float32 && inputs[0].dim(2) > 1;
 }
 
 class AttentionKernel final : public Kernel {
@@ -22,8 +24,8 @@ class AttentionKernel final : public Kernel {
 
   void enqueue(const Launch& launch, Dispatch& dispatch) const override {
     const Argument &query = launch.inputs[0], &key = launch.inputs[1], &value = launch.inputs[2];
-    const bool has_mask = launch.inputs.size() > 4 && launch.inputs[4].dtype != DType::Undefined;
-    const Argument mask = has_mask ? launch.inputs[4] : Argument{DType::Bool, {}, {0, 0, 0, 0}};
+    const Argument& given = launch.inputs[ir::Attention::kMask];
+    const Argument mask = given.dtype != DType::Undefined ? given : Argument{DType::Bool, {}, {0, 0, 0, 0}};
     const int64_t heads = query.shape[1], queries = query.shape[2], keys = key.shape[2],
                   features = value.shape[3];
     const int slabs = features > kProductTile ? 2 : 1;

@@ -105,6 +105,10 @@ void scale(const float* from, float factor, int64_t count, float* to) {
   update(from, count, to, [=](Floats x, Floats) { return x * factor; });
 }
 
+void cap(float limit, int64_t count, float* scores) {
+  update(scores, count, scores, [=](Floats x, Floats) { return tanh(x / limit) * limit; });
+}
+
 void add(const float* mask, int64_t count, float* scores) {
   update(mask, count, scores, [](Floats addend, Floats score) { return score + addend; });
 }
@@ -134,7 +138,7 @@ void exponentiate(float* scores, int64_t count, float* largest_and_sum) {
 }  // namespace
 }  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE
 
-SARDONYX_EXPORT_LOOPS(AttentionLoops,
-                      {kWidth, decoding_loops<PlainMath<float>>(),
-                       decoding_loops<BFloat16Math, kWidensInRegisters>(),
-                       decoding_loops<Float16Math, kWidensInRegisters>(), scale, add, hide, exponentiate})
+SARDONYX_EXPORT_LOOPS(AttentionLoops, {kWidth, decoding_loops<PlainMath<float>>(),
+                                       decoding_loops<BFloat16Math, kWidensInRegisters>(),
+                                       decoding_loops<Float16Math, kWidensInRegisters>(), scale, cap, add,
+                                       hide, exponentiate})

@@ -38,6 +38,7 @@ struct AttentionLoops {
   DecodingLoops float32, bfloat16, float16;
   // to[i] = from[i] * factor; they may be the same.
   void (*scale)(const float* from, float factor, int64_t count, float* to);
+  void (*cap)(float limit, int64_t count, float* scores);  // limit * tanh(score / limit)
   void (*add)(const float* mask, int64_t count, float* scores);
   // Sets the scores whose flag is 0 to -inf.
   void (*hide)(const int32_t* flags, int64_t count, float* scores);
