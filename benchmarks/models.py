@@ -26,6 +26,9 @@ def main() -> int:
     parser.add_argument(
         "--precisions", default="", help="also time ourselves in these, such as bfloat16,float16"
     )
+    parser.add_argument(
+        "--matmul-precision", choices=["bfloat16"], help="also time ourselves and OpenVINO with it"
+    )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--scaling", action="store_true", help="also time ourselves on one thread")
     parser.add_argument("--seconds", type=float, default=3.0, help="for each engine on each case")
@@ -38,6 +41,10 @@ def main() -> int:
     variants = [_bench.Engine("cpu", name) for name in arguments.precisions.split(",") if name]
     if arguments.scaling:
         variants.append(_bench.Engine("cpu", threads=1))
+    # Errors are distances from the first, which is exact.
+    engines = [_bench.Engine("cpu"), *peers, *variants]
+    if rounding := arguments.matmul_precision:
+        engines += [_bench.Engine(name, matmul_precision=rounding) for name in ("cpu", "openvino")]
     peak = max(_core.fma_peak(arguments.threads) for _ in range(3))
     print(f"{sx.targets()[0].detail}; FMA peak {peak / 1e9:.0f} GFLOP/s on {arguments.threads} thread(s)")
 
@@ -45,7 +52,6 @@ def main() -> int:
     for name in arguments.cases or catalog.CASES:
         case = catalog.CASES[name]
         path = catalog.model_path(case.model)
-        engines = [_bench.Engine("cpu"), *peers, *variants]
         results = report[name] = _bench.compare(
             str(path), case.feeds(), engines, arguments.threads, arguments.seconds
         )

@@ -53,11 +53,15 @@ std::string names_of(Features features) {
   return names;
 }
 
+Features possible_features(Isa isa) {
+  return isa == Isa::Baseline && kBaselineHasTwins ? ~0u : features_of(isa);
+}
+
 Features chosen_features(Isa isa) {
   const char* setting = std::getenv("SARDONYX_FEATURES");
   if (!setting || !*setting) return features_of(isa);
   if (std::string_view(setting) == "none") return 0;
-  const Features possible = isa == Isa::Baseline && kBaselineHasTwins ? ~0u : features_of(isa);
+  const Features possible = possible_features(isa);
   const std::string list = cat(",", setting, ",");
   Features wanted = 0;
   for (const auto& [feature, name] : kFeatureNames) {

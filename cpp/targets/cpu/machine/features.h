@@ -18,6 +18,7 @@ using Features = unsigned;
 // Those that this machine has at that width, or what SARDONYX_FEATURES names now. TargetError if that
 // cannot run.
 Features chosen_features(Isa isa);
+Features possible_features(Isa isa);      // that it may name
 std::string names_of(Features features);  // as SARDONYX_FEATURES lists them
 
 }  // namespace sardonyx::cpu

@@ -20,6 +20,9 @@ class Wrapper final : public runtime::Target {
   bool accepts(const ir::Primitive& primitive, const ir::Values& inputs) const override {
     return !is_plain_ && cpu_->accepts(primitive, inputs);
   }
+  std::optional<ir::ByteTypes> preferred_bytes() const override {
+    return is_plain_ ? std::nullopt : cpu_->preferred_bytes();
+  }
   void rewrite(ir::Graph& graph) const override {
     if (!is_plain_) cpu_->rewrite(graph);
   }
@@ -79,13 +82,11 @@ class Model {
 
   // The last value comes from `primitive`, is right to a share of its largest element, and has the same bits
   // on one thread and on three.
-  void check(const char* primitive, double tolerance = 1e-5) {
+  void check(const char* primitive, double tolerance = 1e-5, Features features = 0) {
     builder_.add_output(last_);
     graph_ = builder_.finish(false);
     const Tensor expected = run({.target = "plain", .optimize = false, .precision = DType::Float64});
-    for (const Isa isa : instruction_sets()) {
-      CAPTURE(name_of(isa));
-      const IsaSetting setting(name_of(isa));
+    on_each_machine(features, [&](Isa) {
       compiled.clear();
       const Tensor actual = run({.target = "watched", .threads = 1});
       REQUIRE(compiled.contains(primitive));
@@ -99,7 +100,7 @@ class Model {
       CHECK(error <= tolerance * largest);
       const Tensor shared = run({.target = "watched", .threads = 3});
       CHECK(std::equal(actual.data, actual.data + actual.bytes(), shared.data));
-    }
+    });
   }
 
  private:
@@ -125,6 +126,7 @@ TEST_CASE("Attention is right for any lengths, widths and masks", "[fused]") {
   const auto [queries, keys, width] = GENERATE(table<int64_t, int64_t, int64_t>(
       {{1, 1, 1}, {1, 300, 64}, {3, 17, 24}, {13, 64, 32}, {37, 37, 5}, {70, 131, 16}}));
   const std::string mask = GENERATE("none", "causal", "added", "chosen");
+  const double softcap = (queries + std::ssize(mask)) % 2 ? 0.25 : 0;
   CAPTURE(queries, keys, width, mask);
   Model m;
   std::vector inputs = {m.input({1, 4, queries, width}), m.input({1, 2, keys, width}),
@@ -133,7 +135,9 @@ TEST_CASE("Attention is right for any lengths, widths and masks", "[fused]") {
   if (mask == "chosen")
     inputs.push_back(m.node("Less", {m.input({queries, keys}), m.constant(m.drawn({}, 0.7, 0.8))}));
   m.node("Attention", inputs,
-         {{"is_causal", int64_t{mask == "causal"}}, {"softcap", 0.0}, {"qk_matmul_output_mode", int64_t{0}}});
+         {{"is_causal", int64_t{mask == "causal"}},
+          {"softcap", softcap},
+          {"qk_matmul_output_mode", int64_t{0}}});
   m.check("Attention");
 }
 
@@ -198,7 +202,34 @@ TEST_CASE("an integer Conv is exact, through Winograd's transform too", "[fused]
           m.constant(m.drawn({37, channels, size, size}, -128, 128, DType::Int8)),
           m.constant(m.drawn({}, 100, 150, DType::UInt8))},
          {{"group", int64_t{1}}, {"pads", Shape{1, 1, 1, 1}}});
-  m.check("Conv", 0);
+  m.check("Conv", 0, kByteDots | kSignedByteDots);
+}
+
+// Its scales are powers of two, so that every step is exact in either float.
+TEST_CASE("a quantized block is requantized exactly", "[fused][bytes]") {
+  const DType dtype = GENERATE(DType::UInt8, DType::Int8);
+  const int64_t channels = GENERATE(3, 21), stride = GENERATE(1, 2);
+  Model m;
+  const Model::Attributes whole = {{"axis", int64_t{1}}, {"block_size", int64_t{0}}};
+  const auto number = [&](double x, DType type) { return m.constant(m.drawn({}, x, x, type)); };
+  const auto rounded = [&](const std::string& x, double zero) {
+    const std::string scale = number(0x1p-5, DType::Float32);
+    const std::string zero_point = number(dtype == DType::Int8 ? zero - 128 : zero, dtype);
+    return m.node("DequantizeLinear",
+                  {m.node("QuantizeLinear", {x, scale, zero_point}, whole), scale, zero_point}, whole);
+  };
+  const auto conv = [&](const std::string& x, const Shape& shape, const Model::Attributes& attributes) {
+    const std::string codes = m.constant(m.drawn(shape, -60, 60, DType::Int8));
+    return m.node("Conv", {x, m.node("DequantizeLinear", {codes, number(0x1p-7, DType::Float32)}, whole)},
+                  attributes);
+  };
+  const Model::Attributes depthwise = {
+      {"group", channels}, {"pads", Shape{1, 1, 1, 1}}, {"strides", Shape{stride, stride}}};
+  const std::string image = rounded(m.input({1, channels, 5, 17}), 100);
+  const std::string x = rounded(m.node("Relu", {conv(image, {channels, 1, 3, 3}, depthwise)}), 0);
+  const std::string branch = rounded(conv(x, {channels, channels, 1, 1}, {{"group", int64_t{1}}}), 131);
+  conv(rounded(m.node("Add", {branch, x}), 77), {5, channels, 1, 1}, {{"group", int64_t{1}}});
+  m.check("Conv", 0, kByteDots | kSignedByteDots);
 }
 
 TEST_CASE("SeparableConv agrees with its three convolutions", "[fused]") {

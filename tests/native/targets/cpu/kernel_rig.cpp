@@ -19,12 +19,8 @@ std::byte* address(const Tensor& tensor, int64_t position) {
 }
 
 std::shared_ptr<runtime::Target> create_target(Isa isa, int threads) {
-  const char* setting = std::getenv("SARDONYX_ISA");
-  const std::string before = setting ? setting : "";
-  setenv("SARDONYX_ISA", name_of(isa), 1);
-  auto target = runtime::create_target("cpu", threads);
-  setenv("SARDONYX_ISA", before.c_str(), 1);
-  return target;
+  const Setting setting("SARDONYX_ISA", name_of(isa));
+  return runtime::create_target("cpu", threads);
 }
 
 }  // namespace

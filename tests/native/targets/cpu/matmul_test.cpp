@@ -51,6 +51,18 @@ TEST_CASE("MatMul is right for every shape of tile", "[matmul]") {
   }
 }
 
+TEST_CASE("MatMul takes the largest bytes of either sign", "[matmul]") {
+  const DType dtype = GENERATE(UInt8, Int8);
+  for (const int64_t rows : {1, 2, 5, 13}) {
+    const ProductRig rig = matmul(small_integers(dtype, {rows, 23}), small_integers(Int8, {23, 270}), true);
+    for_each_index(rig.a.shape, [&](const Shape& index) {
+      if (index[1] % 3 != 0) set_element(rig.a, index, dtype == UInt8 ? 255 : -128);
+    });
+    for (int64_t k = 0; k < 23; ++k) set_element(rig.b, {k, 7 + k / 12}, k < 12 ? 127 : -128);
+    check(rig);
+  }
+}
+
 TEST_CASE("MatMul takes every pair of dtypes with one compute type", "[matmul]") {
   const bool constant = GENERATE(true, false);
   const std::pair<DType, DType> pairs[] = {{Float16, Float16},
@@ -60,6 +72,7 @@ TEST_CASE("MatMul takes every pair of dtypes with one compute type", "[matmul]")
                                            {Float8E4M3FN, Float8E5M2},
                                            {Float64, Float64},
                                            {UInt8, UInt8},
+                                           {UInt8, Int8},
                                            {Int16, Int8},
                                            {Int4, Int16},
                                            {UInt16, UInt16},

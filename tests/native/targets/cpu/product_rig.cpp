@@ -143,7 +143,7 @@ Tensor ProductRig::run(Isa isa, int threads, std::string* description) const {
     launch.operands.push_back(argument_of(operand));
   }
 
-  const IsaSetting setting(name_of(isa));
+  const Setting setting("SARDONYX_ISA", name_of(isa));
   const auto target = runtime::create_target("cpu", threads);
   const ir::Node* nodes[] = {&node};
   const auto kernels = target->compile(nodes);
@@ -180,19 +180,23 @@ void ProductRig::check(const std::function<double(const Shape&)>& sum_at, double
     }
     expected.push_back(value);
   });
-  for (const Isa isa : instruction_sets()) {
-    const Tensor output = run(isa, 2);
-    const double* wanted = expected.data();
-    std::string first_difference;
-    for_each_index(result, [&](const Shape& index) {
-      const double got = element(output, index), want = *wanted++;
-      const bool agrees =
-          got == want || std::abs(got - want) <= tolerance || (std::isnan(got) && std::isnan(want));
-      if (!agrees && first_difference.empty())
-        first_difference = cat(name_of(isa), index, ": ", got, ", not ", want);
-    });
-    REQUIRE(first_difference == "");
-  }
+  const bool has_bytes = is_integer(a.dtype) && size_of(a.dtype) == 1;
+  on_each_machine(has_bytes                    ? kByteDots | kSignedByteDots
+                  : a.dtype == DType::BFloat16 ? kBFloat16Dots
+                                               : 0,
+                  [&](Isa isa) {
+                    const Tensor output = run(isa, 2);
+                    const double* wanted = expected.data();
+                    std::string first_difference;
+                    for_each_index(result, [&](const Shape& index) {
+                      const double got = element(output, index), want = *wanted++;
+                      const bool agrees = got == want || std::abs(got - want) <= tolerance ||
+                                          (std::isnan(got) && std::isnan(want));
+                      if (!agrees && first_difference.empty())
+                        first_difference = cat(index, ": ", got, ", not ", want);
+                    });
+                    REQUIRE(first_difference == "");
+                  });
 }
 
 void ProductRig::check_same_bits_on_any_threads() const {

@@ -118,9 +118,9 @@ TEST_CASE("pools of one size are shared, and a senseless size is refused", "[thr
 }
 
 TEST_CASE("SARDONYX_ISA lowers the instruction set, and must name one", "[cpu]") {
-  const IsaSetting lowest("baseline");
+  const Setting lowest("SARDONYX_ISA", "baseline");
   CHECK(chosen_isa() == Isa::Baseline);
-  const IsaSetting unknown("mmx");
+  const Setting unknown("SARDONYX_ISA", "mmx");
   CHECK_THROWS_AS(runtime::create_target("cpu"), Error);
 }
 

@@ -9,7 +9,7 @@ namespace {
 
 // A block has too many instructions for the processor to reach the next one's loads in time.
 constexpr int kPrefetchBytes = 2048;
-constexpr int kCacheLineBytes = 64;
+constexpr int kBlock = 8;  // vectors
 
 // Truncates and clamps. NaN gives 0.
 SARDONYX_VECTOR_INLINE Ints to_integer(Floats x) {
@@ -40,32 +40,35 @@ SARDONYX_VECTOR_INLINE Floats to_float16(Floats x) {
   __builtin_unreachable();
 }
 
-template <int kVectors, class Function>
+// A block's vectors follow one another along a row, or with kDown they lie one below the other.
+template <bool kDown, int kVectors, class Function>
 SARDONYX_VECTOR_INLINE void update(Floats (&x)[kVectors], const TileView& operand, int64_t row,
                                    int64_t offset, Function function) {
   const std::byte* data = operand.data + row * operand.pitch;
-  if (operand.repeats) {
+  const int64_t step = kDown ? operand.pitch : kVectorBytes;
+  if (operand.repeats && (!kDown || step == 0)) {
     const Floats a = splat(load_as<float>(data));
-#pragma GCC unroll 8
-    for (int i = 0; i < kVectors; ++i) x[i] = function(x[i], a);
+    SARDONYX_UNROLLED for (int i = 0; i < kVectors; ++i) x[i] = function(x[i], a);
+  } else if (operand.repeats) {
+    SARDONYX_UNROLLED for (int i = 0; i < kVectors; ++i) x[i] =
+        function(x[i], splat(load_as<float>(data + i * step)));
   } else {
-#pragma GCC unroll 8
-    for (int i = 0; i < kVectors; ++i)
-      x[i] = function(x[i], load_as<Floats>(data + offset + i * kVectorBytes));
+    SARDONYX_UNROLLED for (int i = 0; i < kVectors; ++i) x[i] =
+        function(x[i], load_as<Floats>(data + offset + i * step));
   }
 }
 
-template <int kVectors>
+// `step` is that of the result's vectors.
+template <int kVectors, bool kDown = false>
 SARDONYX_VECTOR_INLINE void run_block(const Link* links, int count, const TileView* arguments, int64_t row,
-                                      int64_t offset, std::byte* result) {
+                                      int64_t offset, std::byte* result, int64_t step = kVectorBytes) {
   using F = Floats;
   F x[kVectors] = {};
   const auto apply = [&](auto function) __attribute__((always_inline)) {
-    update(x, *arguments++, row, offset, function);
+    update<kDown>(x, *arguments++, row, offset, function);
   };
-  if constexpr (kVectors == 8) {
-#pragma GCC unroll 8
-    for (int line = 0; line < kVectors * kVectorBytes; line += kCacheLineBytes) {
+  if constexpr (kVectors == kBlock && !kDown) {
+    SARDONYX_UNROLLED for (int line = 0; line < kVectors * kVectorBytes; line += kCacheLine) {
       __builtin_prefetch(arguments->data + row * arguments->pitch + offset + kPrefetchBytes + line);
     }
   }
@@ -92,46 +95,68 @@ SARDONYX_VECTOR_INLINE void run_block(const Link* links, int count, const TileVi
       default: __builtin_unreachable();
     }
   }
-#pragma GCC unroll 8
-  for (int i = 0; i < kVectors; ++i) store(result + offset + i * kVectorBytes, x[i]);
+  SARDONYX_UNROLLED for (int i = 0; i < kVectors; ++i) store(result + offset + i * step, x[i]);
 }
 
-// Link by link, a block's divisions would all come first, and the divider would then stand idle. So the one
-// common chain that starts with a division, linear quantisation, is also written out.
-bool is_quantization(const Link* links, int count, const TileView* arguments) {
-  constexpr Link kLinks[] = {Link::Divide,  Link::Round,  Link::Add,
-                             Link::AtLeast, Link::AtMost, Link::ToLowBits};
-  if (count != sizeof kLinks || arguments[0].repeats) return false;
+// Whether the chain is these links, of which the first `numbers` have one number as their operand.
+template <int kCount>
+bool is_chain(const Link (&wanted)[kCount], int numbers, const Link* links, int count,
+              const TileView* arguments) {
+  if (count != kCount || arguments[0].repeats) return false;
   for (int i = 0; i < count; ++i) {
-    if (links[i] != kLinks[i] || !arguments[i + 1].repeats) return false;
+    const TileView& operand = arguments[i + 1];
+    if (links[i] != wanted[i] || operand.repeats != (i < numbers) || (operand.repeats && operand.pitch != 0))
+      return false;
   }
   return true;
 }
 
-void quantize_row(const TileView* arguments, int64_t row, std::byte* result, int64_t bytes) {
-  const auto start = [&](int i) { return arguments[i].data + row * arguments[i].pitch; };
-  const auto number = [&](int i) { return splat(load_as<float>(start(i))); };
-  const Floats scale = number(1), zero = number(3), low = number(4), high = number(5);
-  const std::byte* x = start(0);
-  for (int64_t offset = 0; offset < bytes; offset += kVectorBytes) {
-    const int64_t i = min(offset, bytes - kVectorBytes);
-    store(result + i, to_low_bits(min(max(round(load_as<Floats>(x + i) / scale) + zero, low), high)));
+// Two chains are common enough to be written out. Link by link, linear quantisation's divisions would all
+// come first, and the divider would then stand idle; and HardSwish follows every layer of a mobile network.
+bool run_written_out(const Link* links, int count, const TileView* arguments, std::byte* result,
+                     int64_t pitch, int64_t rows, int64_t bytes) {
+  using enum Link;
+  const auto number = [&](int i) { return splat(load_as<float>(arguments[i].data)); };
+  const auto for_each_vector = [&](TileView last, auto function) __attribute__((always_inline)) {
+    const TileView first = arguments[0];
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t offset = 0; offset < bytes; offset += kVectorBytes) {
+        const int64_t i = min(offset, bytes - kVectorBytes);
+        store(result + row * pitch + i, function(load_as<Floats>(first.data + row * first.pitch + i),
+                                                 load_as<Floats>(last.data + row * last.pitch + i)));
+      }
+    }
+    return true;
+  };
+  if (is_chain({Divide, Round, Add, AtLeast, AtMost, ToLowBits}, 6, links, count, arguments)) {
+    const Floats scale = number(1), zero = number(3), low = number(4), high = number(5);
+    return for_each_vector(arguments[0], [&](Floats x, Floats) {
+      return to_low_bits(min(max(round(x / scale) + zero, low), high));
+    });
   }
+  if (is_chain({Multiply, Add, AtLeast, AtMost, Multiply}, 4, links, count, arguments)) {
+    const Floats slope = number(1), shift = number(2), low = number(3), high = number(4);
+    return for_each_vector(arguments[5],
+                           [&](Floats x, Floats y) { return min(max(x * slope + shift, low), high) * y; });
+  }
+  return false;
 }
 
 void run(const Link* links, int count, const TileView* arguments, std::byte* result, int64_t pitch,
          int64_t rows, int64_t columns) {
   constexpr int64_t kStep = kVectorBytes;
-  const int64_t bytes = columns * sizeof(float);
-  const bool quantizes = is_quantization(links, count, arguments);
+  const int64_t bytes = columns * sizeof(float), whole = bytes - bytes % (kBlock * kStep);
+  if (run_written_out(links, count, arguments, result, pitch, rows, bytes)) return;
+  // What is left of each row goes down the rows, as far as they fill blocks.
+  const int64_t stacked = rows - rows % kBlock;
   for (int64_t row = 0; row < rows; ++row, result += pitch) {
-    if (quantizes) {
-      quantize_row(arguments, row, result, bytes);
+    int64_t i = 0;
+    for (; i < whole; i += kBlock * kStep) run_block<kBlock>(links, count, arguments, row, i, result);
+    if (row < stacked) {
+      for (; row % kBlock == 0 && i < bytes; i += kStep)
+        run_block<kBlock, true>(links, count, arguments, row, min(i, bytes - kStep), result, pitch);
       continue;
     }
-    int64_t i = 0;
-    for (; i + 8 * kStep <= bytes; i += 8 * kStep) run_block<8>(links, count, arguments, row, i, result);
-    for (; (bytes - i) / kStep == 4; i += 4 * kStep) run_block<4>(links, count, arguments, row, i, result);
     for (; i + 3 * kStep <= bytes; i += 3 * kStep) run_block<3>(links, count, arguments, row, i, result);
     for (; i < bytes; i += kStep) run_block<1>(links, count, arguments, row, min(i, bytes - kStep), result);
   }
