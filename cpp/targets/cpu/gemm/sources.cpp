@@ -27,7 +27,7 @@ StridedRows::StridedRows(const Nest<1>& batches, const Nest<1>& rows, int64_t de
 void StridedRows::fetch(int64_t batch, int64_t first, int64_t count, std::byte* scratch,
                         GemmCall& call) const {
   const int width = converter_.from_width();
-  const int64_t origin = Nest<1>::Cursor(batches_, batch)[0];
+  const int64_t origin = origins ? origins[batch] : Nest<1>::Cursor(batches_, batch)[0];
   const Nest<1>::Axis run = rows_.rank ? rows_.axes[rows_.rank - 1] : Nest<1>::Axis{};
   if (copy_pitch_ == 0) {
     call.a = depth_ == 0 ? scratch : data + (origin + first * run.strides[0]) * width;
@@ -79,8 +79,8 @@ StridedPanels::StridedPanels(const Nest<1>& batches, BlockStrides strides, const
 
 void StridedPanels::multiply(GemmCall& call, const Place& place, std::byte* buffer) const {
   const int64_t first = place.step * types_.kr;
-  const int64_t offset =
-      Nest<1>::Cursor(batches_, place.batch)[0] + first * strides_.row + place.column * strides_.column;
+  const int64_t origin = origins ? origins[place.batch] : Nest<1>::Cursor(batches_, place.batch)[0];
+  const int64_t offset = origin + first * strides_.row + place.column * strides_.column;
   const std::byte* const block = data + offset * converter_.from_width();
   call.b = block;
   call.b_pitch = strides_.row * types_.width;

@@ -27,6 +27,7 @@ class StridedRows final : public RowSource {
   void fetch(int64_t batch, int64_t first, int64_t count, std::byte* scratch, GemmCall& call) const override;
 
   const std::byte* data = nullptr;
+  const int64_t* origins = nullptr;  // if set, each batch's offset
 
  private:
   Nest<1> batches_;
@@ -75,6 +76,7 @@ class StridedPanels final : public PanelSource {
   void multiply(GemmCall& call, const Place& place, std::byte* buffer) const override;
 
   const std::byte* data = nullptr;
+  const int64_t* origins = nullptr;  // if set, each batch's offset
 
  private:
   Nest<1> batches_;
