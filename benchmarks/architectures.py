@@ -1,4 +1,4 @@
-"""The zoo's architectures beside the faster of two peers: python benchmarks/zoo.py ['timm/*net*' ...].
+"""The zoo beside the faster of two peers: python benchmarks/architectures.py ['timm/*net*' ...].
 
 The exports are those of the zoo's tests, and SARDONYX_ZOO_CACHE shares them.
 """
