@@ -59,7 +59,7 @@ class SelfCheck:
         x = self._conv(self._conv(stem, 32, (3, 3), group=32), 32, (1, 1))
         square, lines = self._conv(x, 32, (3, 3)), self._conv(x, 32, (1, 5))
         joined = self._node("Concat", [square, lines], lambda *each: np.concatenate(each, 1), axis=1)
-        window = {"kernel_shape": [3, 3], "strides": [2, 2]}
+        window: dict[str, Any] = {"kernel_shape": [3, 3], "strides": [2, 2]}
         pooled = self._node("MaxPool", [joined], lambda a: windows.max_pool(a, **window)[0], **window)
         # Winograd's tiles at the edge of the blank must be computed directly.
         half_blank = self._input("half_blank", self._normal(1, 16, 14, 14) * (np.arange(14) > 6))
@@ -91,7 +91,7 @@ class SelfCheck:
             return self._node("MatMul", [self._node("Softmax", [scaled], scalar.softmax), value], np.matmul)
 
         def gelu(a: Array) -> Array:
-            return a * (1 + scalar.erf(a / math.sqrt(2))) / 2
+            return np.asarray(a * (1 + scalar.erf(a / math.sqrt(2))) / 2)
 
         def recurrence(steps: Array, w: Array, r: Array) -> Array:
             states = [np.zeros((steps.shape[1], r.shape[1]))]
