@@ -130,6 +130,7 @@ class QuantizedMatMulKernel final : public Kernel {
         weights_.data = packed_.in(scratch);
         weights_.pack(kernel_.how_, inputs_[1], inputs_[2], inputs_[3], kernel_.machine_);
       }
+      late_epilogue_.take_addresses();
       if (decoded_ && in_registers_ && stage(*decoded_, scratch)) return in_registers_->run(scratch);
       rows_.data = inputs_[0].data;
       epilogue_.take_addresses();
