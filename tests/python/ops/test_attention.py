@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from support.one_node import run_node
+from support.one_node import one_node, run_node
 from support.peers import assert_agrees, normal
 
 import sardonyx as sx
@@ -82,3 +82,27 @@ def test_a_cache_that_grows_in_place_gives_the_same_bits(target, dtype):
         want, got = model.run(feeds), model.run(feeds, as_tensors=True)
         assert got["y"].tobytes() == want["y"].tobytes()
         feeds |= {"keys": got["more_keys"], "values": got["more_values"]}
+
+
+@pytest.mark.targets("cpu")
+@pytest.mark.parametrize("tokens", [1, 3, 70])
+def test_sinks_that_are_not_ordinary(target, tokens):
+    """Each spoils or silences its own head, and no other."""
+    sinks = np.float32([0.5, -np.inf, 200, np.nan, np.inf, 0])
+    query, key = normal(1, tokens, 6 * 8), normal(1, tokens, 3 * 8)
+    value = key[..., ::-1].copy()
+    lengths = [np.int32([tokens - 1]), np.array(tokens, np.int32)]
+    inputs = [query, key, value, None, None, *lengths, None, None, None, None, sinks]
+    model, feeds = one_node(
+        "GroupQueryAttention", inputs, 3, domain="com.microsoft", num_heads=6, kv_num_heads=3
+    )
+    model.opset_import.add(domain="com.microsoft", version=1)
+
+    query, key, value = (np.float64(x[0]).reshape(tokens, -1, 8).swapaxes(0, 1) for x in (query, key, value))
+    scores = np.where(np.tri(tokens), query @ key.repeat(2, axis=0).swapaxes(1, 2) / np.sqrt(8), -np.inf)
+    scores = np.concatenate([scores, np.broadcast_to(sinks[:, None, None], (6, tokens, 1))], -1)
+    with np.errstate(invalid="ignore"):
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+    want = (weights / weights.sum(-1, keepdims=True))[..., :-1] @ value.repeat(2, axis=0)
+    got = target.run(model, feeds)["y0"].reshape(tokens, 6, 8).swapaxes(0, 1)
+    np.testing.assert_allclose(got, want, atol=1e-5)

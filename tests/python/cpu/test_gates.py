@@ -1,0 +1,38 @@
+"""HardSwish has a loop of its own, and short rows of other chains go down the rows. Neither changes a bit."""
+
+import numpy as np
+import pytest
+from onnx import numpy_helper
+from support.text_models import text_model
+
+import sardonyx as sx
+
+SLOPE, SHIFT = np.float32(1 / 6), np.float32(0.5)
+GATE = "m = Mul (x, slope) a = Add (m, shift) c = Clip (a, low, high) "
+CHAINS = {
+    "hard swish": (GATE + "y = Mul (x, c)", lambda x, other, gate: x * gate),
+    "another tensor": (GATE + "y = Mul (c, other)", lambda x, other, gate: gate * other),
+    "a sum": (GATE + "y = Add (c, other)", lambda x, other, gate: gate + other),
+    "a number": (GATE + "y = Mul (c, shift)", lambda x, other, gate: gate * SHIFT),
+}
+
+
+@pytest.mark.parametrize("slope_shape", ["one", "each row", "each column"])
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_gate_and_its_neighbours(isa, name, slope_shape):
+    body, finish = CHAINS[name]
+    rng = np.random.default_rng(0)
+    for rows, columns in ((1, 5), (8, 16), (19, 24), (9, 27), (17, 83)):
+        x, other = rng.standard_normal((2, rows, columns + 3), np.float32)[..., :columns] * 4
+        x.flat[:5] = np.nan, np.inf, -np.inf, -0.0, -3
+        x[-1, -1] = 3e38
+        shape = {"one": (), "each row": (rows, 1), "each column": (columns,)}[slope_shape]
+        slope = np.asarray(SLOPE * rng.integers(1, 4, shape), np.float32)
+        constants = {"slope": slope, "shift": SHIFT, "low": np.float32(0), "high": np.float32(1)}
+        model = text_model(body, {"x": x, "other": other})
+        model.graph.initializer.extend(
+            numpy_helper.from_array(np.asarray(v), k) for k, v in constants.items()
+        )
+        with np.errstate(invalid="ignore"):
+            want = finish(x, other, np.clip(x * slope + SHIFT, 0, 1))
+        np.testing.assert_array_equal(sx.load(model)(x=x, other=other), want, strict=True)
