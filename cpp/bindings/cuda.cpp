@@ -1,6 +1,7 @@
-// The CUDA target's two ties to Python: finding NVIDIA's libraries, and compiling kernels for tests.
+// The CUDA target's ties to Python: finding NVIDIA's libraries; for tests, compiling kernels and counting.
 #include "bindings/gil.h"
 #include "targets/cuda/nvidia/nvidia.h"
+#include "targets/cuda/simulator/counts.h"
 
 namespace sardonyx::bindings {
 namespace {
@@ -20,6 +21,11 @@ py::tuple compile(const std::string& source, int architecture) {
 const Part kCudaPart(50, [](py::module_& module) {
   cuda::library_finder = find_library;
   module.def("compile_with_nvrtc", compile);
+  module.def("take_simulator_counts", [] {
+    py::dict counts;
+    for (const auto& [name, count] : cuda::take_simulator_counts()) counts[name.c_str()] = count;
+    return counts;
+  });
 });
 
 }  // namespace

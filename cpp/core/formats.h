@@ -298,11 +298,18 @@ static inline To convert_computed(From value) {
 
 }  // namespace formats
 
+// A device that converts a format in hardware specializes this, with widen() or narrow(). They give the same
+// numbers, but may give another NaN; narrow() saturates if the format has 8 bits.
+template <DType>
+struct Converter {};
+
 // Exact.
 template <DType D>
 static inline typename Format<D>::Compute widen_element(typename Format<D>::Stored element) {
   if constexpr (Format<D>::kEncoding == formats::Encoding::Native) {
     return element;
+  } else if constexpr (requires { Converter<D>::widen(element); }) {
+    return Converter<D>::widen(element);
   } else {
     return formats::reinterpret<typename Format<D>::Compute>(formats::decode<D, float, int>(element));
   }
@@ -316,6 +323,9 @@ static inline typename Format<D>::Stored narrow_element(typename Format<D>::Comp
   if constexpr (Format<D>::kEncoding == formats::Encoding::Native) {
     return static_cast<Stored>(value);
   } else {
+    if constexpr (requires { Converter<D>::narrow(value); }) {
+      if (sizeof(Stored) > 1 || mode.saturate) return Converter<D>::narrow(value);
+    }
     return static_cast<Stored>(formats::encode<D, float>(formats::reinterpret<int>(value), mode));
   }
 }

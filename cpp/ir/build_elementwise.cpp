@@ -118,7 +118,11 @@ Value map(ScalarOp op, std::initializer_list<Term> arguments) {
 Value cast(Value x, DType dtype, CastMode mode) {
   if (x.dtype() == dtype) return x;
   require(is_real(x.dtype()) && is_real(dtype), "cannot cast ", x, " to ", dtype);
-  return map_values({.op = ScalarOp::Cast, .dtype = dtype, .mode = mode}, {x});
+  const Node* source = x.storage().producer;
+  const std::vector<std::string>& origins = Builder::current().origins;
+  const bool is_own = x.dtype() == DType::Float32 && is_float(dtype) && size_of(dtype) == 2 && source &&
+                      !origins.empty() && !source->origins.empty() && source->origins[0] == origins[0];
+  return map_values({.op = ScalarOp::Cast, .dtype = dtype, .mode = mode, .is_own_rounding = is_own}, {x});
 }
 
 Value widen(Value x) { return is_real(x.dtype()) ? cast(x, compute_type(x.dtype())) : x; }

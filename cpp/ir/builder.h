@@ -13,6 +13,7 @@ namespace sardonyx::ir {
 // Of the two factors of a product of bytes.
 struct ByteTypes {
   DType a, b;
+  bool takes_float8 = false;  // whether it multiplies 8-bit floats as they are, too
 };
 
 // While one lives, it is its thread's current builder.

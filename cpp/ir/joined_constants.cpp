@@ -7,13 +7,12 @@
 namespace sardonyx::ir {
 namespace {
 
-// Between matrices of one shape whose rows are dense.
+// Between tensors of one shape that are dense but for their first axis.
 void copy_rows(const Tensor& from, const Tensor& to) {
-  const int64_t width = size_of(from.dtype);
-  for (int64_t row = 0; row < from.shape[0]; ++row) {
+  const int64_t width = size_of(from.dtype), length = element_count(std::span(from.shape).subspan(1));
+  for (int64_t row = 0; row < from.shape[0]; ++row)
     std::memcpy(to.data + row * to.strides[0] * width, from.data + row * from.strides[0] * width,
-                from.shape[1] * width);
-  }
+                length * width);
 }
 
 std::shared_ptr<Constant> deferred_join(const std::vector<std::shared_ptr<const Constant>>& parts, int axis) {

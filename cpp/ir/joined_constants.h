@@ -7,8 +7,8 @@
 
 namespace sardonyx::ir {
 
-// The parts have one dtype, and one extent along the other axis. The result takes over their elements, and is
-// shared for as long as someone holds it.
+// The parts have one dtype, and the same extents but along `axis`, which is 0 or 1. The result takes over
+// their elements, and is shared for as long as someone holds it.
 std::shared_ptr<const Constant> join_constants(const std::vector<std::shared_ptr<const Constant>>& parts,
                                                int axis);
 

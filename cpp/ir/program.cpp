@@ -23,6 +23,7 @@ std::string to_text(const Program& program) {
     if (step.op == ScalarOp::Load) text += cat(" ", step.arguments[0]);
     if (step.op == ScalarOp::Constant) text += cat(" ", exact_text(step.constant));
     for (int k = 0; k < arity(step.op); ++k) text += cat(" t", step.arguments[k]);
+    if (step.is_own_rounding) text += " own";
     if (!step.mode.saturate) text += " unsaturated";
     if (step.mode.round != RoundMode::Up) text += step.mode.round == RoundMode::Down ? " down" : " nearest";
   }

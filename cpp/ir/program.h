@@ -16,6 +16,8 @@ struct Instruction {
   std::array<int, 3> arguments{};
   Number constant;  // for Constant
   CastMode mode;    // for Cast
+  // A Cast by which an operator rounds its own float32 result, and so not one that the model asks for.
+  bool is_own_rounding = false;
 };
 
 // The last instruction is the result. Accumulator stands for the element that the primitive computed.

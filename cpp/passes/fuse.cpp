@@ -1,5 +1,6 @@
 // Elementwise fusion. A value that only one program reads is computed inside that program, and a Map that
-// alone reads another primitive's result becomes its epilogue. Nothing is ever computed twice.
+// alone reads another primitive's result becomes its epilogue. Nothing is computed twice, unless a
+// target asks for fuse_broadcasts.
 #include <algorithm>
 
 #include "ir/builder.h"
@@ -91,10 +92,20 @@ bool absorb_whole(Graph& graph, const Node& map, const Node& first) {
   return true;
 }
 
-bool absorb_a_map(Graph& graph, const Node& reader) {
+bool is_cheap(const Program& program) {
+  constexpr size_t kMostInstructions = 8;
+  return program.size() <= kMostInstructions && std::ranges::none_of(program, [](const Instruction& step) {
+           return (step.op >= ScalarOp::Sqrt && step.op <= ScalarOp::Gelu) ||
+                  (step.op >= ScalarOp::Divide && step.op <= ScalarOp::Power) || step.op == ScalarOp::Random;
+         });
+}
+
+bool absorb_a_map(Graph& graph, const Node& reader, bool may_repeat) {
   for (const Value operand : Values(reader.operands)) {
     const Node* first = private_producer(reader, operand);
-    if (!first || !first->as<Map>() || !same(operand.size(), first->outputs[0].size())) continue;
+    if (!first || !first->as<Map>()) continue;
+    if (!same(operand.size(), first->outputs[0].size()) && !(may_repeat && is_cheap(first->program)))
+      continue;
     Values operands = first->operands;
     const auto through_operand = [&](Value loaded) -> Value {
       loaded = try_reshape(loaded, operand.storage().shape);
@@ -137,9 +148,15 @@ void attach_epilogues(Graph& graph, bool keeps_codes) {
 void fuse_elementwise(Graph& graph) {
   attach_epilogues(graph, /*keeps_codes=*/true);
   graph.sweep_backwards([&](const Node& node) {
-    while (absorb_a_map(graph, node)) continue;
+    while (absorb_a_map(graph, node, /*may_repeat=*/false)) continue;
   });
   attach_epilogues(graph, /*keeps_codes=*/false);
+}
+
+void fuse_broadcasts(Graph& graph) {
+  graph.sweep_backwards([&](const Node& node) {
+    while (node.as<Map>() && absorb_a_map(graph, node, /*may_repeat=*/true)) continue;
+  });
 }
 
 }  // namespace sardonyx::passes

@@ -28,6 +28,9 @@ void fold_constants(ir::Graph& graph, Folder& folder);
 void fold_channel_scales(ir::Graph& graph);
 // Joins Maps to one another, and to the primitives before them as epilogues.
 void fuse_elementwise(ir::Graph& graph);
+// For a target on which a launch costs more than arithmetic: a Map computes the cheap Maps that it
+// broadcasts.
+void fuse_broadcasts(ir::Graph& graph);
 // Makes one product of those that share their input and their epilogue. It leaves constants to fold.
 void merge_siblings(ir::Graph& graph);
 

@@ -99,6 +99,23 @@ Value match_integers(const Node& node, int column_axis, Dim depth) {
                                        cast(reshape(scales, {scales.size()}), DType::Float32));
 }
 
+// The product of 8-bit floats themselves, with their scales taken out of the sums.
+Value match_float8(const Node& node) {
+  const std::optional<ByteTypes> preferred = Builder::current().preferred_bytes();
+  const auto as_float8 = [](Value x, int axis) {
+    if (is_narrow_float(x.dtype()) && !is_rounded_result(x)) return Dequantized();
+    const Dequantized found = dequantized(before_narrowing(x));
+    const bool fits = found && is_float(found.codes.dtype()) && found.codes.size() > 0 &&
+                      varies_only_along(found.scale, axis) && is_zero(found.zero_point);
+    return fits ? found : Dequantized();
+  };
+  const Dequantized x = preferred && preferred->takes_float8 ? as_float8(node.inputs[0], -1) : Dequantized();
+  const Dequantized weights = x ? as_float8(node.inputs[1], node.inputs[1].rank() - 1) : Dequantized();
+  if (!weights) return {};
+  return matmul(x.codes, weights.codes) * cast(unbroadcast(x.scale), DType::Float32) *
+         cast(unbroadcast(weights.scale), DType::Float32);
+}
+
 // Weights that DequantizeLinear itself rounded to 16 bits keep their full precision instead.
 Value match_weights(const Node& node) {
   Value b = node.inputs[1];
@@ -150,8 +167,9 @@ Value match_quantized(const Node& node) {
   if (node.as<Gather>()) return match_table(node);
   const Value b = node.inputs[1];
   if (node.as<Conv>()) return match_integers(node, 0, product(std::span(b.shape()).subspan(1)));
-  const Value integers = match_integers(node, b.rank() - 1, b.dim(-2));
-  return integers ? integers : match_weights(node);
+  if (const Value integers = match_integers(node, b.rank() - 1, b.dim(-2))) return integers;
+  const Value float8 = match_float8(node);
+  return float8 ? float8 : match_weights(node);
 }
 
 }  // namespace sardonyx::passes

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "ir/builder.h"
+#include "ir/fused/quantized_matmul.h"
 #include "ir/joined_constants.h"
 #include "passes/matching.h"
 #include "passes/passes.h"
@@ -35,22 +36,32 @@ Value trailing_constant(Value x, int axes) {
   return x.storage().constant && is_static(trailing) ? trailing : Value();
 }
 
-// The weights are all of a constant matrix, and the columns run along this axis of it.
+// The weights are all of a constant, and the columns run along this axis of it.
 std::optional<int> column_axis(const Node& node) {
   const Value weights = trailing_constant(node.inputs[1], 2);
   if (!weights || weights.dtype() != weights.storage().dtype || weights.size().is(0)) return {};
+  if (node.as<QuantizedMatMul>())
+    return is_whole(weights) && same(weights.dim(0), weights.storage().shape[0]) ? std::optional(0)
+                                                                                 : std::nullopt;
   if (is_whole(weights) && same(weights.shape(), weights.storage().shape)) return 1;
   const Value turned = swap_axes(weights, 0, 1);
   return is_whole(turned) && same(turned.shape(), weights.storage().shape) ? std::optional(0) : std::nullopt;
 }
 
+// Scales and zero points.
+std::span<const Value> parameters_of(const Node& node) { return std::span(node.inputs).subspan(2); }
+
 bool is_projection(const Node& node) {
-  if (!node.as<MatMul>() || !is_float(node.inputs[1].dtype()) || !column_axis(node)) return false;
+  const bool is_product =
+      node.as<QuantizedMatMul>() || (node.as<MatMul>() && is_float(node.inputs[1].dtype()));
+  if (!is_product || !column_axis(node)) return false;
   const Value result = node.outputs[0];
   return is_whole(result) && result.dtype() == result.storage().dtype &&
-         result.dim(-1).hint() % kColumnMultiple == 0 && std::ranges::all_of(node.operands, [](Value x) {
-           return static_cast<bool>(trailing_constant(x, 1));
-         });
+         result.dim(-1).hint() % kColumnMultiple == 0 &&
+         std::ranges::all_of(parameters_of(node),
+                             [](Value x) { return static_cast<bool>(trailing_constant(x, 2)); }) &&
+         std::ranges::all_of(node.operands,
+                             [](Value x) { return static_cast<bool>(trailing_constant(x, 1)); });
 }
 
 int64_t weight_bytes(const Node& node) {
@@ -58,13 +69,22 @@ int64_t weight_bytes(const Node& node) {
   return product(weights.shape).hint() * size_of(weights.dtype);
 }
 
+// Equal for products that differ only in their number of columns.
+std::string kind_of(const Node& node) {
+  Shape stored = hints(node.inputs[1].storage().shape);
+  stored[column_axis(node).value_or(0)] = 0;
+  std::string kind =
+      cat(node.primitive->name(), node.primitive->attributes(), node.inputs[1].dtype(), stored, node.program);
+  for (const Value parameter : parameters_of(node)) kind += cat(parameter.dtype(), parameter.dim(1));
+  return kind;
+}
+
 bool can_join(const Siblings& group, const Node& node) {
   const Node& first = *group[0];
   int64_t bytes = weight_bytes(node);
   for (const Node* sibling : group) bytes += weight_bytes(*sibling);
   return group.size() < kMostSiblings && bytes <= kMostBytes && same(first.inputs[0], node.inputs[0]) &&
-         first.inputs[1].dtype() == node.inputs[1].dtype() && column_axis(first) == column_axis(node) &&
-         cat(first.program) == cat(node.program);
+         kind_of(first) == kind_of(node);
 }
 
 bool allows_wider_rows(Value view) {
@@ -101,6 +121,16 @@ std::vector<Siblings> find_siblings(const Graph& graph) {
   return groups;
 }
 
+// One zero point for all the weights stays one number.
+Value joined_parameter(const Siblings& group, size_t input, Dim columns) {
+  Values parts;
+  for (const Node* sibling : group) parts.push_back(sibling->inputs[input]);
+  const std::optional<Number> first = uniform_constant(parts[0]);
+  if (first && std::ranges::all_of(parts, [&](Value part) { return uniform_constant(part) == first; }))
+    return broadcast_to(unbroadcast(parts[0]), {columns, parts[0].dim(1)});
+  return concat(parts, 0);
+}
+
 Value emit_joined(const Siblings& group) {
   Builder& builder = Builder::current();
   const Node& first = *group[0];
@@ -111,13 +141,18 @@ Value emit_joined(const Siblings& group) {
       builder.origins.insert(builder.origins.end(), sibling->origins.begin(), sibling->origins.end());
   }
   const int axis = column_axis(first).value_or(1);
-  const Value weights = move_axis(constant(join_constants(parts, axis)), axis, 1);
+  const Value weights = constant(join_constants(parts, axis));
+  const bool is_quantized = first.as<QuantizedMatMul>() != nullptr;
   Dims weight_shape = first.inputs[1].shape(), shape = first.outputs[0].shape();
-  weight_shape.back() = shape.back() = weights.dim(1);
+  (is_quantized ? weight_shape.front() : weight_shape.back()) = shape.back() = weights.dim(axis);
 
-  Node joined{.primitive = first.primitive,
-              .inputs = {first.inputs[0], broadcast_to(weights, weight_shape)},
-              .program = first.program};
+  Node joined{
+      .primitive = first.primitive,
+      .inputs = {first.inputs[0], is_quantized ? reshape(weights, weight_shape)
+                                               : broadcast_to(move_axis(weights, axis, 1), weight_shape)},
+      .program = first.program};
+  for (size_t i = 2; i < first.inputs.size(); ++i)
+    joined.inputs.push_back(joined_parameter(group, i, shape.back()));
   for (size_t i = 0; i < first.operands.size(); ++i) {
     Values vectors;
     for (const Node* sibling : group) vectors.push_back(trailing_constant(sibling->operands[i], 1));

@@ -15,6 +15,10 @@ struct Binding {
     int64_t bytes;
   };
 
+  // The one that it serves, so that its commands and recordings meet the same arena again.
+  std::weak_ptr<Stream> stream;
+  std::vector<std::unique_ptr<Recording>> recordings;  // by stretch of commands between the host's steps
+
   bool is_complete = false;
   std::vector<Number> symbols;
   std::vector<Number> values;  // by formula

@@ -185,7 +185,7 @@ std::unique_ptr<Binding> Executor::bind(const Plan& plan, Position position, con
   for (const Import& import : plan.imports) {
     if (!has_type(frame.at(import.source), import)) return nullptr;
   }
-  std::unique_ptr<Binding> binding = plan.take_binding();
+  std::unique_ptr<Binding> binding = plan.take_binding(workspace_.stream);
   std::vector<Number>& symbols = binding->next_symbols;
   symbols.clear();
   Tensor on_host;
@@ -198,11 +198,9 @@ std::unique_ptr<Binding> Executor::bind(const Plan& plan, Position position, con
     const Tensor& tensor = frame.at(plan.imports[symbol.import].source).object.tensor();
     if (symbol.kind == Symbol::Kind::Extent) {
       symbols.push_back(Number::of(tensor.shape[symbol.position]));
-    } else if (symbol.position >= tensor.size()) {
-      symbols.push_back({tensor.dtype});  // the guard on its shape fails
     } else {
       if (std::exchange(on_host_import, symbol.import) != symbol.import) on_host = to_host(tensor);
-      symbols.push_back(load_number(tensor.dtype, on_host.data + symbol.position * size_of(tensor.dtype)));
+      symbols.push_back(symbol.value_in(on_host));
     }
   }
   bool fits = true;

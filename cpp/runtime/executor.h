@@ -43,7 +43,8 @@ class Executor final : public ops::Run {
 
   // executor_launch.cpp: one plan.
   void set_addresses(const Plan& plan, Binding& binding, const Frame& frame);
-  void launch_kernels(const Plan& plan, const Binding& binding, StringPool& strings);
+  void launch_kernels(const Plan& plan, Binding& binding, StringPool& strings);
+  void end_stretch(Binding& binding, size_t stretch);
   void run_on_host(const ir::Node& node, const Launch& launch, StringPool& strings);
   Slot exported(const Plan& plan, const Binding& binding, const Frame& frame, size_t index);
   std::shared_ptr<Buffer> extend(const Tensor& old, int axis, size_t bytes);

@@ -149,15 +149,17 @@ void Executor::set_addresses(const Plan& plan, Binding& binding, const Frame& fr
   }
 }
 
-void Executor::launch_kernels(const Plan& plan, const Binding& binding, StringPool& strings) {
+void Executor::launch_kernels(const Plan& plan, Binding& binding, StringPool& strings) {
   // Reading the clock costs as much as a tiny kernel, and a tiny model ends soon anyway.
   constexpr size_t kLaunchesPerCheck = 8;
   std::byte* const scratch = workspace_.arena->data + binding.scratch_offset;
+  size_t stretch = 0;
   for (size_t i = 0; i < plan.kernels.size(); ++i) {
     if (binding.is_empty[i]) continue;
     if (i % kLaunchesPerCheck == kLaunchesPerCheck - 1) notice_interrupt();
     const ir::Node& node = *plan.graph.nodes()[i];
     Command* const command = binding.commands[i].get();
+    if (!command) end_stretch(binding, stretch++);
     const auto start = options_.profile ? Profile::Clock::now() : Profile::Clock::time_point();
     if (kPoisons && device_.is_host()) mark_storages(plan, binding, i, scratch, unpoison);
     try {
@@ -173,6 +175,14 @@ void Executor::launch_kernels(const Plan& plan, const Binding& binding, StringPo
       options_.profile->add_kernel(node, plan.kernels[i].get(), command, binding.launches[i], device_, start);
     }
   }
+  end_stretch(binding, stretch);
+}
+
+void Executor::end_stretch(Binding& binding, size_t stretch) {
+  if (device_.is_host()) return;
+  if (binding.recordings.size() <= stretch) binding.recordings.resize(stretch + 1);
+  std::string warning = stream_.flush(binding.recordings[stretch]);
+  if (!warning.empty() && options_.warnings) options_.warnings->push_back(std::move(warning));
 }
 
 void Executor::run_on_host(const ir::Node& node, const Launch& launch, StringPool& strings) {

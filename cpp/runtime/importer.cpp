@@ -5,6 +5,7 @@
 
 #include "ir/formula.h"
 #include "ir/layout.h"
+#include "ir/primitives.h"
 
 namespace sardonyx::runtime {
 namespace {
@@ -18,6 +19,44 @@ bool joins_formulas(const Slot& slot, ir::Value value) {
   const bool is_index_type = value.dtype() == DType::Int64 || value.dtype() == DType::Int32;
   return slot.is_formula || (is_index_type && value.rank() <= 1 && value.size().hint() <= kLargestEagerList &&
                              slot.object.tensor().device().is_host());
+}
+
+constexpr int kMostDerivedNodes = 16;
+
+// The input whose rows it sums, or null. A sum of int32 casts is the cast of the sum, since both wrap.
+const ir::Storage* summed_input(const ir::Node& node) {
+  const ir::Reduce* reduce = node.as<ir::Reduce>();
+  if (!reduce || reduce->op != ir::Reduction::Sum || reduce->axes != 1) return nullptr;
+  ir::Value terms = node.inputs[0];
+  const ir::Dim length = terms.dim(-1);
+  const auto is_plain = [](ir::Value x) { return ir::is_whole(x) && x.dtype() == x.storage().dtype; };
+  if (const ir::Node* map = terms.storage().producer;
+      map && is_plain(terms) && terms.dtype() == DType::Int32 && map->as<ir::Map>() &&
+      map->program.size() == 2 && map->program[1].op == ScalarOp::Cast && map->operands.size() == 1 &&
+      map->operands[0].dtype() == DType::Int64) {
+    terms = map->operands[0];
+  }
+  const ir::Storage& input = terms.storage();
+  const bool fits = input.kind == ir::Storage::Kind::Input && is_plain(terms) && is_integer(input.dtype) &&
+                    !input.shape.empty() && same(length, input.shape.back());
+  return fits ? &input : nullptr;
+}
+
+// It records no guard.
+bool follows_from_row_sums(ir::Value view, int& budget) {
+  const ir::Storage& storage = view.storage();
+  if (--budget < 0 || view.dtype() != storage.dtype || view.size().hint() > ir::kMaxKnownElements)
+    return false;
+  if (storage.kind != ir::Storage::Kind::Computed) {
+    const auto is_static = [](ir::Dim dim) { return dim.is_static(); };
+    return ir::known_elements(ir::unbroadcast(view)) && std::ranges::all_of(view.strides(), is_static);
+  }
+  const ir::Node& node = *storage.producer;
+  if (!ir::is_whole(node.outputs[0])) return false;
+  return summed_input(node) ||
+         (node.as<ir::Map>() && std::ranges::all_of(node.operands, [&](ir::Value operand) {
+            return follows_from_row_sums(operand, budget);
+          }));
 }
 
 }  // namespace
@@ -63,20 +102,57 @@ ir::Value Importer::import(Source source) {
   return ir::from_scalars(value.dtype(), ir::hints(value.shape()), read(value));
 }
 
-std::vector<ir::Scalar> Importer::read(ir::Value view) {
-  const int import = view.storage().input;
+std::vector<ir::Scalar> Importer::symbols_in(int import, Symbol::Kind kind,
+                                             const std::vector<int64_t>& positions) {
   const Tensor tensor = run_.to_host(frame_.at(plan_.imports[import].source).object.tensor());
+  std::vector<ir::Scalar> scalars;
+  for (const int64_t position : positions) {
+    const Symbol symbol{kind, import, position};
+    auto found = elements_.find({import, kind, position});
+    if (found == elements_.end())
+      found =
+          elements_.emplace(std::tuple(import, kind, position), new_symbol(symbol, symbol.value_in(tensor)))
+              .first;
+    scalars.push_back(found->second);
+  }
+  return scalars;
+}
+
+std::vector<ir::Scalar> Importer::read(ir::Value view) {
+  return symbols_in(view.storage().input, Symbol::Kind::Element, ir::element_offsets(view));
+}
+
+std::optional<std::vector<ir::Scalar>> Importer::derive(ir::Value view) {
+  int budget = kMostDerivedNodes;
+  if (!follows_from_row_sums(view, budget)) return {};
+  return derived(view);
+}
+
+std::vector<ir::Scalar> Importer::derived(ir::Value view) {
+  if (auto known = ir::known_elements(
+          ir::strided(view, ir::to_dims(ir::pin(view.shape())), view.strides(), view.offset())))
+    return std::move(*known);
+  const std::vector<int64_t> offsets = ir::element_offsets(view);
+  const ir::Node& node = *view.storage().producer;
+  if (const ir::Storage* input = summed_input(node)) {
+    std::vector<ir::Scalar> sums = symbols_in(input->input, Symbol::Kind::RowSum, offsets);
+    for (ir::Scalar& sum : sums) sum = ir::cast(sum, view.dtype());
+    return sums;
+  }
+  std::vector<std::vector<ir::Scalar>> operands;
+  for (const ir::Value operand : node.operands) operands.push_back(derived(operand));
   std::vector<ir::Scalar> elements;
-  for (const int64_t position : ir::element_offsets(view)) {
-    auto found = elements_.find({import, position});
-    if (found == elements_.end()) {
-      const Number value = load_number(tensor.dtype, tensor.data + position * size_of(tensor.dtype));
-      found = elements_
-                  .emplace(std::pair(import, position),
-                           new_symbol({Symbol::Kind::Element, import, position}, value))
-                  .first;
+  for (const int64_t offset : offsets) {
+    std::vector<ir::Scalar> values;
+    for (const ir::Instruction& step : node.program) {
+      std::vector<ir::Scalar> arguments;
+      for (int i = 0; i < arity(step.op); ++i) arguments.push_back(values[step.arguments[i]]);
+      values.push_back(step.op == ScalarOp::Load       ? operands[step.arguments[0]].at(offset)
+                       : step.op == ScalarOp::Constant ? step.constant
+                       : step.op == ScalarOp::Cast     ? ir::cast(arguments[0], step.dtype, step.mode)
+                                                       : ir::apply(step.op, arguments));
     }
-    elements.push_back(found->second);
+    elements.push_back(values.back());
   }
   return elements;
 }

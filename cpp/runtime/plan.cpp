@@ -1,5 +1,7 @@
 #include "runtime/plan.h"
 
+#include <algorithm>
+
 #include "ir/primitives.h"
 #include "runtime/binding.h"
 
@@ -41,6 +43,17 @@ std::vector<std::unique_ptr<Kernel>> compile_kernels(const ir::Graph& graph, Tar
 }
 
 }  // namespace
+
+Number Symbol::value_in(const Tensor& tensor) const {
+  const auto element = [&](int64_t i) {
+    return load_number(tensor.dtype, tensor.data + i * size_of(tensor.dtype));
+  };
+  if (kind == Kind::Element) return position < tensor.size() ? element(position) : Number{tensor.dtype};
+  const int64_t length = tensor.shape.back(), end = std::min(tensor.size(), (position + 1) * length);
+  uint64_t sum = 0;
+  for (int64_t i = position * length; i < end; ++i) sum += element(i).bits;
+  return convert(Number::of(static_cast<int64_t>(sum)), compute_type(tensor.dtype));
+}
 
 Plan::Plan() = default;
 Plan::~Plan() = default;
@@ -94,11 +107,18 @@ void Plan::compile(Target& target, Stream& stream) {
   }
 }
 
-std::unique_ptr<Binding> Plan::take_binding() const {
+std::unique_ptr<Binding> Plan::take_binding(const std::shared_ptr<Stream>& stream) const {
   const std::lock_guard lock(mutex_);
-  if (idle_bindings_.empty()) return std::make_unique<Binding>();
-  std::unique_ptr<Binding> binding = std::move(idle_bindings_.back());
-  idle_bindings_.pop_back();
+  auto found = std::ranges::find_if(idle_bindings_, [&](const auto& idle) {
+    return !idle->stream.owner_before(stream) && !stream.owner_before(idle->stream);
+  });
+  if (found == idle_bindings_.end()) {
+    found = std::ranges::find_if(idle_bindings_, [](const auto& idle) { return idle->stream.expired(); });
+    if (found == idle_bindings_.end()) found = idle_bindings_.insert(found, std::make_unique<Binding>());
+    (*found)->stream = stream;
+  }
+  std::unique_ptr<Binding> binding = std::move(*found);
+  idle_bindings_.erase(found);
   return binding;
 }
 

@@ -32,10 +32,13 @@ struct Import {
 
 // Where a run finds the value of a symbol.
 struct Symbol {
-  enum class Kind : uint8_t { Extent, Element, Entropy };
+  enum class Kind : uint8_t { Extent, Element, RowSum, Entropy };
   Kind kind;
   int import = -1;
-  int64_t position = 0;  // the axis, or the element in row-major order
+  int64_t position = 0;  // the axis, or in row-major order the element or the row of the last axis
+
+  // Of an Element or a RowSum, in a dense tensor on the host. Past its end it is 0, and a guard fails.
+  Number value_in(const Tensor& tensor) const;
 };
 
 // How the plan hands on the one of Graph::outputs with the same index.
@@ -85,8 +88,8 @@ struct Plan {
 
   void compile(Target& target, Stream& stream);
 
-  // A binding that no other run is using; the one returned last, if there is any.
-  std::unique_ptr<Binding> take_binding() const;
+  // A binding that no other run is using: that of this stream, else of one that is gone, else a new one.
+  std::unique_ptr<Binding> take_binding(const std::shared_ptr<Stream>& stream) const;
   void return_binding(std::unique_ptr<Binding> binding) const;
 
  private:

@@ -45,7 +45,7 @@ struct Feed {
 
 // The stream and arena of one run at a time.
 struct Workspace {
-  std::unique_ptr<Stream> stream;
+  std::shared_ptr<Stream> stream;
   std::shared_ptr<Buffer> arena;
 };
 

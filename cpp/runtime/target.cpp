@@ -30,7 +30,9 @@ TargetRegistration::TargetRegistration(std::string name, std::function<TargetInf
 std::string run_once(Target& target, const Kernel& kernel, const Launch& launch) {
   const std::unique_ptr<Command> command = kernel.prepare(launch);
   const std::shared_ptr<Buffer> scratch = target.allocate(command->scratch_size().bytes(0));
-  command->run(*target.create_stream(), scratch->data, 0);
+  const std::unique_ptr<Stream> stream = target.create_stream();
+  command->run(*stream, scratch->data, 0);
+  stream->synchronize();
   return command->describe();
 }
 

@@ -35,10 +35,19 @@ struct Launch {
   Shape sizes;
 };
 
+// What a stream remembers of a stretch of commands, to start them sooner when they come again.
+class Recording {
+ public:
+  virtual ~Recording() = default;
+};
+
 // An ordered queue of work. Each concurrent run has its own.
 class Stream {
  public:
   virtual ~Stream() = default;
+  // Ends a stretch of commands, which a stream may hold back until then. The same stretch of a later run
+  // comes with the same recording. Returns a warning for the user, or nothing.
+  virtual std::string flush(std::unique_ptr<Recording>& /*recording*/) { return {}; }
   // Between tensors of one dtype and shape, with any strides, each on the host or on this target. Host
   // memory has been read or written when it returns.
   virtual void copy(const Tensor& from, const Tensor& to) = 0;

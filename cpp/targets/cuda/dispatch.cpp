@@ -2,9 +2,10 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <utility>
 
 #include "core/error.h"
-#include "targets/cuda/stream.h"
+#include "targets/cuda/placeholder.h"
 
 namespace sardonyx::cuda {
 namespace {
@@ -12,32 +13,62 @@ namespace {
 // Leaves room for padding to whole tiles, and for the sum of two offsets.
 constexpr double kNarrowIndexLimit = 1 << 29;
 constexpr size_t kParameterBytes = 4096;
-// Where a rehearsal pretends that scratch memory is.
-constexpr uintptr_t kAlignedAddress = 256;
 
 bool is_set_to(const char* variable, std::string_view value) {
   const char* text = std::getenv(variable);
   return text && text == value;
 }
 
-// A library's workspace depends on its own choice of algorithm, and so cannot be planned.
-template <class Problem>
-bool call_library(Stream& stream, bool (Queue::*call)(const Problem&, const Workspace&),
-                  const Problem& problem) {
-  std::shared_ptr<Buffer> workspace;
-  return (stream.queue().*call)(problem,
-                                [&](size_t bytes) { return (workspace = stream.allocate(bytes))->data; });
+std::string label_of(const Problem& problem) {
+  std::string label = name_of(problem.library);
+  if (problem.tensors[Problem::kBias])
+    label += problem.operation == Operation::Attention ? " + mask" : " + bias";
+  if (problem.tensors[Problem::kResidual]) label += " + residual";
+  if (problem.activation != Activation::None)
+    label += problem.activation == Activation::Relu ? " + ReLU" : " + GELU";
+  const DType factors = problem.tensors[Problem::kLeft].dtype;
+  if (size_of(factors) == 1) label += cat(" in ", factors);
+  return problem.in_tf32 ? label + " with TF32" : label;
 }
 
 }  // namespace
 
 Settings Settings::from_environment() {
-  return {!is_set_to("SARDONYX_CUDA_LIBRARIES", "0"), is_set_to("SARDONYX_CUDA_INDEX_BITS", "64")};
+  return {!is_set_to("SARDONYX_CUDA_LIBRARIES", "0"), !is_set_to("SARDONYX_CUDA_GRAPHS", "0"),
+          is_set_to("SARDONYX_CUDA_INDEX_BITS", "64")};
 }
 
-Dispatch::Dispatch(Gpu& gpu, Settings settings, const Launch& launch, Stream* stream,
-                   std::span<std::byte> arena)
-    : gpu_(gpu), settings_(settings), stream_(stream), arena_(arena), wide_(settings.wide_indices) {
+void Call::set(Problem::Role role, const Argument& argument) {
+  const int64_t bits = misalignment_of(argument.data) | kWidestAccess;
+  problem.tensors[role] = {argument.dtype, argument.shape, argument.strides, static_cast<int>(bits & -bits)};
+  addresses[role] = argument.data;
+}
+
+std::string Recipe::describe() const {
+  std::string text;
+  for (size_t first = 0, end = 0; first < steps.size(); first = end) {
+    while (end < steps.size() && steps[end].label == steps[first].label) ++end;
+    text += cat(first ? ", " : "", steps[first].label, end - first > 1 ? cat(" x", end - first) : "");
+  }
+  for (const std::string& refusal : refusals) text += "; " + refusal;
+  return text;
+}
+
+void Recipe::load_kernels(Functions& functions) {
+  std::vector<Instance> instances;
+  for (const Step& step : steps) {
+    if (step.missing) instances.push_back(*step.missing);
+  }
+  if (instances.empty()) return;
+  functions.load(std::move(instances));
+  for (Step& step : steps) {
+    if (const auto missing = std::exchange(step.missing, {}))
+      step.work.function = functions.find(missing->type);
+  }
+}
+
+Dispatch::Dispatch(Gpu& gpu, Settings settings, const Launch& launch)
+    : settings(settings), gpu_(gpu), wide_(settings.wide_indices) {
   for (const Argument& input : launch.inputs) allow(input, false);
   for (const Argument& operand : launch.operands) allow(operand, false);
   for (const Argument& output : launch.outputs) allow(output, true);
@@ -59,98 +90,74 @@ void Dispatch::allow(const Argument& argument, bool writable) {
   expect(static_cast<double>(highest - lowest));
   const int width = size_of(argument.dtype);
   if (argument.data && !empty)
-    regions_.push_back({argument.data + lowest * width, argument.data + (highest + 1) * width, writable});
+    recipe.regions.push_back(
+        {argument.data + lowest * width, argument.data + (highest + 1) * width, writable});
 }
 
 std::byte* Dispatch::scratch(size_t bytes) {
-  const size_t offset =
-      std::exchange(scratch_bytes, scratch_bytes + divide_up(bytes, kAlignment) * kAlignment);
-  if (!stream_) return reinterpret_cast<std::byte*>(kAlignedAddress);
-  if (scratch_bytes > arena_.size()) recording.reset();
-  std::byte* data = scratch_bytes <= arena_.size() ? arena_.data() + offset
-                                                   : scratch_.emplace_back(stream_->allocate(bytes))->data;
-  regions_.push_back({data, data + bytes, true});
+  std::byte* data = placeholder(kScratchSlot) + recipe.scratch_bytes;
+  recipe.scratch_bytes += divide_up(bytes, kAlignment) * kAlignment;
+  if (bytes > 0) recipe.regions.push_back({data, data + bytes, true});
   return data;
 }
 
 Argument Dispatch::scratch(DType dtype, const Shape& shape) {
+  expect(static_cast<double>(element_count(shape)));
   return dense_argument(dtype, shape, scratch(element_count(shape) * size_of(dtype)));
 }
 
+std::byte* Dispatch::state() {
+  std::byte* data = placeholder(kStateSlot);
+  recipe.regions.push_back({data, data + sizeof(StreamState), true});
+  return data;
+}
+
+std::byte* Dispatch::tickets() { return state() + offsetof(StreamState, tickets); }
+
 void Dispatch::add_fault_site(Part& part, const std::shared_ptr<const std::string>& origin) {
-  std::byte* fault = stream_ ? stream_->fault() : nullptr;
-  if (fault) regions_.push_back({fault, fault + sizeof(IndexFault), true});
-  const int64_t site = stream_ ? stream_->add_fault_site(origin) : 0;
-  if (stream_)
-    queue([=](Stream& stream) { return stream.fault() == fault && stream.add_fault_site(origin) == site; });
-  part.pointer(fault).word(site);
+  recipe.origin = origin;
+  part.pointer(state() + offsetof(StreamState, fault)).word(reinterpret_cast<intptr_t>(origin.get()));
 }
 
 void Dispatch::launch(std::string_view file, const Part& kernel, int64_t blocks) {
   if (blocks == 0) return;
-  const std::string type = kernel.type();
-  const auto instance = [&] { return Instance{file, type, kernel.definitions(), kernel.words().size()}; };
-  if (!stream_) {
-    instances.push_back(instance());
-    steps.push_back(type.substr(0, type.find('<')));
-    return;
-  }
   if (blocks > INT32_MAX || kernel.words().size() * sizeof(Word) > kParameterBytes) {
     fail(ErrorKind::Unsupported, "a CUDA kernel takes at most ", INT32_MAX, " blocks and ", kParameterBytes,
          " bytes of parameters, got ", blocks, " and ", kernel.words().size() * sizeof(Word));
   }
-  void* function = gpu_.functions.find(type);
-  if (!function) {
-    gpu_.functions.load({instance()});
-    function = gpu_.functions.find(type);
+  const std::string type = kernel.type();
+  Step& step = recipe.steps.emplace_back(Step{type.substr(0, type.find('<')),
+                                              {.function = gpu_.functions.find(type),
+                                               .blocks = static_cast<unsigned>(blocks),
+                                               .words = kernel.words()},
+                                              kernel.pointers()});
+  if (!step.work.function) step.missing = Instance{file, type, kernel.definitions(), kernel.words().size()};
+}
+
+bool Dispatch::call(const Call& call) {
+  const Planned planned =
+      settings.use_libraries ? gpu_.plan(call.problem) : Planned{.refusal = "is switched off"};
+  if (!planned.plan) {
+    const std::string refusal = cat(name_of(call.problem.library), " ", planned.refusal);
+    if (std::ranges::count(recipe.refusals, refusal) == 0) recipe.refusals.push_back(refusal);
+    return false;
   }
-  queue([function, blocks, words = kernel.words(), regions = regions_](Stream& stream) {
-    stream.queue().launch(function, static_cast<unsigned>(blocks), words, regions);
-    return true;
-  });
-}
-
-void Dispatch::copy_bytes(std::byte* to, const std::byte* from, size_t bytes) {
-  if (!stream_) return void(steps.emplace_back("memcpy"));
-  queue([=](Stream& stream) {
-    stream.queue().copy(to, from, bytes);
-    return true;
-  });
-}
-
-bool Dispatch::queue(Replay work) {
-  const bool is_queued = work(*stream_);
-  if (is_queued && recording) recording->push_back(std::move(work));
-  return is_queued;
-}
-
-bool Dispatch::call(Gemm gemm) {
-  gemm.in_tf32 = settings_.allows_tf32 && gemm.dtype == DType::Float32;
-  if (stream_) return queue([=](Stream& stream) { return call_library(stream, &Queue::multiply, gemm); });
-  steps.emplace_back(gemm.in_tf32 ? "cuBLASLt with TF32" : "cuBLASLt");
+  Part addresses("");
+  for (const std::byte* address : call.addresses) addresses.pointer(address);
+  addresses.pointer(planned.plan->workspace_bytes ? scratch(planned.plan->workspace_bytes) : nullptr);
+  recipe.steps.push_back(
+      {label_of(call.problem), {.plan = planned.plan, .words = addresses.words()}, addresses.pointers()});
   return true;
 }
 
-bool Dispatch::call(Convolution convolution) {
-  convolution.in_tf32 = settings_.allows_tf32 && convolution.dtype == DType::Float32;
-  if (stream_)
-    return queue([=](Stream& stream) { return call_library(stream, &Queue::convolve, convolution); });
-  steps.emplace_back(convolution.in_tf32 ? "cuDNN with TF32" : "cuDNN");
-  return true;
-}
-
-Dispatch rehearse(const Kernel& kernel, Launch launch) {
-  for (std::vector<Argument>* arguments : {&launch.inputs, &launch.outputs, &launch.operands}) {
-    for (Argument& argument : *arguments) {
-      if (argument.dtype != DType::Undefined)
-        argument.data =
-            reinterpret_cast<std::byte*>(kAlignedAddress + argument.first * size_of(argument.dtype));
-    }
-  }
-  Dispatch rehearsal(*kernel.gpu, kernel.settings, launch, nullptr);
-  const auto has_elements = [](const Argument& output) { return element_count(output.shape) > 0; };
-  if (std::ranges::any_of(launch.outputs, has_elements)) kernel.enqueue(launch, rehearsal);
-  return rehearsal;
+bool Dispatch::attempt(const std::function<bool()>& steps) {
+  const size_t step_count = recipe.steps.size(), region_count = recipe.regions.size(),
+               bytes = recipe.scratch_bytes;
+  if (steps()) return true;
+  recipe.steps.resize(step_count);
+  recipe.regions.resize(region_count);
+  recipe.scratch_bytes = bytes;
+  return false;
 }
 
 }  // namespace sardonyx::cuda

@@ -1,8 +1,7 @@
 // What a primitive's host code talks to: it asks for scratch memory, kernels and library calls.
 //
-// Which kernel fits depends on sizes, strides and alignment. So the same code is also run as a rehearsal, on
-// addresses that are aligned as a run's usually are, to learn what to compile ahead and how much scratch it
-// takes.
+// Nothing runs here. The answer is a list of steps on placeholders (see placeholder.h), which depends on
+// sizes, strides and alignment alone.
 #pragma once
 
 #include <memory>
@@ -19,6 +18,7 @@ class Stream;
 struct Settings {
   // Switches for tests and for finding faults, from the environment.
   bool use_libraries = true;  // SARDONYX_CUDA_LIBRARIES=0
+  bool use_graphs = true;     // SARDONYX_CUDA_GRAPHS=0
   bool wide_indices = false;  // SARDONYX_CUDA_INDEX_BITS=64
 
   bool allows_tf32 = false;
@@ -26,14 +26,36 @@ struct Settings {
   static Settings from_environment();
 };
 
-// Queues one piece of work again. False if that can no longer be done as it was.
-using Replay = std::function<bool(Stream&)>;
+// A problem with its tensors' addresses.
+struct Call {
+  void set(Problem::Role role, const Argument& argument);
+
+  Problem problem;
+  std::array<std::byte*, Problem::kRoles> addresses{};
+};
+
+struct Step {
+  std::string label;
+  Work work;
+  std::vector<size_t> pointers;     // among its words
+  std::optional<Instance> missing;  // a kernel that is not loaded yet
+};
+
+// How a node is computed at one set of sizes.
+struct Recipe {
+  std::vector<Step> steps;
+  std::vector<Region> regions;
+  size_t scratch_bytes = 0;
+  std::vector<std::string> refusals;          // why a library does not do it, or not all of it
+  std::shared_ptr<const std::string> origin;  // of a node that may leave an IndexFault
+
+  std::string describe() const;
+  void load_kernels(Functions& functions);
+};
 
 class Dispatch {
  public:
-  // Without a stream it is a rehearsal. What does not fit in `arena` is allocated.
-  Dispatch(Gpu& gpu, Settings settings, const Launch& launch, Stream* stream,
-           std::span<std::byte> arena = {});
+  Dispatch(Gpu& gpu, Settings settings, const Launch& launch);
 
   // Of positions and offsets: 32 bits, unless an argument or a count given to expect() is too large.
   std::string_view index_type() const { return wide_ ? "Word" : "int"; }
@@ -43,6 +65,7 @@ class Dispatch {
   void allow(const Argument& argument, bool writable);  // memory beyond the launch's own
   std::byte* scratch(size_t bytes);                     // lasts for the work of this dispatch
   Argument scratch(DType dtype, const Shape& shape);
+  std::byte* tickets();  // those of StreamState
   // The `fault` and `site` fields of a Lookup. `origin` is named in the error.
   void add_fault_site(Part& part, const std::shared_ptr<const std::string>& origin);
 
@@ -50,35 +73,20 @@ class Dispatch {
   void launch_threads(std::string_view file, const Part& kernel, int64_t threads) {
     launch(file, kernel, divide_up(threads, kThreads));
   }
-  void copy_bytes(std::byte* to, const std::byte* from, size_t bytes);
+  bool call(const Call& call);  // false if the library declines, which explain() then says
 
-  bool has_library(Library library) const {
-    return settings_.use_libraries && gpu_.driver.has_library(library);
-  }
-  bool call(Gemm gemm);  // false if the library declines
-  bool call(Convolution convolution);
+  // Runs `steps`, and takes back all that it asked for if it gives false.
+  bool attempt(const std::function<bool()>& steps);
 
-  // What a rehearsal found.
-  std::vector<Instance> instances;
-  std::vector<std::string> steps;
-  size_t scratch_bytes = 0;
-  // What a run queued, if the same addresses would queue the same again.
-  std::optional<std::vector<Replay>> recording{std::in_place};
+  const Settings settings;
+  Recipe recipe;
 
  private:
-  bool queue(Replay work);
+  std::byte* state();
 
   Gpu& gpu_;
-  Settings settings_;
-  Stream* stream_;
-  std::span<std::byte> arena_;
   bool wide_;
-  std::vector<Region> regions_;
-  std::vector<std::shared_ptr<Buffer>> scratch_;
 };
-
-// The launch at a rehearsal's addresses, where each Argument::first is the offset in its storage.
-Dispatch rehearse(const class Kernel& kernel, Launch launch);
 
 // A primitive's kernel. The target sets `gpu` and `settings`.
 class Kernel : public runtime::Kernel {
@@ -88,9 +96,15 @@ class Kernel : public runtime::Kernel {
   // Once, before the first run: the place to upload a form of a constant.
   virtual void upload(Stream& /*stream*/) {}
 
+  // For arguments that are misaligned by so many bytes each, in the order of inputs, outputs and operands.
+  Recipe recipe_for(Launch launch, std::span<const int64_t> misalignments) const;
+
   Gpu* gpu = nullptr;
   Settings settings;
 };
+
+// What they are when each storage starts aligned, as all but a caller's own do.
+std::vector<int64_t> usual_misalignments(const Launch& launch);
 
 // At namespace scope: `const Registration map_kernel(typeid(ir::Map), make_kernel<MapKernel>);`.
 struct Registration {

@@ -3,14 +3,14 @@
 // Everything above it is the same code on both, so the simulator tests it. Failures are TargetErrors.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
+#include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
-#include "core/dtype.h"
+#include "targets/cuda/problem.h"
 
 namespace sardonyx::cuda {
 
@@ -21,39 +21,23 @@ struct Region {
   bool writable;
 };
 
-// Gives device memory, aligned to 256 bytes, that lasts for the work being queued.
-using Workspace = std::function<std::byte*(size_t bytes)>;
+// A launch of one of our kernels, or a call of a library.
+struct Work {
+  void* function = nullptr;
+  unsigned blocks = 0;
+  std::shared_ptr<LibraryPlan> plan;
+  // The kernel's parameter; or the address of each of the Problem's roles, and then the workspace's.
+  std::vector<int64_t> words;
+  std::shared_ptr<const std::vector<Region>> regions;
+  uint64_t version = 0;  // equal only where everything else is
 
-// A batch of column-major matrices, as BLAS describes them. Distances are in elements.
-struct Matrices {
-  std::byte* data;
-  int64_t rows;  // as stored, before any transposition
-  int64_t columns;
-  int64_t leading;
-  int64_t batch_stride;
-  bool transposed;
+  std::byte* address(size_t word) const { return reinterpret_cast<std::byte*>(words[word]); }
 };
 
-// result = a b, accumulated in the compute type.
-struct Gemm {
-  DType dtype;
-  DType result_dtype;  // dtype or its compute type
-  int64_t batch;
-  Matrices a, b, result;
-  bool in_tf32 = false;  // the library may round the factors to that
-};
-
-// Two-dimensional, on dense channels-last tensors of one dtype, accumulated in the compute type.
-struct Convolution {
-  using Pair = std::array<int, 2>;
-  DType dtype;
-  int batch, channels, filters, groups;
-  Pair size, kernel, positions, pads, strides, dilations;
-  std::byte* x;
-  std::byte* weights;
-  std::byte* result;
-  bool accumulates;  // adds to what `result` holds, before rounding
-  bool in_tf32 = false;
+// A CUDA graph: a chain of work that one call starts. It may be dropped while it runs.
+class Graph {
+ public:
+  virtual ~Graph() = default;
 };
 
 // A stream. Calls return before their work is done, so host memory must be pinned, and left alone until then.
@@ -65,25 +49,32 @@ class Queue {
   virtual void upload(std::byte* to, const std::byte* pinned, size_t bytes) = 0;
   virtual void download(std::byte* pinned, const std::byte* from, size_t bytes) = 0;
   virtual void copy(std::byte* to, const std::byte* from, size_t bytes) = 0;
-  virtual void launch(void* function, unsigned blocks, std::span<const int64_t> parameters,
-                      std::span<const Region> regions) = 0;
-  // These two return false, having queued nothing, where the library is absent or declines.
-  virtual bool multiply(const Gemm& gemm, const Workspace& workspace) = 0;
-  virtual bool convolve(const Convolution& convolution, const Workspace& workspace) = 0;
+  virtual void clear(std::byte* data, size_t bytes) = 0;
+  virtual void submit(const Work& work) = 0;
+  // Later work waits for what other libraries have queued on the legacy default stream so far.
+  virtual void follow_default_stream() = 0;
+
+  // Between these, submitted work joins a graph instead of running, and nothing else may be asked of the
+  // device. A failed submit ends the capture too.
+  virtual void begin_capture() = 0;
+  virtual std::unique_ptr<Graph> end_capture() = 0;
+  // Puts other work of the same plan, or any kernel for a kernel, in its place, for later launches only.
+  virtual void update(Graph& graph, size_t index, const Work& work) = 0;
+  virtual void launch(Graph& graph) = 0;
 
   virtual void set_mark(int mark) = 0;
   virtual void wait_for_mark(int mark) = 0;  // at once, if it was never set
   virtual void wait() = 0;
 };
 
-enum class Library : uint8_t { Blas, Dnn };
-
 // One device. It lasts as long as the process, as do its queues and modules; any thread may call it.
 class Driver {
  public:
   virtual ~Driver() = default;
   virtual size_t total_memory() const = 0;
-  virtual bool has_library(Library library) = 0;
+  // Only an algorithm that keeps our rules on precision, NaN and repeatability. It may wait for Python's
+  // lock.
+  virtual Planned plan(const Problem& problem) = 0;
 
   virtual std::byte* allocate(size_t bytes) = 0;  // aligned to 256 bytes; null when memory has run out
   virtual void release(std::byte* data) noexcept = 0;

@@ -5,7 +5,8 @@ namespace sardonyx::cuda {
 Channel Gpu::borrow_channel() {
   const std::lock_guard lock(mutex_);
   if (channels_.empty()) {
-    Channel channel{.fault = memory.allocate(sizeof(IndexFault), nullptr)};
+    Channel channel{.state = memory.allocate(sizeof(StreamState), nullptr),
+                    .fault_on_host = driver.allocate_pinned(sizeof(IndexFault))};
     for (std::byte*& stage : channel.stages) stage = driver.allocate_pinned(Channel::kStageBytes);
     channel.queue = &driver.create_queue();
     return channel;
@@ -18,6 +19,18 @@ Channel Gpu::borrow_channel() {
 void Gpu::return_channel(Channel channel) {
   const std::lock_guard lock(mutex_);
   channels_.push_back(std::move(channel));
+}
+
+Planned Gpu::plan(const Problem& problem) {
+  constexpr size_t kRemembered = 4096;  // a growing sequence makes new problems for ever
+  {
+    const std::lock_guard lock(mutex_);
+    if (const auto found = plans_.find(problem); found != plans_.end()) return found->second;
+  }
+  Planned planned = driver.plan(problem);
+  const std::lock_guard lock(mutex_);
+  if (plans_.size() == kRemembered) plans_.clear();
+  return plans_.try_emplace(problem, std::move(planned)).first->second;
 }
 
 }  // namespace sardonyx::cuda

@@ -16,7 +16,9 @@ struct Channel {
 
   Queue* queue = nullptr;
   std::array<std::byte*, Queue::kMarks> stages{};  // pinned; each is free once its mark has been reached
-  std::shared_ptr<Buffer> fault;                   // an IndexFault
+  std::shared_ptr<Buffer> state;                   // a StreamState
+  std::byte* fault_on_host = nullptr;              // pinned
+  bool is_clean = false;                           // whether `state` is known to be zero
 };
 
 class Gpu {
@@ -26,6 +28,7 @@ class Gpu {
 
   Channel borrow_channel();
   void return_channel(Channel channel);
+  Planned plan(const Problem& problem);  // the driver's answer, remembered
 
   Driver& driver;
   const Device device;
@@ -35,6 +38,7 @@ class Gpu {
  private:
   std::mutex mutex_;
   std::vector<Channel> channels_;
+  std::map<Problem, Planned> plans_;
 };
 
 }  // namespace sardonyx::cuda

@@ -25,6 +25,11 @@ Part& Part::words(std::initializer_list<int64_t> values) {
   return *this;
 }
 
+Part& Part::pointer(const std::byte* address) {
+  pointers_.push_back(words_.size());
+  return word(std::bit_cast<int64_t>(address));
+}
+
 // Nothing is divided by an empty extent. One past 31 bits is divided by in 64, without the multiplier.
 Part& Part::extent(int64_t size) {
   const uint64_t divisor = std::clamp<int64_t>(size, 1, INT32_MAX), shift = ceil_log2(divisor);
@@ -33,6 +38,7 @@ Part& Part::extent(int64_t size) {
 }
 
 Part& Part::fields_of(const Part& part) {
+  for (const size_t pointer : part.pointers_) pointers_.push_back(words_.size() + pointer);
   words_.insert(words_.end(), part.words_.begin(), part.words_.end());
   definitions_.insert(definitions_.end(), part.definitions_.begin(), part.definitions_.end());
   return *this;

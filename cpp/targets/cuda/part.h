@@ -24,7 +24,7 @@ class Part {
   // Fields.
   Part& word(int64_t value);
   Part& words(std::initializer_list<int64_t> values);
-  Part& pointer(const std::byte* address) { return word(std::bit_cast<int64_t>(address)); }
+  Part& pointer(const std::byte* address);
   Part& extent(int64_t size);
   Part& fields_of(const Part& part);  // a field whose type the struct spells itself
 
@@ -33,12 +33,14 @@ class Part {
 
   std::string type() const { return has_arguments_ ? type_ + ">" : type_; }
   const std::vector<int64_t>& words() const { return words_; }
+  const std::vector<size_t>& pointers() const { return pointers_; }  // among the words
   const std::vector<const std::string*>& definitions() const { return definitions_; }
 
  private:
   std::string type_;
   bool has_arguments_ = false;
   std::vector<int64_t> words_;
+  std::vector<size_t> pointers_;
   std::vector<const std::string*> definitions_;
 };
 

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "targets/cpu/elementwise/copy.h"
 #include "targets/cuda/primitives/map.h"
+#include "targets/cuda/replay.h"
 
 namespace sardonyx::cuda {
 namespace {
@@ -34,22 +35,56 @@ void Stream::leave() noexcept {
 
 Stream* Stream::entered(const Gpu& gpu) { return current && &current->gpu_ == &gpu ? current : nullptr; }
 
-// After a run that failed, whose inputs are about to be freed.
+// After a run that failed, whose commands may be gone and whose inputs are about to be freed.
 void Stream::abandon() noexcept {
-  sites_.clear();
+  held_.clear();
   try {
     wait();
   } catch (const std::exception&) {
     // The run's own error is the one to report.
   }
+  fault_.reset();
+}
+
+// Other libraries may still be making a feed on the default stream, or reading a result that we have got
+// back.
+Queue& Stream::busy_queue() {
+  Queue& queue = *channel_.queue;
+  if (std::exchange(busy_, true)) return queue;
+  gpu_.memory.mark_busy(queue);
+  queue.follow_default_stream();
+  if (!channel_.is_clean) queue.clear(state(), sizeof(StreamState));
+  channel_.is_clean = false;
+  return queue;
 }
 
 Queue& Stream::queue() {
-  if (!std::exchange(busy_, true)) gpu_.memory.mark_busy(*channel_.queue);
-  return *channel_.queue;
+  Queue& queue = busy_queue();
+  for (const Work* work : std::exchange(held_, {})) queue.submit(*work);
+  return queue;
 }
 
+void Stream::hold(const Work& work) {
+  busy_queue();
+  held_.push_back(&work);
+}
+
+std::string Stream::flush(std::unique_ptr<runtime::Recording>& recording) {
+  if (held_.empty()) return {};
+  if (held_.size() == 1 || !settings_.use_graphs) return queue(), std::string();
+  if (!recording) recording = std::make_unique<Recording>();
+  std::string warning = static_cast<Recording&>(*recording).submit(*channel_.queue, held_);
+  held_.clear();
+  return warning;
+}
+
+void Stream::watch(const std::shared_ptr<const std::string>& origin) {
+  if (std::ranges::count(sites_, origin) == 0) sites_.push_back(origin);
+}
+
+// The record of a fault comes back with the same wait.
 void Stream::wait() {
+  const auto sites = std::exchange(sites_, {});
   if (!busy_) return;
   // A queue that fails has no work left either.
   const std::shared_ptr<void> finally(nullptr, [this](void*) {
@@ -57,30 +92,28 @@ void Stream::wait() {
     staged_ = 0;
     gpu_.memory.mark_idle(*channel_.queue);
   });
-  channel_.queue->wait();
+  if (!sites.empty()) queue().download(channel_.fault_on_host, state(), sizeof(IndexFault));
+  queue().wait();
+  channel_.is_clean = true;
+  if (!sites.empty()) note_fault(sites);
 }
 
-int64_t Stream::add_fault_site(const std::shared_ptr<const std::string>& origin) {
-  if (sites_.empty()) {
-    const IndexFault none{};
-    upload(reinterpret_cast<const std::byte*>(&none), fault(), sizeof none);
+void Stream::note_fault(std::span<const std::shared_ptr<const std::string>> sites) {
+  IndexFault found{};
+  std::memcpy(&found, channel_.fault_on_host, sizeof found);
+  if (found.site == 0) return;
+  channel_.is_clean = false;
+  if (fault_) return;
+  fault_.emplace(ErrorKind::Input, cat("expected an index from ", -found.extent, " to ", found.extent - 1,
+                                       ", got ", found.index));
+  for (const auto& origin : sites) {
+    if (reinterpret_cast<uintptr_t>(origin.get()) == found.site && !origin->empty()) fault_->locate(*origin);
   }
-  const auto known = std::find(sites_.begin(), sites_.end(), origin);
-  if (known != sites_.end()) return known - sites_.begin() + 1;
-  sites_.push_back(origin);
-  return std::ssize(sites_);
 }
 
 void Stream::synchronize() {
-  const auto sites = std::exchange(sites_, {});
-  IndexFault found{};
-  if (!sites.empty()) download(fault(), reinterpret_cast<std::byte*>(&found), sizeof found);
   wait();
-  if (found.site == 0) return;
-  Error error(ErrorKind::Input,
-              cat("expected an index from ", -found.extent, " to ", found.extent - 1, ", got ", found.index));
-  if (const std::string& origin = *sites[found.site - 1]; !origin.empty()) error.locate(origin);
-  throw error;
+  if (const std::optional<Error> fault = std::exchange(fault_, {})) throw Error(*fault);
 }
 
 void Stream::next_stage() {
@@ -112,21 +145,30 @@ void Stream::download(const std::byte* from, std::byte* to, size_t bytes) {
   };
   const auto request = [&](int64_t piece) {
     queue().download(channel_.stages[piece % Queue::kMarks], from + start_of(piece), size_of_piece(piece));
-    queue().set_mark(piece % Queue::kMarks);
+    if (piece + 1 < pieces) queue().set_mark(piece % Queue::kMarks);
   };
   request(0);
   for (int64_t piece = 0; piece < pieces; ++piece) {
-    if (piece + 1 < pieces) request(piece + 1);
-    queue().wait_for_mark(piece % Queue::kMarks);
+    if (piece + 1 < pieces) {
+      request(piece + 1);
+      queue().wait_for_mark(piece % Queue::kMarks);
+    } else {
+      wait();
+    }
     std::memcpy(to + start_of(piece), channel_.stages[piece % Queue::kMarks], size_of_piece(piece));
   }
-  wait();
 }
 
 void Stream::copy_on_device(const Tensor& from, const Tensor& to) {
+  if (from.is_dense() && to.is_dense()) return queue().copy(to.data, from.data, from.bytes());
   const Launch launch{{argument_of(from)}, {argument_of(to)}};
-  Dispatch dispatch(gpu_, settings_, launch, this);
+  Dispatch dispatch(gpu_, settings_, launch);
   enqueue_copy(dispatch, launch.inputs[0], launch.outputs[0]);
+  dispatch.recipe.load_kernels(gpu_.functions);
+  for (Step& step : dispatch.recipe.steps) {
+    step.work.regions = std::make_shared<std::vector<Region>>(dispatch.recipe.regions);
+    queue().submit(step.work);
+  }
 }
 
 // Only dense bytes cross the bus. Each side deals with its own strides.

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "core/error.h"
+#include "passes/passes.h"
 #include "targets/cuda/stream.h"
 
 namespace sardonyx::cuda {
@@ -44,6 +45,12 @@ class Target final : public runtime::Target {
     return found != registry().end() && (!found->second.accepts || found->second.accepts(primitive, inputs));
   }
 
+  std::optional<ir::ByteTypes> preferred_bytes() const override {
+    return ir::ByteTypes{DType::Int8, DType::Int8, /*takes_float8=*/true};
+  }
+
+  void rewrite(ir::Graph& graph) const override { passes::fuse_broadcasts(graph); }
+
   std::vector<std::unique_ptr<runtime::Kernel>> compile(std::span<const ir::Node* const> nodes) override {
     std::vector<std::unique_ptr<runtime::Kernel>> kernels;
     std::vector<Instance> instances;
@@ -58,8 +65,10 @@ class Target final : public runtime::Target {
       kernel->upload(uploads);
       const Launch launch{traced(node->inputs), traced(node->outputs), traced(node->operands),
                           ir::hints(node->sizes)};
-      Dispatch rehearsal = rehearse(*kernel, launch);
-      for (Instance& instance : rehearsal.instances) instances.push_back(std::move(instance));
+      Recipe recipe = kernel->recipe_for(launch, usual_misalignments(launch));
+      for (Step& step : recipe.steps) {
+        if (step.missing) instances.push_back(std::move(*step.missing));
+      }
       kernels.push_back(std::move(kernel));
     }
     gpu_.functions.load(std::move(instances));

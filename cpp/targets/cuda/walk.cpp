@@ -48,6 +48,10 @@ bool is_dense(const Argument& argument) {
   return Tensor{argument.dtype, argument.shape, argument.strides}.is_dense();
 }
 
+bool is_aligned_and_dense(const Argument& argument) {
+  return is_dense(argument) && reinterpret_cast<uintptr_t>(argument.data) % kWidestAccess == 0;
+}
+
 bool is_packed(const Argument& argument, int lanes) {
   const int64_t width = size_of(argument.dtype), alignment = std::min<int64_t>(lanes * width, kWidestAccess);
   auto bits = reinterpret_cast<intptr_t>(argument.data);

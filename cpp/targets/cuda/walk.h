@@ -15,6 +15,7 @@ Argument permuted(const Argument& argument,
 Argument narrowed(Argument argument, int axis, int64_t start, int64_t count);
 std::vector<int> axes_between(int first, int end);
 bool is_dense(const Argument& argument);
+bool is_aligned_and_dense(const Argument& argument);  // for the widest access
 // Whether every run of `lanes` elements along the last axis that starts at a multiple of it is one Pack.
 bool is_packed(const Argument& argument, int lanes);
 

@@ -1,23 +1,10 @@
 // Attention for a tile of queries, one tile of keys at a time, so that the scores never leave the block.
 //
 // Each row keeps its largest score so far, and its sums are scaled down whenever that rises.
-#include "targets/cuda/kernels/group.cuh"
+#include "targets/cuda/kernels/scoring.cuh"
 #include "targets/cuda/kernels/tiles.cuh"
 
 namespace sardonyx::cuda::kernels {
-
-// [batch, head, position, feature]
-template <DType D>
-struct Heads {
-  const Stored<D>* data;
-  Word strides[4];
-
-  template <class Index>
-  const Stored<D>* address(Index batch, Index head, Index position, Index feature) const {
-    return data + (batch * Index(strides[0]) + head * Index(strides[1]) + position * Index(strides[2]) +
-                   feature * Index(strides[3]));
-  }
-};
 
 struct Weights {
   float rows[kProductTile][kProductTile + 1];
@@ -29,8 +16,8 @@ struct Weights {
   float fetch(int row, int key) const { return key < kProductTile ? rows[row][key] : 0; }
 };
 
-// A block computes Slabs tiles of the result's features. A null mask is none.
-template <DType Query, DType Key, DType Value, DType Mask, int Slabs, class Out>
+// A block computes Slabs tiles of the result's features.
+template <DType Query, DType Key, DType Value, int Slabs, class Scores, class Out>
 struct Attend {
   using Index = typename Out::Index;
   using Square = float[kSquare][kSquare];
@@ -38,16 +25,15 @@ struct Attend {
   struct Shared {
     Panels<float> panels;
     Weights weights;
+    float of_warps[kWarps];
   };
   Heads<Query> query;
   Heads<Key> key;
   Heads<Value> value;
-  Heads<Mask> mask;
-  const float* scale;
+  Scores scoring;
   Out out;
+  const Stored<Query>* draft;  // null, or the result, which a library has written
   Word queries, keys, depth, features;
-  Word causal_offset;  // `keys` or more if it is not causal
-  Word zero_nan_rows;
   Extent heads, heads_per_group, query_tiles, feature_blocks;
 
   void run(Shared& shared) const {
@@ -58,16 +44,17 @@ struct Attend {
     Index group = head;
     heads_per_group.peel(group);
     const Index own_query = first_query + first_row_of_square();
+    if (draft && !doubts_draft(batch, head, first_query, first_feature, shared)) return;
 
     Square sums[Slabs] = {};
     float largest[kSquare], totals[kSquare] = {};
 #pragma unroll
-    for (float& score : largest) score = minus_infinity();
+    for (float& score : largest) score = scoring.sink(head);
 
     for (Index first_key = 0; first_key < Index(keys); first_key += kProductTile) {
       Square scores = {};
       // Hidden keys have no weight, but a NaN among their values must still reach the result.
-      if (first_key < first_query + kProductTile + Index(causal_offset)) {
+      if (first_key < first_query + kProductTile + Index(scoring.causal_offset)) {
         multiply_tile(positions_of(query, batch, head, first_query, queries),
                       positions_of(key, batch, group, first_key, keys), Index(depth), shared.panels, scores);
       }
@@ -98,23 +85,31 @@ struct Attend {
 
 #pragma unroll
     for (int i = 0; i < kSquare; ++i) {
-      const float total = fold_lanes<Sum<float>>(totals[i], kSquares);
-      const bool is_zero = keys == 0 || (zero_nan_rows && !(total > 0));
+      const float total =
+          fold_lanes<Sum<float>>(totals[i], kSquares) + weight_of(scoring.sink(head), largest[i]);
       const Index row = (batch * Index(queries) + own_query + i) * Index(heads.size) + head;
 #pragma unroll
       for (int slab = 0; slab < Slabs; ++slab) {
         const Index feature = first_feature + slab * kProductTile + first_column_of_square();
 #pragma unroll
-        for (float& sum : sums[slab][i]) sum = is_zero ? sum - sum : sum / total;
+        for (float& sum : sums[slab][i]) sum = scoring.result(sum, total, keys > 0);
         if (own_query + i < Index(queries))
           out.write_some(row * Index(features) + feature, sums[slab][i], Index(features) - feature);
       }
     }
   }
 
-  // A NaN weight reaches its row through the total. The sums keep only the values', which a zeroed row has
-  // too.
-  static float or_zero(float weight) { return weight >= 0 ? weight : 0; }
+  // Whether some row of the tile starts with zero or NaN there.
+  bool doubts_draft(Index batch, Index head, Index first_query, Index feature, Shared& shared) const {
+    const Index position = first_query + threadIdx.x;
+    float doubts = 0;
+    if (threadIdx.x < kProductTile && position < Index(queries)) {
+      const Index row = (batch * Index(queries) + position) * Index(heads.size) + head;
+      const float first = widen_element<Query>(global(draft + row * Index(features) + feature));
+      doubts = first < 0 || first > 0 ? 0 : 1;
+    }
+    return Group(kBlockShift).fold<Sum<float>>(doubts, shared.of_warps) > 0;
+  }
 
   template <DType D>
   Lines<D, Index> positions_of(const Heads<D>& tensor, Index batch, Index head, Index first,
@@ -130,22 +125,14 @@ struct Attend {
 #pragma unroll
     for (int j = 0; j < kSquare; ++j) {
       const Index column = first_key + first_column_of_square() + j;
-      float score = minus_infinity();
-      if (row < Index(queries) && column < Index(keys) && column <= row + Index(causal_offset)) {
-        score = scores[j] * global(scale);
-        if (mask.data) {
-          const auto element = widen_element<Mask>(global(mask.address(batch, head, row, column)));
-          score = Mask != DType::Bool ? score + element : element ? score : minus_infinity();
-        }
-      }
-      scores[j] = score;
-      largest = Max<float>::combine(largest, score);
+      const bool exists = row < Index(queries) && column < Index(keys);
+      scores[j] = exists ? scoring.score(scores[j], batch, head, row, column) : minus_infinity();
+      largest = Max<float>::combine(largest, scores[j]);
     }
     largest = fold_lanes<Max<float>>(largest, kSquares);
-    const float origin = largest == minus_infinity() ? 0 : largest;
 #pragma unroll
-    for (float& score : scores) score = apply_scalar<ScalarOp::Exp>(score - origin);
-    return apply_scalar<ScalarOp::Exp>(earlier - origin);
+    for (float& score : scores) score = weight_of(score, largest);
+    return weight_of(earlier, largest);
   }
 };
 

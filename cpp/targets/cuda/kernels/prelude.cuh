@@ -6,7 +6,7 @@
 
 namespace sardonyx::cuda::kernels {
 
-// Every access to device memory goes through these two, which is how the simulator checks it.
+// Every access to device memory goes through these, which is how the simulator checks it.
 template <class T>
 const T& global(const T* address) {
   __builtin_assume(__isGlobal(address));
@@ -17,6 +17,12 @@ template <class T>
 T& writable_global(T* address) {
   __builtin_assume(__isGlobal(address));
   return *address;
+}
+
+// What another block of the same launch has written, which this one's cache may not have.
+template <class T>
+T fresh_global(const T* address) {
+  return __ldcg(address);
 }
 
 inline float fused_multiply_add(float a, float b, float c) { return fmaf(a, b, c); }

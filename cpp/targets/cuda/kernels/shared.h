@@ -7,7 +7,8 @@ namespace sardonyx::cuda {
 using Word = long long;
 
 constexpr int kWarpSize = 32;
-constexpr int kThreads = 256;  // in every block
+constexpr int kBlockShift = 8;
+constexpr int kThreads = 1 << kBlockShift;  // in every block
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kWidestAccess = 16;  // bytes
 
@@ -27,11 +28,21 @@ struct IndexFault {
   Word extent;
 };
 
+constexpr int kTickets = 4096;
+
+// What a stream's kernels share. All of it is zero between them, but for a fault.
+struct StreamState {
+  IndexFault fault;
+  unsigned tickets[kTickets];  // by which the blocks of a row find out which is the last to finish
+};
+
 constexpr int kTransposeTile = 32;
-constexpr int kProductTile = 64;  // rows and columns of the result per block
-constexpr int kSquare = 4;        // and per thread
-constexpr int kCachedPacks = 4;   // how much of its row a thread keeps in registers
-constexpr int kSortTile = 1024;   // entries that a block sorts in shared memory
+constexpr int kProductTile = 64;     // rows and columns of the result per block
+constexpr int kSquare = 4;           // and per thread
+constexpr int kCachedPacks = 4;      // how much of its row a thread keeps in registers
+constexpr int kColumnsPerGroup = 4;  // of weights, which share the loads of a few rows
+constexpr int kKeysPerBlock = 128;   // in the attention of one query
+constexpr int kSortTile = 1024;      // entries that a block sorts in shared memory
 
 struct alignas(16) SortEntry {
   unsigned long long key;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "core/scalar.h"
+#include "targets/cuda/kernels/converters.cuh"
 #include "targets/cuda/kernels/shared.h"
 
 namespace sardonyx::cuda::kernels {

@@ -17,6 +17,7 @@ struct Windows {
   const Stored<D>* x;
   Word image_stride, channel_stride;
   Word taps;
+  Word padding;  // what a convolution finds there
   Axis axes[Rank];
 
   // The corner of a window, or a tap relative to that.
@@ -65,7 +66,7 @@ struct Windows {
   }
 
   Value fetch(const Place& corner, const Place& tap, Index channel) const {
-    return locate(corner, tap) < 0 ? 0 : widen_element<D>(global(address(corner, tap, channel)));
+    return locate(corner, tap) < 0 ? Value(padding) : widen_element<D>(global(address(corner, tap, channel)));
   }
 };
 

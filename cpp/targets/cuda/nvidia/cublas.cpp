@@ -1,6 +1,8 @@
 // Matrix products through cuBLASLt.
+#include <algorithm>
+
+#include "core/number.h"
 #include "targets/cuda/nvidia/libraries.h"
-#include "targets/cuda/nvidia/shared_library.h"
 
 #if __has_include(<cublasLt.h>)
 #include <cublasLt.h>
@@ -31,7 +33,7 @@ struct Cublas : SharedLibrary {
   SARDONYX_IMPORT(cublasLtMatmul);
 };
 
-void check(cublasStatus_t status) {
+void check_blas(cublasStatus_t status) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
   fail(ErrorKind::Target, "cuBLASLt failed with ", loaded<Cublas>().cublasLtGetStatusName(status));
 }
@@ -39,7 +41,7 @@ void check(cublasStatus_t status) {
 // Each attribute has a documented type, whose size the library checks.
 template <class Value>
 void set(auto setter, const auto& descriptor, auto attribute, std::type_identity_t<Value> value) {
-  check(setter(descriptor.get(), attribute, &value, sizeof value));
+  check_blas(setter(descriptor.get(), attribute, &value, sizeof value));
 }
 
 cudaDataType cublas_type(DType dtype) {
@@ -47,127 +49,161 @@ cudaDataType cublas_type(DType dtype) {
     case DType::Float16: return CUDA_R_16F;
     case DType::BFloat16: return CUDA_R_16BF;
     case DType::Float64: return CUDA_R_64F;
+    case DType::Float8E4M3FN: return CUDA_R_8F_E4M3;
+    case DType::Float8E5M2: return CUDA_R_8F_E5M2;
+    case DType::Int8: return CUDA_R_8I;
+    case DType::Int32: return CUDA_R_32I;
     default: return CUDA_R_32F;
   }
 }
 
-// Of every matrix in the batch. No algorithm gains from more than 16 bytes.
-uint32_t alignment_of(const Matrices& matrices, DType dtype) {
-  const auto bits = reinterpret_cast<uintptr_t>(matrices.data) | matrices.batch_stride * size_of(dtype) | 16;
+// Of every matrix in the batch.
+uint32_t alignment_of(const Layout& matrices) {
+  const int64_t bits =
+      matrices.alignment | (matrices.shape[0] > 1 ? matrices.strides[0] * size_of(matrices.dtype) : 0);
   return static_cast<uint32_t>(bits & -bits);
 }
 
-struct MatmulPlan {
-  Descriptor<cublasLtMatmulDesc_t> operation;
-  Descriptor<cublasLtMatrixLayout_t> a, b, result;
-  cublasLtMatmulHeuristicResult_t choice;
-};
+// BLAS is column-major, so dense rows are the transpose to it.
+bool has_dense_rows(const Layout& matrices) {
+  return matrices.strides[2] == 1 && matrices.strides[1] >= matrices.shape[2];
+}
 
-class CublasSession final : public Session<Gemm> {
+Descriptor<cublasLtMatrixLayout_t> describe(const Layout& matrices) {
+  const Cublas& blas = loaded<Cublas>();
+  const int dense = has_dense_rows(matrices) ? 2 : 1, other = 3 - dense;
+  cublasLtMatrixLayout_t made = nullptr;
+  check_blas(blas.cublasLtMatrixLayoutCreate(&made, cublas_type(matrices.dtype), matrices.shape[dense],
+                                             matrices.shape[other], matrices.strides[other]));
+  Descriptor<cublasLtMatrixLayout_t> layout(made, blas.cublasLtMatrixLayoutDestroy);
+  const auto setter = blas.cublasLtMatrixLayoutSetAttribute;
+  set<int32_t>(setter, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(matrices.shape[0]));
+  set<int64_t>(setter, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+               matrices.shape[0] > 1 ? matrices.strides[0] : 0);
+  return layout;
+}
+
+// CUBLAS_COMPUTE_32F rules out TF32.
+cublasComputeType_t cublas_compute_type(const Problem& problem) {
+  switch (compute_type(problem.tensors[Problem::kLeft].dtype)) {
+    case DType::Float64: return CUBLAS_COMPUTE_64F;
+    case DType::Int32: return CUBLAS_COMPUTE_32I;
+    default: return problem.in_tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+  }
+}
+
+// It computes the transpose of the result, so our right factor is its A. The residual is its C.
+class CublasPlan final : public NvidiaPlan {
  public:
-  CublasSession(cublasLtHandle_t handle, CUstream stream) : handle_(handle), stream_(stream) {}
-
-  bool run(const Gemm& gemm, const Workspace& workspace) override {
-    std::optional<MatmulPlan>& plan = plan_for(gemm);
-    if (!plan) return false;
-    const Scales scales(gemm.dtype);
-    const size_t bytes = plan->choice.workspaceSize;
-    const cublasStatus_t status = api_.cublasLtMatmul(
-        handle_, plan->operation.get(), scales.one, gemm.a.data, plan->a.get(), gemm.b.data, plan->b.get(),
-        scales.zero, gemm.result.data, plan->result.get(), gemm.result.data, plan->result.get(),
-        &plan->choice.algo, bytes ? workspace(bytes) : nullptr, bytes, stream_);
-    if (status == CUBLAS_STATUS_NOT_SUPPORTED) {
-      plan.reset();
-      return false;
-    }
-    check(status);
-    return true;
-  }
-
- private:
-  std::optional<MatmulPlan>& plan_for(const Gemm& gemm) {
-    std::vector<int64_t> key = {static_cast<int64_t>(gemm.dtype), static_cast<int64_t>(gemm.result_dtype),
-                                gemm.batch, gemm.in_tf32};
-    for (const Matrices& m : {gemm.a, gemm.b, gemm.result}) {
-      key.insert(key.end(),
-                 {m.rows, m.columns, m.leading, m.batch_stride, m.transposed, alignment_of(m, gemm.dtype)});
-    }
-    return plans_.find_or_make(std::move(key), [&] { return make_plan(gemm); });
-  }
-
-  Descriptor<cublasLtMatrixLayout_t> describe(const Matrices& matrices, DType dtype, int64_t batch) const {
-    cublasLtMatrixLayout_t made = nullptr;
-    check(api_.cublasLtMatrixLayoutCreate(&made, cublas_type(dtype), matrices.rows, matrices.columns,
-                                          matrices.leading));
-    Descriptor<cublasLtMatrixLayout_t> layout(made, api_.cublasLtMatrixLayoutDestroy);
-    const auto setter = api_.cublasLtMatrixLayoutSetAttribute;
-    set<int32_t>(setter, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(batch));
-    set<int64_t>(setter, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrices.batch_stride);
-    return layout;
-  }
-
-  // CUBLAS_COMPUTE_32F rules out TF32, and the mask rules out partial sums in the result's narrower type.
-  std::optional<MatmulPlan> make_plan(const Gemm& gemm) const {
-    cublasLtMatmulDesc_t operation = nullptr;
-    const cublasComputeType_t single = gemm.in_tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
-    check(api_.cublasLtMatmulDescCreate(&operation,
-                                        gemm.dtype == DType::Float64 ? CUBLAS_COMPUTE_64F : single,
-                                        cublas_type(compute_type(gemm.dtype))));
-    MatmulPlan plan{{operation, api_.cublasLtMatmulDescDestroy},
-                    describe(gemm.a, gemm.dtype, gemm.batch),
-                    describe(gemm.b, gemm.dtype, gemm.batch),
-                    describe(gemm.result, gemm.result_dtype, gemm.batch)};
-    const auto transpose = [&](cublasLtMatmulDescAttributes_t attribute, const Matrices& matrices) {
-      set<int32_t>(api_.cublasLtMatmulDescSetAttribute, plan.operation, attribute,
-                   matrices.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+  CublasPlan(cublasLtHandle_t handle, const Problem& problem)
+      : handle_(handle),
+        a_(describe(problem.tensors[Problem::kRight])),
+        b_(describe(problem.tensors[Problem::kLeft])),
+        result_(describe(problem.tensors[Problem::kResult])),
+        has_bias_(problem.tensors[Problem::kBias]),
+        has_residual_(problem.tensors[Problem::kResidual]) {
+    const DType sums = compute_type(problem.tensors[Problem::kLeft].dtype);
+    store_number(convert(Number::of(1.0), sums), &alpha_);
+    store_number(convert(Number::of(has_residual_ ? 1.0 : 0.0), sums), &beta_);
+    cublasLtMatmulDesc_t made = nullptr;
+    check_blas(blas_.cublasLtMatmulDescCreate(&made, cublas_compute_type(problem), cublas_type(sums)));
+    operation_ = {made, blas_.cublasLtMatmulDescDestroy};
+    const auto setter = blas_.cublasLtMatmulDescSetAttribute;
+    const auto turn = [&](Problem::Role role) {
+      return has_dense_rows(problem.tensors[role]) ? CUBLAS_OP_N : CUBLAS_OP_T;
     };
-    transpose(CUBLASLT_MATMUL_DESC_TRANSA, gemm.a);
-    transpose(CUBLASLT_MATMUL_DESC_TRANSB, gemm.b);
+    set<int32_t>(setter, operation_, CUBLASLT_MATMUL_DESC_TRANSA, turn(Problem::kRight));
+    set<int32_t>(setter, operation_, CUBLASLT_MATMUL_DESC_TRANSB, turn(Problem::kLeft));
+    const uint32_t epilogue = (has_bias_ ? CUBLASLT_EPILOGUE_BIAS : 0) |
+                              (problem.activation == Activation::Relu ? CUBLASLT_EPILOGUE_RELU : 0);
+    if (epilogue != 0) set<uint32_t>(setter, operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue);
+    // The heuristic looks only at its alignment.
+    if (has_bias_)
+      set_bias(reinterpret_cast<void*>(static_cast<intptr_t>(problem.tensors[Problem::kBias].alignment)));
+  }
 
+  // The mask rules out partial sums in the result's narrower type.
+  bool choose(const Problem& problem) {
     cublasLtMatmulPreference_t made = nullptr;
-    check(api_.cublasLtMatmulPreferenceCreate(&made));
-    const Descriptor<cublasLtMatmulPreference_t> wishes(made, api_.cublasLtMatmulPreferenceDestroy);
-    const auto setter = api_.cublasLtMatmulPreferenceSetAttribute;
-    const uint32_t result_alignment = alignment_of(gemm.result, gemm.result_dtype);
+    check_blas(blas_.cublasLtMatmulPreferenceCreate(&made));
+    const Descriptor<cublasLtMatmulPreference_t> wishes(made, blas_.cublasLtMatmulPreferenceDestroy);
+    const auto setter = blas_.cublasLtMatmulPreferenceSetAttribute;
     set<uint64_t>(setter, wishes, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kCublasWorkspaceBytes);
     set<uint32_t>(setter, wishes, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
                   CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
-    set<uint32_t>(setter, wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
-                  alignment_of(gemm.a, gemm.dtype));
-    set<uint32_t>(setter, wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
-                  alignment_of(gemm.b, gemm.dtype));
-    set<uint32_t>(setter, wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, result_alignment);
-    set<uint32_t>(setter, wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, result_alignment);
-
+    for (const auto& [attribute, role] :
+         {std::pair{CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, Problem::kRight},
+          {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, Problem::kLeft},
+          {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, has_residual_ ? Problem::kResidual : Problem::kResult},
+          {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, Problem::kResult}}) {
+      set<uint32_t>(setter, wishes, attribute, alignment_of(problem.tensors[role]));
+    }
     int found = 0;
     const cublasStatus_t status =
-        api_.cublasLtMatmulAlgoGetHeuristic(handle_, operation, plan.a.get(), plan.b.get(), plan.result.get(),
-                                            plan.result.get(), made, 1, &plan.choice, &found);
-    if (status != CUBLAS_STATUS_SUCCESS || found == 0 || plan.choice.state != CUBLAS_STATUS_SUCCESS)
-      return std::nullopt;
-    return plan;
+        blas_.cublasLtMatmulAlgoGetHeuristic(handle_, operation_.get(), a_.get(), b_.get(), result_.get(),
+                                             result_.get(), made, 1, &choice_, &found);
+    if (status != CUBLAS_STATUS_SUCCESS || found == 0 || choice_.state != CUBLAS_STATUS_SUCCESS) return false;
+    reserve(choice_.workspaceSize);
+    return true;
   }
 
-  const Cublas& api_ = loaded<Cublas>();
+  // With a zero beta, it does not read C.
+  void run(const Work& work, CUstream stream) override {
+    const std::lock_guard lock(mutex_);
+    if (has_bias_) set_bias(work.address(Problem::kBias));
+    check_blas(blas_.cublasLtMatmul(handle_, operation_.get(), &alpha_, work.address(Problem::kRight),
+                                    a_.get(), work.address(Problem::kLeft), b_.get(), &beta_,
+                                    work.address(has_residual_ ? Problem::kResidual : Problem::kResult),
+                                    result_.get(), work.address(Problem::kResult), result_.get(),
+                                    &choice_.algo, workspace_bytes ? workspace_of(work) : nullptr,
+                                    choice_.workspaceSize, stream));
+  }
+
+ private:
+  void set_bias(const void* address) {
+    set<const void*>(blas_.cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+                     address);
+  }
+
+  const Cublas& blas_ = loaded<Cublas>();
   cublasLtHandle_t handle_;
-  CUstream stream_;
-  Plans<MatmulPlan> plans_;
+  Descriptor<cublasLtMatrixLayout_t> a_, b_, result_;
+  bool has_bias_, has_residual_;
+  int64_t alpha_ = 0, beta_ = 0;  // the bits of each, in the compute type
+  cublasLtMatmulHeuristicResult_t choice_{};
+  std::mutex mutex_;  // of the operation, which holds the bias's address
+  Descriptor<cublasLtMatmulDesc_t> operation_;
+};
+
+class CublasPlanner final : public Planner {
+ public:
+  CublasPlanner() { check_blas(loaded<Cublas>().cublasLtCreate(&handle_)); }
+
+  Planned plan(const Problem& problem, const KeepsNan& keeps_nan) override {
+    for (const Layout& tensor : problem.tensors) {
+      if (tensor.shape.size() == 3 &&
+          std::max({std::ranges::max(tensor.shape), tensor.strides[1], tensor.strides[2]}) > INT32_MAX)
+        return {.refusal = "counts in 32 bits"};
+    }
+    const auto plan = std::make_shared<CublasPlan>(handle_, problem);
+    if (!plan->choose(problem)) return {.refusal = kNoAlgorithm};
+    if (problem.activation == Activation::Relu && !keeps_nan(*plan)) return {.refusal = kLosesNan};
+    return {plan};
+  }
+
+ private:
+  cublasLtHandle_t handle_ = nullptr;
 };
 
 }  // namespace
 
 bool has_cublas() { return loaded_if_present<Cublas>() != nullptr; }
-
-std::unique_ptr<Session<Gemm>> start_cublas(CUstream stream) {
-  cublasLtHandle_t handle = nullptr;
-  if (!has_cublas() || loaded<Cublas>().cublasLtCreate(&handle) != CUBLAS_STATUS_SUCCESS) return nullptr;
-  return std::make_unique<CublasSession>(handle, stream);
-}
+std::unique_ptr<Planner> start_cublas() { return std::make_unique<CublasPlanner>(); }
 
 #else
 
 bool has_cublas() { return false; }
-std::unique_ptr<Session<Gemm>> start_cublas(CUstream) { return nullptr; }
+std::unique_ptr<Planner> start_cublas() { return nullptr; }
 
 #endif
 

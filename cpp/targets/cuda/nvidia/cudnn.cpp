@@ -1,173 +1,155 @@
-// Convolutions through cuDNN's descriptor interface, which versions 8 and 9 share.
-#include "targets/cuda/nvidia/libraries.h"
-#include "targets/cuda/nvidia/shared_library.h"
+// Convolutions, attention and products with GELU through cuDNN: choosing an engine for a graph, and running
+// it.
+#include <algorithm>
+#include <map>
 
-#if __has_include(<cudnn.h>)
-#include <cudnn.h>
-#endif
+#include "targets/cuda/nvidia/cudnn_graph.h"
 
 namespace sardonyx::cuda {
 
-#if __has_include(<cudnn.h>)
+#ifdef SARDONYX_HAS_CUDNN
 namespace {
 
-// An algorithm that asks for more is passed over.
-constexpr size_t kCudnnWorkspaceBytes = size_t{256} << 20;
+// An engine that asks for more is passed over.
+constexpr int64_t kCudnnWorkspaceBytes = int64_t{256} << 20;
+constexpr size_t kMostEngineConfigs = 64;
+// The later engines are slower than an earlier one with a separate ReLU.
+constexpr int kMostProbes = 3;
 
-struct Cudnn : SharedLibrary {
-  Cudnn() : SharedLibrary("cudnn", CUDNN_MAJOR, "") {}
-  SARDONYX_IMPORT(cudnnCreate);
-  SARDONYX_IMPORT(cudnnSetStream);
-  SARDONYX_IMPORT(cudnnGetErrorString);
-  SARDONYX_IMPORT(cudnnCreateTensorDescriptor);
-  SARDONYX_IMPORT(cudnnSetTensor4dDescriptor);
-  SARDONYX_IMPORT(cudnnDestroyTensorDescriptor);
-  SARDONYX_IMPORT(cudnnCreateFilterDescriptor);
-  SARDONYX_IMPORT(cudnnSetFilter4dDescriptor);
-  SARDONYX_IMPORT(cudnnDestroyFilterDescriptor);
-  SARDONYX_IMPORT(cudnnCreateConvolutionDescriptor);
-  SARDONYX_IMPORT(cudnnSetConvolution2dDescriptor);
-  SARDONYX_IMPORT(cudnnSetConvolutionGroupCount);
-  SARDONYX_IMPORT(cudnnSetConvolutionMathType);
-  SARDONYX_IMPORT(cudnnDestroyConvolutionDescriptor);
-  SARDONYX_IMPORT(cudnnGetConvolutionForwardAlgorithm_v7);
-  SARDONYX_IMPORT(cudnnGetConvolutionForwardWorkspaceSize);
-  SARDONYX_IMPORT(cudnnConvolutionForward);
+// A handle is for one thread at a time. A call only queues work, so one for the device is enough.
+struct CudnnHandle {
+  cudnnHandle_t handle = nullptr;
+  std::mutex mutex;
 };
 
-bool succeeded(cudnnStatus_t status) { return status == CUDNN_STATUS_SUCCESS; }
-
-void check(cudnnStatus_t status) {
-  if (!succeeded(status))
-    fail(ErrorKind::Target, "cuDNN failed with ", loaded<Cudnn>().cudnnGetErrorString(status));
-}
-
-// Version 9 has a family of codes for each kind of refusal, which share their thousands.
-bool is_refusal(cudnnStatus_t status) {
-  const int kind = CUDNN_MAJOR >= 9 ? status / 1000 * 1000 : status;
-  return kind == CUDNN_STATUS_NOT_SUPPORTED || kind == CUDNN_STATUS_BAD_PARAM;
-}
-
-template <class Handle>
-Descriptor<Handle> make(cudnnStatus_t (*create)(Handle*), cudnnStatus_t (*destroy)(Handle)) {
-  Handle handle = nullptr;
-  check(create(&handle));
-  return {handle, destroy};
-}
-
-cudnnDataType_t cudnn_type(DType dtype) {
-  switch (dtype) {
-    case DType::Float16: return CUDNN_DATA_HALF;
-    case DType::BFloat16: return CUDNN_DATA_BFLOAT16;
-    case DType::Float64: return CUDNN_DATA_DOUBLE;
-    default: return CUDNN_DATA_FLOAT;
-  }
-}
-
-// Winograd and FFT spread a NaN or an infinity to results that it has no part in.
-bool sums_plain_products(cudnnConvolutionFwdAlgo_t algorithm) {
-  return algorithm == CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM ||
-         algorithm == CUDNN_CONVOLUTION_FWD_ALGO_GEMM ||
-         algorithm == CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM;
-}
-
-struct ConvPlan {
-  Descriptor<cudnnTensorDescriptor_t> x, result;
-  Descriptor<cudnnFilterDescriptor_t> weights;
-  Descriptor<cudnnConvolutionDescriptor_t> operation;
-  cudnnConvolutionFwdAlgo_t algorithm;
-  size_t workspace;
-};
-
-class CudnnSession final : public Session<Convolution> {
+class CudnnPlan final : public NvidiaPlan {
  public:
-  explicit CudnnSession(cudnnHandle_t handle) : handle_(handle) {}
-
-  bool run(const Convolution& c, const Workspace& workspace) override {
-    std::optional<ConvPlan>& plan = plan_for(c);
-    if (!plan) return false;
-    const Scales scales(c.dtype);
-    const cudnnStatus_t status = api_.cudnnConvolutionForward(
-        handle_, scales.one, plan->x.get(), c.x, plan->weights.get(), c.weights, plan->operation.get(),
-        plan->algorithm, plan->workspace ? workspace(plan->workspace) : nullptr, plan->workspace,
-        c.accumulates ? scales.one : scales.zero, plan->result.get(), c.result);
-    if (is_refusal(status)) {
-      plan.reset();
-      return false;
+  CudnnPlan(CudnnHandle& handle, const Problem& problem, Described plan, std::vector<float> scalars,
+            size_t workspace)
+      : handle_(handle), plan_(std::move(plan)), scalars_(std::move(scalars)) {
+    for (int role = 0; role < Problem::kRoles; ++role) {
+      if (problem.tensors[role]) ids_.push_back(role + 1);
     }
-    check(status);
-    return true;
+    for (int64_t i = 0; i < std::ssize(scalars_); ++i) ids_.push_back(kFirstScalarId + i);
+    reserve(workspace);
+  }
+
+  void run(const Work& work, CUstream stream) override {
+    std::vector<void*> addresses;
+    for (const int64_t id : ids_)
+      addresses.push_back(id < kFirstScalarId ? static_cast<void*>(work.address(id - 1))
+                                              : &scalars_[id - kFirstScalarId]);
+    Described pack(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR);
+    pack.set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, ids_)
+        .set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, addresses.data(), addresses.size())
+        .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, workspace_of(work))
+        .finalize();
+    const std::lock_guard lock(handle_.mutex);
+    check(loaded<Cudnn>().cudnnSetStream(handle_.handle, stream));
+    check(loaded<Cudnn>().cudnnBackendExecute(handle_.handle, plan_.get(), pack.get()));
   }
 
  private:
-  std::optional<ConvPlan>& plan_for(const Convolution& c) {
-    std::vector<int64_t> key = {
-        static_cast<int64_t>(c.dtype), c.batch, c.channels, c.filters, c.groups, c.in_tf32};
-    for (const auto& pair : {c.size, c.kernel, c.pads, c.strides, c.dilations})
-      key.insert(key.end(), pair.begin(), pair.end());
-    return plans_.find_or_make(std::move(key), [&] { return make_plan(c); });
-  }
+  CudnnHandle& handle_;
+  Described plan_;
+  std::vector<float> scalars_;
+  Shape ids_;
+};
 
-  std::optional<ConvPlan> make_plan(const Convolution& c) const {
-    ConvPlan plan{make(api_.cudnnCreateTensorDescriptor, api_.cudnnDestroyTensorDescriptor),
-                  make(api_.cudnnCreateTensorDescriptor, api_.cudnnDestroyTensorDescriptor),
-                  make(api_.cudnnCreateFilterDescriptor, api_.cudnnDestroyFilterDescriptor),
-                  make(api_.cudnnCreateConvolutionDescriptor, api_.cudnnDestroyConvolutionDescriptor)};
-    // Sizes are given channels first, whatever the format. The default math would allow TF32.
-    const cudnnDataType_t type = cudnn_type(c.dtype);
-    const cudnnMathType_t math = size_of(c.dtype) == 2 || c.in_tf32 ? CUDNN_TENSOR_OP_MATH : CUDNN_FMA_MATH;
-    auto *x = plan.x.get(), *result = plan.result.get();
-    auto* weights = plan.weights.get();
-    auto* operation = plan.operation.get();
-    cudnnConvolutionFwdAlgoPerf_t choices[2 * CUDNN_CONVOLUTION_FWD_ALGO_COUNT];
-    int count = 0;
-    const bool described =
-        succeeded(api_.cudnnSetTensor4dDescriptor(x, CUDNN_TENSOR_NHWC, type, c.batch, c.channels, c.size[0],
-                                                  c.size[1])) &&
-        succeeded(api_.cudnnSetTensor4dDescriptor(result, CUDNN_TENSOR_NHWC, type, c.batch, c.filters,
-                                                  c.positions[0], c.positions[1])) &&
-        succeeded(api_.cudnnSetFilter4dDescriptor(weights, type, CUDNN_TENSOR_NHWC, c.filters,
-                                                  c.channels / c.groups, c.kernel[0], c.kernel[1])) &&
-        succeeded(api_.cudnnSetConvolution2dDescriptor(
-            operation, c.pads[0], c.pads[1], c.strides[0], c.strides[1], c.dilations[0], c.dilations[1],
-            CUDNN_CROSS_CORRELATION, cudnn_type(compute_type(c.dtype)))) &&
-        succeeded(api_.cudnnSetConvolutionGroupCount(operation, c.groups)) &&
-        succeeded(api_.cudnnSetConvolutionMathType(operation, math)) &&
-        succeeded(api_.cudnnGetConvolutionForwardAlgorithm_v7(handle_, x, weights, operation, result,
-                                                              std::size(choices), &count, choices));
-    for (const auto& choice : std::span(choices, described ? count : 0)) {
-      plan.algorithm = choice.algo;
-      if (succeeded(choice.status) && choice.determinism == CUDNN_DETERMINISTIC &&
-          sums_plain_products(choice.algo) &&
-          succeeded(api_.cudnnGetConvolutionForwardWorkspaceSize(handle_, x, weights, operation, result,
-                                                                 choice.algo, &plan.workspace)) &&
-          plan.workspace <= kCudnnWorkspaceBytes) {
-        return plan;
-      }
+// Winograd and FFT spread a NaN or an infinity to results that it has no part in.
+bool keeps_our_rules(const Described& config, const Problem& problem) {
+  const Described engine =
+      config.parts(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1).at(0);
+  cudnnBackendNumericalNote_t notes[CUDNN_NUMERICAL_NOTE_TYPE_COUNT];
+  const int64_t count =
+      engine.read(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE, notes, std::size(notes));
+  const bool would_round = problem.tensors[Problem::kLeft].dtype == DType::Float32 && !problem.in_tf32;
+  return std::all_of(notes, notes + count, [&](cudnnBackendNumericalNote_t note) {
+    return note == CUDNN_NUMERICAL_NOTE_STRICT_NAN_PROP ||
+           (note == CUDNN_NUMERICAL_NOTE_TENSOR_CORE && !would_round);
+  });
+}
+
+// The same for problems that one compiled kernel serves: those that differ in their batch and lengths.
+Problem family_of(Problem problem) {
+  for (Layout& tensor : problem.tensors) {
+    const bool is_mask = &tensor == &problem.tensors[Problem::kBias];
+    for (size_t axis = 0; axis < tensor.shape.size(); ++axis) {
+      if (is_mask || axis + 1 < tensor.shape.size()) tensor.shape[axis] = tensor.shape[axis] > 1;
+      tensor.strides[axis] = tensor.strides[axis] == 1;
     }
-    return std::nullopt;
+  }
+  problem.scale_bits = 0;
+  return problem;
+}
+
+class CudnnPlanner final : public Planner {
+ public:
+  CudnnPlanner() {
+    for (cudnnHandle_t* handle : {&planning_, &running_.handle}) check(loaded<Cudnn>().cudnnCreate(handle));
   }
 
-  const Cudnn& api_ = loaded<Cudnn>();
-  cudnnHandle_t handle_;
-  Plans<ConvPlan> plans_;
+  // Attention and products are compiled at run time, which takes a second. So their kernels are kept, and
+  // told that sizes will vary.
+  Planned plan(const Problem& problem, const KeepsNan& keeps_nan) override {
+    const OperationGraph operations = operations_of(problem);
+    const bool is_compiled = problem.operation != Operation::Convolution;
+    Described graph(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR);
+    graph.set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, planning_)
+        .set(CUDNN_ATTR_OPERATIONGRAPH_OPS, operations.operations);
+    if (is_compiled) graph.set(CUDNN_ATTR_OPERATIONGRAPH_IS_DYNAMIC_SHAPE_ENABLED, CUDNN_TYPE_BOOLEAN, true);
+    if (!graph.try_finalize()) return {.refusal = kNoAlgorithm};
+
+    int probes = 0;
+    for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
+      Described heuristic(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
+      heuristic.set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph)
+          .set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, mode);
+      if (!heuristic.try_finalize()) continue;
+      for (const Described& config : heuristic.parts(
+               CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, kMostEngineConfigs)) {
+        if (!keeps_our_rules(config, problem)) continue;
+        Described chosen(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
+        chosen.set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, planning_)
+            .set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, config);
+        if (is_compiled) chosen.set(CUDNN_ATTR_EXECUTION_PLAN_KERNEL_CACHE, kernels_for(problem, graph));
+        if (!chosen.try_finalize()) continue;
+        int64_t workspace = 0;
+        chosen.read(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, &workspace, 1);
+        if (workspace > kCudnnWorkspaceBytes) continue;
+        const auto plan =
+            std::make_shared<CudnnPlan>(running_, problem, chosen, operations.scalars, workspace);
+        if (problem.activation != Activation::Relu || keeps_nan(*plan)) return {plan};
+        if (++probes == kMostProbes) break;
+      }
+      if (probes > 0) return {.refusal = kLosesNan};
+    }
+    return {.refusal = kNoAlgorithm};
+  }
+
+ private:
+  const Described& kernels_for(const Problem& problem, const Described& graph) {
+    const Problem family = family_of(problem);
+    if (const auto found = kernels_.find(family); found != kernels_.end()) return found->second;
+    Described cache(CUDNN_BACKEND_KERNEL_CACHE_DESCRIPTOR);
+    return kernels_.emplace(family, cache.set(CUDNN_ATTR_KERNEL_CACHE_OPERATION_GRAPH, graph).finalize())
+        .first->second;
+  }
+
+  cudnnHandle_t planning_ = nullptr;
+  CudnnHandle running_;
+  std::map<Problem, Described> kernels_;
 };
 
 }  // namespace
 
 bool has_cudnn() { return loaded_if_present<Cudnn>() != nullptr; }
-
-std::unique_ptr<Session<Convolution>> start_cudnn(CUstream stream) {
-  cudnnHandle_t handle = nullptr;
-  if (!has_cudnn() || !succeeded(loaded<Cudnn>().cudnnCreate(&handle))) return nullptr;
-  check(loaded<Cudnn>().cudnnSetStream(handle, stream));
-  return std::make_unique<CudnnSession>(handle);
-}
+std::unique_ptr<Planner> start_cudnn() { return std::make_unique<CudnnPlanner>(); }
 
 #else
 
 bool has_cudnn() { return false; }
-std::unique_ptr<Session<Convolution>> start_cudnn(CUstream) { return nullptr; }
+std::unique_ptr<Planner> start_cudnn() { return nullptr; }
 
 #endif
 

@@ -2,139 +2,19 @@
 //
 // It works in the device's primary context, which PyTorch and the other users of the runtime API share, and
 // leaves each thread's current context as it found it.
-#include <deque>
+#include <algorithm>
+#include <cmath>
+#include <map>
 #include <mutex>
 
+#include "core/number.h"
 #include "targets/cuda/nvidia/libraries.h"
 #include "targets/cuda/nvidia/nvidia.h"
-#include "targets/cuda/nvidia/shared_library.h"
+#include "targets/cuda/nvidia/queue.h"
 #include "targets/cuda/target.h"
 
 namespace sardonyx::cuda {
 namespace {
-
-struct Api : SharedLibrary {
-  Api()
-      : SharedLibrary("cuda", 1,
-                      "install NVIDIA's driver, or give the container the GPU (docker run --gpus all)") {}
-  SARDONYX_IMPORT(cuInit);
-  SARDONYX_IMPORT(cuGetErrorName);
-  SARDONYX_IMPORT(cuDriverGetVersion);
-  SARDONYX_IMPORT(cuDeviceGetCount);
-  SARDONYX_IMPORT(cuDeviceGet);
-  SARDONYX_IMPORT(cuDeviceGetName);
-  SARDONYX_IMPORT(cuDeviceGetAttribute);
-  SARDONYX_IMPORT(cuDeviceTotalMem);
-  SARDONYX_IMPORT(cuDevicePrimaryCtxRetain);
-  SARDONYX_IMPORT(cuCtxPushCurrent);
-  SARDONYX_IMPORT(cuCtxPopCurrent);
-  SARDONYX_IMPORT(cuCtxSynchronize);
-  SARDONYX_IMPORT(cuMemAlloc);
-  SARDONYX_IMPORT(cuMemFree);
-  SARDONYX_IMPORT(cuMemHostAlloc);
-  SARDONYX_IMPORT(cuMemcpyHtoDAsync);
-  SARDONYX_IMPORT(cuMemcpyDtoHAsync);
-  SARDONYX_IMPORT(cuMemcpyDtoDAsync);
-  SARDONYX_IMPORT(cuStreamCreate);
-  SARDONYX_IMPORT(cuStreamSynchronize);
-  SARDONYX_IMPORT(cuEventCreate);
-  SARDONYX_IMPORT(cuEventRecord);
-  SARDONYX_IMPORT(cuEventSynchronize);
-  SARDONYX_IMPORT(cuModuleLoadData);
-  SARDONYX_IMPORT(cuModuleGetFunction);
-  SARDONYX_IMPORT(cuLaunchKernel);
-};
-
-const Api& api() { return loaded<Api>(); }
-
-void check(CUresult result, const char* doing) {
-  if (result == CUDA_SUCCESS) return;
-  const char* name = nullptr;
-  api().cuGetErrorName(result, &name);
-  fail(result == CUDA_ERROR_OUT_OF_MEMORY ? ErrorKind::OutOfMemory : ErrorKind::Target, "CUDA failed to ",
-       doing, ": ", name ? name : cat("error ", static_cast<int>(result)));
-}
-
-CUdeviceptr on_device(const std::byte* address) { return reinterpret_cast<CUdeviceptr>(address); }
-
-// While one lives, the context is current. If that fails, so does the call that follows.
-class Current {
- public:
-  explicit Current(CUcontext context) : pushed_(api().cuCtxPushCurrent(context) == CUDA_SUCCESS) {}
-  Current(const Current&) = delete;
-  Current& operator=(const Current&) = delete;
-  ~Current() {
-    CUcontext popped = nullptr;
-    if (pushed_) api().cuCtxPopCurrent(&popped);
-  }
-
- private:
-  bool pushed_;
-};
-
-class NvidiaQueue final : public Queue {
- public:
-  // A blocking stream: its work follows whatever was queued on the legacy default stream, the one that we
-  // name to DLPack producers. Blocking streams do not wait for one another.
-  explicit NvidiaQueue(CUcontext context) : context_(context) {
-    const Current current(context_);
-    check(api().cuStreamCreate(&stream_, CU_STREAM_DEFAULT), "create a stream");
-    for (CUevent& mark : marks_)
-      check(api().cuEventCreate(&mark, CU_EVENT_DISABLE_TIMING), "create an event");
-  }
-
-  void upload(std::byte* to, const std::byte* pinned, size_t bytes) override {
-    const Current current(context_);
-    check(api().cuMemcpyHtoDAsync(on_device(to), pinned, bytes, stream_), "copy to the device");
-  }
-  void download(std::byte* pinned, const std::byte* from, size_t bytes) override {
-    const Current current(context_);
-    check(api().cuMemcpyDtoHAsync(pinned, on_device(from), bytes, stream_), "copy from the device");
-  }
-  void copy(std::byte* to, const std::byte* from, size_t bytes) override {
-    const Current current(context_);
-    check(api().cuMemcpyDtoDAsync(on_device(to), on_device(from), bytes, stream_), "copy on the device");
-  }
-  void launch(void* function, unsigned blocks, std::span<const int64_t> parameters,
-              std::span<const Region>) override {
-    const Current current(context_);
-    void* arguments[] = {const_cast<int64_t*>(parameters.data())};
-    check(api().cuLaunchKernel(static_cast<CUfunction>(function), blocks, 1, 1, kThreads, 1, 1, 0, stream_,
-                               arguments, nullptr),
-          "launch a kernel");
-  }
-  bool multiply(const Gemm& gemm, const Workspace& workspace) override {
-    const Current current(context_);
-    if (!cublas_) cublas_ = start_cublas(stream_);
-    return *cublas_ && (*cublas_)->run(gemm, workspace);
-  }
-  bool convolve(const Convolution& convolution, const Workspace& workspace) override {
-    const Current current(context_);
-    if (!cudnn_) cudnn_ = start_cudnn(stream_);
-    return *cudnn_ && (*cudnn_)->run(convolution, workspace);
-  }
-
-  void set_mark(int mark) override {
-    const Current current(context_);
-    check(api().cuEventRecord(marks_[mark], stream_), "record an event");
-  }
-  void wait_for_mark(int mark) override {
-    const Current current(context_);
-    check(api().cuEventSynchronize(marks_[mark]), "run the queued work");
-  }
-  void wait() override {
-    const Current current(context_);
-    check(api().cuStreamSynchronize(stream_), "run the queued work");
-  }
-
- private:
-  CUcontext context_;
-  CUstream stream_ = nullptr;
-  CUevent marks_[kMarks] = {};
-  // Unset until first needed; null if the library would not start.
-  std::optional<std::unique_ptr<Session<Gemm>>> cublas_;
-  std::optional<std::unique_ptr<Session<Convolution>>> cudnn_;
-};
 
 struct Card {
   CUdevice handle = 0;
@@ -151,7 +31,21 @@ class NvidiaDriver final : public Driver {
   }
 
   size_t total_memory() const override { return card_.memory; }
-  bool has_library(Library library) override { return library == Library::Blas ? has_cublas() : has_cudnn(); }
+
+  Planned plan(const Problem& problem) override {
+    const bool is_blas = problem.library == Library::Blas;
+    if (!(is_blas ? has_cublas() : has_cudnn())) return {.refusal = "is not installed"};
+    const Current current(context_);
+    const std::lock_guard lock(planning_);
+    std::unique_ptr<Planner>& planner = planners_[is_blas ? 0 : 1];
+    try {
+      if (!planner) planner = is_blas ? start_cublas() : start_cudnn();
+      return planner->plan(problem, [&](NvidiaPlan& plan) { return keeps_nan(problem, plan); });
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::Target) throw;
+      return {.refusal = cat("cannot be used (", error.what(), ")")};
+    }
+  }
 
   std::byte* allocate(size_t bytes) override {
     const Current current(context_);
@@ -173,11 +67,12 @@ class NvidiaDriver final : public Driver {
   }
   Queue& create_queue() override {
     const std::lock_guard lock(mutex_);
-    return queues_.emplace_back(context_);
+    return *queues_.emplace_back(create_nvidia_queue(context_));
   }
+  // Not by waiting for the context, which is an error while any thread captures.
   void wait_for_all() noexcept override {
-    const Current current(context_);
-    api().cuCtxSynchronize();
+    const std::lock_guard lock(mutex_);
+    for (const auto& queue : queues_) queue->wait_from_any_thread();
   }
 
   std::string toolchain() const override { return toolchain_; }
@@ -199,11 +94,43 @@ class NvidiaDriver final : public Driver {
   }
 
  private:
+  // Runs it once with NaN in every input, which is what bytes of all ones are in each float type.
+  bool keeps_nan(const Problem& problem, NvidiaPlan& plan) {
+    const Layout& result = problem.tensors[Problem::kResult];
+    const auto memory = [&](int64_t bytes) {
+      std::byte* data = allocate(std::max<int64_t>(bytes, 1));
+      if (!data)
+        fail(ErrorKind::OutOfMemory, "the device is out of memory: cannot allocate ", bytes, " bytes");
+      return std::shared_ptr<std::byte>(data, [this](std::byte* owned) { release(owned); });
+    };
+    const int64_t bytes = std::ranges::max(problem.tensors, {}, &Layout::bytes).bytes();
+    const auto inputs = memory(bytes), output = memory(result.bytes()),
+               workspace = memory(plan.workspace_bytes);
+    if (!probes_) {
+      probe_result_ = allocate_pinned(sizeof(double));
+      check(api().cuStreamCreate(&probes_, CU_STREAM_NON_BLOCKING), "create a stream");
+    }
+    check(api().cuMemsetD8Async(on_device(inputs.get()), UINT8_MAX, bytes, probes_), "fill memory");
+    check(api().cuMemsetD8Async(on_device(output.get()), 0, result.bytes(), probes_), "clear memory");
+    Work work{.words = std::vector(Problem::kResult, reinterpret_cast<int64_t>(inputs.get()))};
+    work.words.insert(work.words.end(),
+                      {reinterpret_cast<int64_t>(output.get()), reinterpret_cast<int64_t>(workspace.get())});
+    plan.run(work, probes_);
+    check(api().cuMemcpyDtoHAsync(probe_result_, on_device(output.get()), size_of(result.dtype), probes_),
+          "copy from the device");
+    check(api().cuStreamSynchronize(probes_), "try a library's kernel");
+    return std::isnan(load_number(result.dtype, probe_result_).real());
+  }
+
   Card card_;
   std::string toolchain_;
   CUcontext context_ = nullptr;
   std::mutex mutex_;
-  std::deque<NvidiaQueue> queues_;
+  std::vector<std::unique_ptr<DriverQueue>> queues_;
+  std::mutex planning_;  // of the rest
+  std::array<std::unique_ptr<Planner>, 2> planners_;
+  CUstream probes_ = nullptr;
+  std::byte* probe_result_ = nullptr;
 };
 
 // At least one. It makes no context, which would take device memory.

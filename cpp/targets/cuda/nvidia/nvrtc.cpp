@@ -27,7 +27,7 @@ struct Nvrtc : SharedLibrary {
   SARDONYX_IMPORT(nvrtcGetPTX);
 };
 
-void check(nvrtcResult result, std::string_view log = "") {
+void check_nvrtc(nvrtcResult result, std::string_view log = "") {
   if (result == NVRTC_SUCCESS) return;
   fail(ErrorKind::Target, "NVRTC failed with ", loaded<Nvrtc>().nvrtcGetErrorString(result), "\n", log);
 }
@@ -35,9 +35,9 @@ void check(nvrtcResult result, std::string_view log = "") {
 // The newest architecture that NVRTC knows and whose code runs on this one.
 int nearest_architecture(int architecture) {
   int count = 0;
-  check(loaded<Nvrtc>().nvrtcGetNumSupportedArchs(&count));
+  check_nvrtc(loaded<Nvrtc>().nvrtcGetNumSupportedArchs(&count));
   std::vector<int> known(count);  // in rising order
-  check(loaded<Nvrtc>().nvrtcGetSupportedArchs(known.data()));
+  check_nvrtc(loaded<Nvrtc>().nvrtcGetSupportedArchs(known.data()));
   const auto newer = std::upper_bound(known.begin(), known.end(), architecture);
   if (newer == known.begin()) {
     fail(ErrorKind::Target, "NVRTC ", nvrtc_version(), " needs a GPU of architecture sm_", known.front(),
@@ -60,7 +60,7 @@ std::vector<std::string> options_for(int architecture) {
 
 std::string nvrtc_version() {
   int major = 0, minor = 0;
-  check(loaded<Nvrtc>().nvrtcVersion(&major, &minor));
+  check_nvrtc(loaded<Nvrtc>().nvrtcVersion(&major, &minor));
   return cat(major, ".", minor);
 }
 
@@ -73,19 +73,19 @@ Compilation compile_with_nvrtc(const std::string& source, int architecture) {
   for (const std::string& option : options) pointers.push_back(option.c_str());
 
   nvrtcProgram program = nullptr;
-  check(api.nvrtcCreateProgram(&program, source.c_str(), "kernels.cu", 0, nullptr, nullptr));
+  check_nvrtc(api.nvrtcCreateProgram(&program, source.c_str(), "kernels.cu", 0, nullptr, nullptr));
   const Descriptor<nvrtcProgram> owner(program, [&](nvrtcProgram owned) { api.nvrtcDestroyProgram(&owned); });
   const auto fetch = [&](auto get_size, auto get) {
     size_t size = 0;
-    check(get_size(program, &size));
+    check_nvrtc(get_size(program, &size));
     std::string bytes(size, '\0');
-    check(get(program, bytes.data()));
+    check_nvrtc(get(program, bytes.data()));
     return bytes;
   };
   const nvrtcResult result =
       api.nvrtcCompileProgram(program, static_cast<int>(pointers.size()), pointers.data());
   const std::string log = fetch(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog).c_str();
-  check(result, log);
+  check_nvrtc(result, log);
   if (nearest_architecture(architecture) != architecture)
     return {fetch(api.nvrtcGetPTXSize, api.nvrtcGetPTX), log};
   return {fetch(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN), log};

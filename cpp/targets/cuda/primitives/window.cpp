@@ -3,12 +3,11 @@
 #include <cmath>
 
 #include "core/error.h"
-#include "ir/layout.h"
 #include "ir/primitives.h"
+#include "targets/cuda/primitives/constants.h"
 #include "targets/cuda/primitives/map.h"
 #include "targets/cuda/primitives/product.h"
 #include "targets/cuda/primitives/reduce.h"
-#include "targets/cuda/stream.h"
 
 namespace sardonyx::cuda {
 namespace {
@@ -21,7 +20,7 @@ struct Sliding {
 };
 
 // Call it before anything else asks for the index type: windows may reach far outside the image.
-Part windows_part(const Launch& launch, Dispatch& dispatch, const Sliding& sliding) {
+Part windows_part(const Launch& launch, Dispatch& dispatch, const Sliding& sliding, int padding = 0) {
   const Argument& x = launch.inputs[0];
   Part axes("Axis");
   for (size_t i = 0; i < sliding.kernel.size(); ++i) {
@@ -38,7 +37,7 @@ Part windows_part(const Launch& launch, Dispatch& dispatch, const Sliding& slidi
   dispatch.expect(static_cast<double>(taps));
   Part part("Windows");
   part.argument(x.dtype).argument(dispatch.index_type()).argument(std::ssize(sliding.kernel));
-  return part.pointer(x.data).words({x.strides.front(), x.strides.back(), taps}).fields_of(axes);
+  return part.pointer(x.data).words({x.strides.front(), x.strides.back(), taps, padding}).fields_of(axes);
 }
 
 class PoolKernel final : public Kernel {
@@ -76,35 +75,23 @@ class ConvKernel final : public Kernel {
       : node_(node),
         conv_(*node.as<ir::Conv>()),
         epilogue_(epilogue_of(node.program, node.outputs[0].dtype())),
-        separate_(node, node.inputs[0].dtype(), /*accumulates=*/true) {}
+        library_(node, node.inputs[0].dtype()) {}
 
   // Constant weights are put in channels-last order once.
   void upload(Stream& stream) override {
-    const ir::Value view = node_.inputs[1];
-    const auto& source = view.storage().constant;
-    if (!source || !ir::is_static(view)) return;
-    const Shape shape = ir::hints(view.shape()), strides = ir::hints(view.strides());
-    const auto name = cat(gpu->device, " dense ", view.dtype(), shape, strides, view.offset());
-    weights_ = source->derived<Buffer>(name, [&] {
-      const Tensor whole = source->tensor();
-      const Tensor from{view.dtype(), shape, strides,
-                        whole.data + view.offset().hint() * size_of(view.dtype()), whole.buffer};
-      auto buffer = stream.allocate(from.bytes());
-      stream.copy(from, Tensor::over(buffer, from.dtype, shape));
-      stream.synchronize();  // another plan may find them at once
-      return buffer;
-    });
+    if (const auto view = ConstantView::of(node_.inputs[1], node_.inputs[1].rank()))
+      weights_ = view->upload(stream);
+    library_.upload(stream);
   }
   bool holds_input(size_t index) const override { return index == 1 && weights_; }
 
   void enqueue(const Launch& launch, Dispatch& dispatch) const override {
     const Argument &given = launch.inputs[1], &result = launch.outputs[0];
     const Argument weights =
-        weights_ ? dense_argument(given.dtype, given.shape, weights_->data) : densely(dispatch, given);
-    dispatch.allow(weights, false);
+        weights_ ? held_argument(dispatch, *weights_, given.dtype, given.shape) : densely(dispatch, given);
     const Sliding sliding{std::span(weights.shape).subspan(1, conv_.strides.size()), conv_.strides,
                           conv_.dilations};
-    const Part windows = windows_part(launch, dispatch, sliding);
+    const Part windows = windows_part(launch, dispatch, sliding, conv_.padding);
     const int64_t filters = weights.shape[0], group_filters = filters / conv_.groups,
                   count = element_count(result.shape);
     const int64_t group_channels = weights.shape.back(), depth = element_count(weights.shape) / filters;
@@ -125,51 +112,47 @@ class ConvKernel final : public Kernel {
   }
 
  private:
-  // cuDNN stores its inputs' dtype, pads both sides alike, and counts in 32 bits. One spatial axis is a
-  // height of 1.
+  // cuDNN counts in 32 bits. One spatial axis is a height of 1.
   bool enqueue_library(const Launch& launch, Dispatch& dispatch, const Argument& weights,
                        const Sliding& sliding) const {
     const Argument &x = launch.inputs[0], &result = launch.outputs[0];
     const size_t rank = sliding.kernel.size();
-    if (rank > 2 || !libraries_take(x.dtype, weights.dtype) || separate_.dtype() != x.dtype ||
+    if (rank > 2 || x.dtype != weights.dtype || !is_float(x.dtype) || size_of(x.dtype) < 2 ||
         dispatch.is_wide() || element_count(x.shape) == 0)
       return false;
-    const auto pair = [&](const int64_t* values, int absent) {
-      return Convolution::Pair{rank == 2 ? static_cast<int>(values[0]) : absent,
-                               static_cast<int>(values[rank - 1])};
-    };
-    Convolution call{x.dtype,
-                     static_cast<int>(x.shape[0]),
-                     static_cast<int>(x.shape.back()),
-                     static_cast<int>(weights.shape[0]),
-                     static_cast<int>(conv_.groups),
-                     pair(&x.shape[1], 1),
-                     pair(sliding.kernel.data(), 1),
-                     pair(&result.shape[1], 1),
-                     pair(launch.sizes.data(), 0),
-                     pair(sliding.strides.data(), 1),
-                     pair(sliding.dilations.data(), 1)};
-    for (const int axis : {0, 1}) {
-      const int room =
-          call.size[axis] + 2 * call.pads[axis] - (call.kernel[axis] - 1) * call.dilations[axis] - 1;
-      if (call.pads[axis] < 0 || room < 0 || room / call.strides[axis] + 1 != call.positions[axis])
-        return false;
+    Call call{{.library = Library::Dnn,
+               .operation = Operation::Convolution,
+               .in_tf32 = settings.allows_tf32 && x.dtype == DType::Float32}};
+    Problem& problem = call.problem;
+    if (rank == 1) problem.pads_before = problem.pads_after = {0}, problem.strides = problem.dilations = {1};
+    for (size_t i = 0; i < rank; ++i) {
+      const int64_t before = launch.sizes[i], stride = sliding.strides[i];
+      const int64_t reach =
+          (result.shape[i + 1] - 1) * stride + (sliding.kernel[i] - 1) * sliding.dilations[i] + 1;
+      // Of the pads that give so many positions, the one nearest to the other side's: more engines take that.
+      const int64_t least = reach - before - x.shape[i + 1],
+                    after = std::clamp(before, least, least + stride - 1);
+      if (before < 0 || after < 0) return false;
+      problem.pads_before.push_back(before);
+      problem.pads_after.push_back(after);
+      problem.strides.push_back(stride);
+      problem.dilations.push_back(sliding.dilations[i]);
     }
-    if (!dispatch.has_library(Library::Dnn)) return false;
-    const Argument sums = separate_.intermediate(launch, dispatch);
-    call.x = densely(dispatch, x).data;
-    call.weights = weights.data;
-    call.result = sums.data;
-    call.accumulates = separate_.starts_with_bias();
-    if (!dispatch.call(call)) return false;
-    separate_.finish(launch, dispatch, sums);
-    return true;
+    const auto as_image = [&](Shape shape) {
+      if (rank == 1) shape.insert(shape.begin() + 1, 1);
+      return shape;
+    };
+    return dispatch.attempt([&] {
+      call.set(Problem::kLeft, dense_argument(x.dtype, as_image(x.shape), densely(dispatch, x).data));
+      call.set(Problem::kRight, dense_argument(x.dtype, as_image(weights.shape), weights.data));
+      return library_.enqueue(launch, dispatch, call, as_image(result.shape));
+    });
   }
 
   const ir::Node& node_;
   const ir::Conv& conv_;
   const Expression& epilogue_;
-  SeparateEpilogue separate_;
+  LibraryEpilogue library_;
   std::shared_ptr<Buffer> weights_;
 };
 

@@ -1,8 +1,12 @@
 #include "targets/cuda/simulator/libraries.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstdlib>
+#include <cstring>
 #include <numeric>
+#include <utility>
 
 #include "core/error.h"
 #include "core/number.h"
@@ -11,57 +15,46 @@
 namespace sardonyx::cuda {
 namespace {
 
+using Role = Problem::Role;
+using Values = std::vector<double>;  // in row-major order
+
+// Real algorithms ask for up to 32 MiB, which matters to no test.
+constexpr size_t kSimulatedWorkspace = 1000;
+
 void expect(bool condition, const char* rule) {
   if (!condition) fail(ErrorKind::Target, "cuda-sim: a library call breaks the rule that ", rule);
 }
 
-Region region_of(const std::byte* data, DType dtype, int64_t elements, bool writable) {
-  return {data, data + elements * size_of(dtype), writable};
+template <class Visit>
+void for_each_offset(const Layout& layout, size_t axis, int64_t offset, Visit& visit) {
+  if (axis == layout.shape.size()) return visit(offset * size_of(layout.dtype));
+  for (int64_t i = 0; i < layout.shape[axis]; ++i)
+    for_each_offset(layout, axis + 1, offset + i * layout.strides[axis], visit);
 }
 
-Region region_of(const Matrices& matrices, DType dtype, int64_t batch, bool writable) {
-  expect(matrices.rows > 0 && matrices.columns > 0, "matrices are not empty");
-  expect(matrices.leading >= matrices.rows, "the leading dimension is at least the number of rows");
-  expect(matrices.batch_stride >= 0, "batch strides are not negative");
-  const int64_t last = (batch - 1) * matrices.batch_stride + (matrices.columns - 1) * matrices.leading;
-  return region_of(matrices.data, dtype, last + matrices.rows, writable);
-}
-
-double read(const std::byte* data, DType dtype, int64_t offset) {
-  return load_number(dtype, flip_address(data) + offset * size_of(dtype)).real();
-}
-
-void write(std::byte* data, DType dtype, int64_t offset, double value) {
-  store_number(convert(Number::of(value), dtype), flip_address(data) + offset * size_of(dtype));
-}
-
-std::vector<double> read_all(const Region& region, DType dtype) {
-  std::vector<double> values((region.end - region.begin) / size_of(dtype));
-  for (size_t i = 0; i < values.size(); ++i) values[i] = read(region.begin, dtype, i);
-  return values;
-}
-
-// One matrix of the batch, after its transposition, as `count` dense lines: its rows, or else its columns.
-std::vector<double> read_lines(const Matrices& matrices, DType dtype, int64_t index, bool rows, int64_t count,
-                               int64_t length) {
-  const bool along_storage = rows == matrices.transposed;
-  std::vector<double> values;
-  for (int64_t line = 0; line < count; ++line) {
-    for (int64_t i = 0; i < length; ++i) {
-      const int64_t offset = along_storage ? line * matrices.leading + i : i * matrices.leading + line;
-      values.push_back(read(matrices.data, dtype, index * matrices.batch_stride + offset));
-    }
-  }
-  return values;
-}
-
-// To ten bits after the point, with ties away from zero as in cvt.rna.tf32.
-std::vector<double> as_factors(std::vector<double> values, bool in_tf32) {
+Values read(const Layout& layout, const std::byte* data, bool in_tf32 = false) {
+  Values values;
+  auto append = [&](int64_t offset) {
+    values.push_back(load_number(layout.dtype, flip_address(data) + offset).real());
+  };
+  if (layout) for_each_offset(layout, 0, 0, append);
+  // To ten bits after the point, with ties away from zero as in cvt.rna.tf32.
   for (double& value : values) {
     if (in_tf32 && std::isfinite(value))
       value = std::bit_cast<float>((std::bit_cast<uint32_t>(static_cast<float>(value)) + 0x1000) & ~0x1fffu);
   }
   return values;
+}
+
+void write(const Layout& layout, std::byte* data, const Values& values) {
+  auto next = values.begin();
+  auto store = [&](int64_t offset) {
+    // Integer sums wrap.
+    const Number sum =
+        is_float(layout.dtype) ? Number::of(*next++) : Number::of(static_cast<int64_t>(*next++));
+    store_number(convert(sum, layout.dtype), flip_address(data) + offset);
+  };
+  for_each_offset(layout, 0, 0, store);
 }
 
 double dot(const double* a, const double* b, int64_t count) {
@@ -73,73 +66,176 @@ double dot(const double* a, const double* b, int64_t count) {
   return std::inner_product(a, a + count, b, std::accumulate(sums, sums + kChains, 0.0));
 }
 
-int64_t rows_of(const Matrices& matrices) { return matrices.transposed ? matrices.columns : matrices.rows; }
-int64_t columns_of(const Matrices& matrices) {
-  return matrices.transposed ? matrices.rows : matrices.columns;
+// The right factor comes as [batch, N, K].
+Values multiply(const Problem& problem, const Values& left, const Values& right) {
+  const Shape& shape = problem.tensors[Role::kResult].shape;
+  const int64_t depth = problem.tensors[Role::kLeft].shape[2];
+  Values sums;
+  for (int64_t row = 0; row < shape[0] * shape[1]; ++row) {
+    for (int64_t column = 0; column < shape[2]; ++column)
+      sums.push_back(dot(&left[row * depth], &right[(row / shape[1] * shape[2] + column) * depth], depth));
+  }
+  return sums;
+}
+
+Values convolve(const Problem& problem, const Values& x, const Values& weights) {
+  const Shape &image = problem.tensors[Role::kLeft].shape, &kernel = problem.tensors[Role::kRight].shape,
+              &shape = problem.tensors[Role::kResult].shape;
+  const int64_t depth = kernel[3], taps = kernel[1] * kernel[2],
+                group_filters = shape[3] / (image[3] / depth);
+  const Values padding(depth);
+  Values sums;
+  for (int64_t pixel = 0; pixel < shape[0] * shape[1] * shape[2]; ++pixel) {
+    const int64_t top = pixel / shape[2] % shape[1] * problem.strides[0] - problem.pads_before[0];
+    const int64_t left = pixel % shape[2] * problem.strides[1] - problem.pads_before[1];
+    for (int64_t filter = 0; filter < shape[3]; ++filter) {
+      double& sum = sums.emplace_back();
+      for (int64_t tap = 0; tap < taps; ++tap) {
+        const int64_t row = top + tap / kernel[2] * problem.dilations[0],
+                      column = left + tap % kernel[2] * problem.dilations[1];
+        const bool is_inside = row >= 0 && row < image[1] && column >= 0 && column < image[2];
+        const int64_t source =
+            ((pixel / shape[2] / shape[1] * image[1] + row) * image[2] + column) * image[3];
+        sum += dot(is_inside ? &x[source + filter / group_filters * depth] : padding.data(),
+                   &weights[(filter * taps + tap) * depth], depth);
+      }
+    }
+  }
+  return sums;
+}
+
+// As cuDNN does, it rounds the weights. A row that is wholly masked is zero, whatever it should be.
+Values attend(const Problem& problem, const Values& query, const Values& key, const Values& values,
+              const Values& mask) {
+  const Shape &shape = problem.tensors[Role::kResult].shape, &cache = problem.tensors[Role::kRight].shape;
+  const int64_t keys = cache[2], depth = cache[3], features = shape[3];
+  Values sums(element_count(shape)), scores(keys);
+  for (int64_t row = 0; row < shape[0] * shape[1] * shape[2]; ++row) {
+    const int64_t position = row % shape[2], first_key = row / shape[2] / (shape[1] / cache[1]) * keys;
+    const int64_t seen = problem.is_causal ? std::min(keys, position + 1) : keys;
+    double largest = -INFINITY, total = 0;
+    for (int64_t i = 0; i < seen; ++i) {
+      scores[i] = dot(&query[row * depth], &key[(first_key + i) * depth], depth) *
+                      std::bit_cast<float>(problem.scale_bits) +
+                  (mask.empty() ? 0 : mask[row * keys + i]);
+      largest = std::isnan(scores[i]) ? scores[i] : std::max(largest, scores[i]);
+    }
+    if (largest == -INFINITY) continue;
+    double* const own = &sums[row * features];
+    for (int64_t i = 0; i < seen; ++i) {
+      const double weight = std::exp(scores[i] - largest);
+      const double rounded = convert(Number::of(weight), problem.tensors[Role::kLeft].dtype).real();
+      total += weight;
+      for (int64_t j = 0; j < features; ++j) own[j] += rounded * values[(first_key + i) * features + j];
+    }
+    for (int64_t j = 0; j < features; ++j) own[j] /= total;
+  }
+  return sums;
+}
+
+void check_sizes(const Problem& problem) {
+  const auto& [left, right, values, bias, residual, result] = problem.tensors;
+  if (problem.operation == Operation::Attention) {
+    return expect(left.shape[3] == right.shape[3] && right.shape[2] == values.shape[2] &&
+                      result.shape == Shape{left.shape[0], left.shape[1], left.shape[2], values.shape[3]},
+                  "sizes agree");
+  }
+  expect(!bias || (bias.shape == Shape{result.shape.back()} && (bias.strides[0] == 1 || bias.shape[0] == 1)),
+         "the bias is a dense vector");
+  expect(!residual || (residual.shape == result.shape && residual.dtype == result.dtype),
+         "the residual is like the result");
+  if (problem.operation == Operation::Product) {
+    expect(problem.library == Library::Dnn || problem.activation != Activation::Gelu,
+           "cuBLASLt has no GELU by erf");
+    for (const Layout& matrices : {left, right}) {
+      expect((matrices.strides[2] == 1 && matrices.strides[1] >= matrices.shape[2]) ||
+                 (matrices.strides[1] == 1 && matrices.strides[2] >= matrices.shape[1]),
+             "a matrix has a dense axis");
+    }
+    return expect(left.shape[2] == right.shape[1] &&
+                      result.shape == Shape{left.shape[0], left.shape[1], right.shape[2]},
+                  "sizes agree");
+  }
+  for (const int axis : {0, 1}) {
+    const int64_t room = left.shape[axis + 1] + problem.pads_before[axis] + problem.pads_after[axis] -
+                         ((right.shape[axis + 1] - 1) * problem.dilations[axis] + 1);
+    expect(room >= 0 && result.shape[axis + 1] == room / problem.strides[axis] + 1,
+           "the result's size follows from the pads");
+  }
 }
 
 }  // namespace
 
-std::vector<Region> check_call(const Gemm& gemm) {
-  expect(gemm.batch > 0 && !gemm.result.transposed, "there is a result, and it is not transposed");
-  expect(rows_of(gemm.a) == gemm.result.rows && columns_of(gemm.b) == gemm.result.columns &&
-             columns_of(gemm.a) == rows_of(gemm.b),
-         "sizes agree");
-  return {region_of(gemm.a, gemm.dtype, gemm.batch, false), region_of(gemm.b, gemm.dtype, gemm.batch, false),
-          region_of(gemm.result, gemm.result_dtype, gemm.batch, true)};
+SimulatedPlan::SimulatedPlan(Problem problem) : problem_(std::move(problem)) {
+  for (const Layout& tensor : problem_.tensors) {
+    expect(!tensor || (element_count(tensor.shape) > 0 && std::ranges::min(tensor.strides) >= 0),
+           "tensors are not empty, and strides are not negative");
+  }
+  check_sizes(problem_);
+  workspace_bytes = kSimulatedWorkspace;
 }
 
-void simulate_call(const Gemm& gemm) {
-  const Matrices& result = gemm.result;
-  const int64_t depth = columns_of(gemm.a);
-  for (int64_t index = 0; index < gemm.batch; ++index) {
-    const auto a = as_factors(read_lines(gemm.a, gemm.dtype, index, true, result.rows, depth), gemm.in_tf32);
-    const auto b =
-        as_factors(read_lines(gemm.b, gemm.dtype, index, false, result.columns, depth), gemm.in_tf32);
-    for (int64_t column = 0; column < result.columns; ++column) {
-      for (int64_t row = 0; row < result.rows; ++row) {
-        write(result.data, gemm.result_dtype, index * result.batch_stride + column * result.leading + row,
-              dot(&a[row * depth], &b[column * depth], depth));
-      }
+std::vector<Region> SimulatedPlan::regions(const Work& work) const {
+  std::vector<Region> regions{
+      {work.address(Role::kRoles), work.address(Role::kRoles) + workspace_bytes, true}};
+  for (size_t role = 0; role < Role::kRoles; ++role) {
+    const Layout& tensor = problem_.tensors[role];
+    if (!tensor) continue;
+    expect(work.words[role] % tensor.alignment == 0, "addresses are aligned as was planned");
+    regions.push_back({work.address(role), work.address(role) + tensor.bytes(), role == Role::kResult});
+  }
+  return regions;
+}
+
+void SimulatedPlan::run(const Work& work) const {
+  std::memset(flip_address(work.address(Role::kRoles)), 0xff, workspace_bytes);
+  std::array<Layout, Role::kRoles> tensors = problem_.tensors;
+  if (Layout& right = tensors[Role::kRight]; problem_.operation == Operation::Product) {
+    std::swap(right.shape[1], right.shape[2]);
+    std::swap(right.strides[1], right.strides[2]);
+  }
+  if (Layout& mask = tensors[Role::kBias]; mask && problem_.operation == Operation::Attention) {
+    for (int axis = 0; axis < 3; ++axis) {
+      if (std::exchange(mask.shape[axis], tensors[Role::kLeft].shape[axis]) == 1) mask.strides[axis] = 0;
     }
   }
+  const auto given = [&](Role role) {
+    return read(tensors[role], work.address(role), problem_.in_tf32 && role <= Role::kRight);
+  };
+  const Values left = given(Role::kLeft), right = given(Role::kRight), bias = given(Role::kBias);
+  if (problem_.operation == Operation::Attention)
+    return write(tensors[Role::kResult], work.address(Role::kResult),
+                 attend(problem_, left, right, given(Role::kValues), bias));
+
+  Values sums = (problem_.operation == Operation::Product ? multiply : convolve)(problem_, left, right);
+  const Values residual = given(Role::kResidual);
+  for (size_t i = 0; i < sums.size(); ++i) {
+    double& sum = sums[i];
+    if (!residual.empty()) sum += residual[i];
+    if (!bias.empty()) sum += bias[i % bias.size()];
+    if (problem_.activation == Activation::Relu && sum < 0) sum = 0;
+    if (problem_.activation == Activation::Gelu) sum *= std::erfc(-sum / std::sqrt(2.0)) / 2;
+  }
+  write(tensors[Role::kResult], work.address(Role::kResult), sums);
 }
 
-std::vector<Region> check_call(const Convolution& c) {
-  for (const int axis : {0, 1}) {
-    const int room = c.size[axis] + 2 * c.pads[axis] - ((c.kernel[axis] - 1) * c.dilations[axis] + 1);
-    expect(c.pads[axis] >= 0 && room >= 0 && c.positions[axis] == room / c.strides[axis] + 1,
-           "the result's size follows from equal pads on both sides");
+Planned plan_simulated(const Problem& problem) {
+  auto plan = std::make_shared<SimulatedPlan>(problem);
+  const char* declined = std::getenv("SARDONYX_SIM_DECLINE");
+  const std::string_view what = declined ? declined : "";
+  if (what == "all") return {.refusal = "has no algorithm for it"};
+  if (what == "activations" && problem.activation != Activation::None)
+    return {.refusal = "has no algorithm with its activation"};
+  for (const auto& [role, along] : {std::pair{Role::kLeft, 2}, {Role::kRight, 1}}) {
+    const Layout& factor = problem.tensors[role];
+    if (size_of(factor.dtype) != 1) continue;
+    expect(factor.strides[along] == 1, "bytes are dense along the depth");
+    const int unit = is_float(factor.dtype) ? 16 : 4;
+    if (factor.strides[3 - along] % unit != 0 || factor.shape[along] % unit != 0 || factor.alignment < unit ||
+        problem.tensors[Role::kResult].shape[2] % 4 != 0)
+      return {.refusal = "has no algorithm for it"};
   }
-  const int64_t batch = c.batch, filters = c.filters;
-  return {region_of(c.x, c.dtype, batch * c.size[0] * c.size[1] * c.channels, false),
-          region_of(c.weights, c.dtype, filters * c.kernel[0] * c.kernel[1] * (c.channels / c.groups), false),
-          region_of(c.result, c.dtype, batch * c.positions[0] * c.positions[1] * filters, true)};
-}
-
-void simulate_call(const Convolution& c) {
-  const auto regions = check_call(c);
-  const auto x = as_factors(read_all(regions[0], c.dtype), c.in_tf32);
-  const auto weights = as_factors(read_all(regions[1], c.dtype), c.in_tf32);
-  const int64_t depth = c.channels / c.groups, taps = c.kernel[0] * c.kernel[1];
-  const int64_t pixels = int64_t{c.batch} * c.positions[0] * c.positions[1];
-  for (int64_t pixel = 0; pixel < pixels; ++pixel) {
-    const int64_t image = pixel / c.positions[1] / c.positions[0];
-    const int64_t top = pixel / c.positions[1] % c.positions[0] * c.strides[0] - c.pads[0];
-    const int64_t left = pixel % c.positions[1] * c.strides[1] - c.pads[1];
-    for (int filter = 0; filter < c.filters; ++filter) {
-      double sum = c.accumulates ? read(c.result, c.dtype, pixel * c.filters + filter) : 0;
-      for (int tap = 0; tap < taps; ++tap) {
-        const int64_t row = top + tap / c.kernel[1] * c.dilations[0];
-        const int64_t column = left + tap % c.kernel[1] * c.dilations[1];
-        if (row < 0 || row >= c.size[0] || column < 0 || column >= c.size[1]) continue;
-        const int64_t source = ((image * c.size[0] + row) * c.size[1] + column) * c.channels;
-        sum += dot(&x[source + filter / (c.filters / c.groups) * depth],
-                   &weights[(filter * taps + tap) * depth], depth);
-      }
-      write(c.result, c.dtype, pixel * c.filters + filter, sum);
-    }
-  }
+  return {std::move(plan)};
 }
 
 }  // namespace sardonyx::cuda

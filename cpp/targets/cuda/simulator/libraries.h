@@ -7,12 +7,19 @@
 
 namespace sardonyx::cuda {
 
-// Each raises TargetError for arguments that the library's documentation rules out, and returns the device
-// memory that the call touches.
-std::vector<Region> check_call(const Gemm& gemm);
-std::vector<Region> check_call(const Convolution& convolution);
+class SimulatedPlan final : public LibraryPlan {
+ public:
+  // TargetError for a problem that breaks the rules of problem.h.
+  explicit SimulatedPlan(Problem problem);
 
-void simulate_call(const Gemm& gemm);
-void simulate_call(const Convolution& convolution);
+  std::vector<Region> regions(const Work& work) const;
+  void run(const Work& work) const;
+
+ private:
+  Problem problem_;
+};
+
+// Declines what the library's documentation rules out, and what $SARDONYX_SIM_DECLINE names.
+Planned plan_simulated(const Problem& problem);
 
 }  // namespace sardonyx::cuda

@@ -11,6 +11,7 @@ namespace sardonyx::cuda {
 namespace {
 
 constexpr size_t kSharedBytes = size_t{48} << 10;  // what every GPU lets a kernel declare
+constexpr int64_t kCachedBytes = 64 << 10;
 
 enum class Stop : uint8_t { Finished, Barrier, Shuffle, Fault };
 
@@ -24,6 +25,7 @@ struct Thread {
 struct Machine {
   const SimulatedKernel* kernel;
   std::span<const Region> regions;
+  std::vector<int64_t> accessed;  // bytes, by region
   bool reversed;
   SimulatedThread view;
   Fiber scheduler;
@@ -54,6 +56,7 @@ void* reach(const void* address, unsigned bytes, unsigned alignment, bool writes
   if (reinterpret_cast<uintptr_t>(address) % alignment != 0) stop_for("made a misaligned access");
   for (const Region& region : machine.regions) {
     if (first >= region.begin && first + bytes <= region.end && (region.writable || !writes)) {
+      machine.accessed[&region - machine.regions.data()] += bytes;
       return flip_address(address);
     }
   }
@@ -132,10 +135,11 @@ void run_cooperating_block() {
 
 }  // namespace
 
-void run_grid(const SimulatedKernel& kernel, unsigned blocks, const void* parameters,
-              std::span<const Region> regions, bool reversed) {
+int64_t run_grid(const SimulatedKernel& kernel, unsigned blocks, const void* parameters,
+                 std::span<const Region> regions, bool reversed) {
   machine.kernel = &kernel;
   machine.regions = regions;
+  machine.accessed.assign(regions.size(), 0);
   machine.reversed = reversed;
   machine.view = {0, 0, parameters, machine.shared, reach, barrier, shuffle, overrun};
   machine.file = nullptr;
@@ -149,6 +153,12 @@ void run_grid(const SimulatedKernel& kernel, unsigned blocks, const void* parame
       resume(0);
     }
   }
+  int64_t traffic = 0;
+  for (size_t i = 0; i < regions.size(); ++i) {
+    const int64_t size = regions[i].end - regions[i].begin;
+    traffic += size <= kCachedBytes ? std::min(size, machine.accessed[i]) : machine.accessed[i];
+  }
+  return traffic;
 }
 
 }  // namespace sardonyx::cuda

@@ -15,7 +15,9 @@ inline std::byte* flip_address(const void* address) {
 
 // Each warp runs on to its next barrier before another moves, from the first to the last or in reverse, so
 // one of the two orders shows a missing barrier. TargetError for a fault. One grid may run at a time.
-void run_grid(const SimulatedKernel& kernel, unsigned blocks, const void* parameters,
-              std::span<const Region> regions, bool reversed);
+// Returns the bytes that it loaded and stored; of a region that fits a multiprocessor's cache, at most its
+// size.
+int64_t run_grid(const SimulatedKernel& kernel, unsigned blocks, const void* parameters,
+                 std::span<const Region> regions, bool reversed);
 
 }  // namespace sardonyx::cuda

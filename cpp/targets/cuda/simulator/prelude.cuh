@@ -31,6 +31,13 @@ inline unsigned long long atomicCAS(unsigned long long* address, unsigned long l
   return found;
 }
 
+inline unsigned atomicInc(unsigned* address, unsigned last) {
+  const unsigned found = *address;
+  *address = found >= last ? 0 : found + 1;
+  return found;
+}
+inline void __threadfence() {}
+
 // -fsanitize=bounds calls this for a bad index into any array: shared, local or a parameter.
 struct SourceLocation {
   const char* file;
@@ -52,6 +59,11 @@ const T& global(const T* address) {
 template <class T>
 T& writable_global(T* address) {
   return *static_cast<T*>(simulated->reach(address, sizeof(T), alignof(T), true));
+}
+
+template <class T>
+T fresh_global(const T* address) {
+  return global(address);
 }
 
 inline float fused_multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
