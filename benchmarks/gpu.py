@@ -1,252 +1,218 @@
-"""Builds Sardonyx on a GPU machine, proves the CUDA target there, and times it beside PyTorch.
+"""Proves and times the CUDA target in half an hour on a borrowed GPU, with no network and no build there.
 
-    python benchmarks/gpu.py --out results            # every stage
-    python benchmarks/gpu.py tests memcheck           # some; the build is made first if there is none
+    python benchmarks/gpu.py --pack kit --python python3.12    # beforehand, on any machine with the toolkit
+    python benchmarks/gpu.py --kit kit --out results           # there; it ends with the command that goes on
+    python benchmarks/gpu.py --rehearse                        # every stage, on the simulator, at small sizes
 
-It needs no network. Each stage is stopped after 9.5 minutes, and leaves STAGE.log and perhaps STAGE.json.
+The most telling stages come first. Each has a process and a time limit of its own, so one that crashes or
+hangs costs only itself. A command leaves one archive, which is rewritten after every stage.
 """
 
 import argparse
-import copy
-import importlib.util
-import io
+import contextlib
 import json
 import os
 import signal
-import statistics
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-SITE = ROOT / "build/gpu/site"
-STAGE_SECONDS = 570
-ROUNDS = 7
-SECONDS_PER_ROUND = 0.05
+# Of our dependencies, those that a machine made for PyTorch may lack. They are pure Python.
+CARRIED = ["tomlkit"]
+LEAST_SECONDS = 20
 
 
-def commands(options):
-    python, target, jobs = sys.executable, options.target, str(options.jobs)
-    pytest = [python, "-m", "pytest", "-q", "-rfE", "--targets", target, "--require-targets"]
-    conformance = [python, "-m", "sardonyx", "conformance", "--json", "--target", f"cpu,{target}", "-j", jobs]
-    sanitizer = ["compute-sanitizer", "--error-exitcode", "9", "--tool"]
-    kernel_tests = [*pytest, "tests/python/cuda/test_kernels.py", "-k", "not reverse"]
-    install = [python, "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--upgrade"]
-    timing = [python, __file__, "--target", target, *(["--quick"] if options.quick else []), "--measure"]
-    suites = [f"tests/python/{name}" for name in ("ops", "properties", "tensors", "testing/test_export.py")]
+@dataclass(frozen=True)
+class Stage:
+    command: list[str]
+    seconds: int  # at most; all of them come to 28 minutes
+    rehearsed: list[str]  # the same at a small size
+    is_packed: bool = False  # whether its kernels are compiled beforehand
+
+
+def stages(target: str, jobs: int) -> dict[str, Stage]:
+    sardonyx = [sys.executable, "-m", "sardonyx"]
+    pytest = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-rfE",
+        "-p",
+        "no:cacheprovider",
+        "--targets",
+        target,
+        "--require-targets",
+    ]
+
+    def timing(seconds: int, *arguments: str, is_packed: bool = True) -> Stage:
+        command = [sys.executable, "benchmarks/gpu_timings.py", "--target", target, *arguments]
+        return Stage(command, seconds, [*command, "--small"], is_packed)
+
+    def narrowed(command: list[str], seconds: int, pattern: str, is_packed: bool = False) -> Stage:
+        return Stage(command, seconds, [*command, "-k", pattern], is_packed)
+
+    def tests(seconds: int, pattern: str, *paths: str, is_packed: bool = False) -> Stage:
+        return narrowed([*pytest, "-n", str(jobs), "--heavy", *paths], seconds, pattern, is_packed)
+
+    def sanitized(tool: str) -> Stage:
+        kernels = [*pytest, "tests/python/cuda/test_kernels.py", "-k"]
+        sanitizer = ["compute-sanitizer", "--error-exitcode", "9", "--tool", tool]
+        return Stage([*sanitizer, *kernels, "forward"], 100, [*kernels, "forward and transpose-fused"])
+
+    check = [*sardonyx, "run", "--target", target]
+    conformance = [*sardonyx, "conformance", "--target", target, "--jobs", str(jobs)]
+    cuda = [f"tests/python/cuda/test_{name}.py" for name in ("kernels", "libraries", "replay", "runtime")]
+    operators = ["tests/python/ops", "tests/python/tensors", "tests/python/testing/test_export.py"]
+    # The first needs skl2onnx, and the second is the last stage.
+    operators += [f"--ignore=tests/python/ops/test_{name}.py" for name in ("scikit_learn", "matrix")]
     return {
-        "build": [
-            *install,
-            "-v",
-            f"--config-settings=build-dir={SITE.parent}/cmake",
-            f"--target={SITE}",
-            ".",
-        ],
-        "tests": [*pytest, "-n", jobs, "--heavy", "tests/python/cuda"],
-        "operators": [*pytest, "-n", jobs, "--heavy", *suites, "--ignore=tests/python/ops/test_matrix.py"],
-        "conformance": conformance,
-        "matrix": [*conformance, "--matrix"],
-        "memcheck": [*sanitizer, "memcheck", *kernel_tests],
-        "racecheck": [*sanitizer, "racecheck", *kernel_tests],
-        "bandwidth": [*timing, "bandwidth"],
-        "resnet": [*timing, "resnet"],
-        "bert": [*timing, "bert"],
+        "machine": Stage([*sardonyx, "targets"], 30, [*sardonyx, "targets"]),
+        "self-check": Stage(check, 60, check, is_packed=True),
+        "resnet": timing(60, "resnet"),
+        "bert": timing(60, "bert"),
+        "decoder-4-bit": timing(60, "decoder", "--bits", "4"),
+        "bandwidth": timing(60, "bandwidth"),
+        "kernels": tests(120, "forward and vectors", *cuda, is_packed=True),
+        "conformance": narrowed(conformance, 180, "test_relu"),
+        "decoder-16-bit": timing(90, "decoder", "--bits", "16"),
+        "memcheck": sanitized("memcheck"),
+        "racecheck": sanitized("racecheck"),
+        "operators": tests(150, "test_argwhere", *operators),
+        "resnet-32": timing(110, "resnet", "--batch", "32", "--compiled"),
+        "bert-32": timing(110, "bert", "--batch", "32", "--compiled"),
+        "resnet-compiled": timing(90, "resnet", "--compiled", is_packed=False),
+        "bert-compiled": timing(90, "bert", "--compiled", is_packed=False),
+        "matrix": narrowed([*conformance, "--matrix"], 180, "^Relu"),
     }
 
 
-def environment():
-    variables = os.environ | {"PYTHONUNBUFFERED": "1"}
-    variables["PYTHONPATH"] = os.pathsep.join([str(SITE), *filter(None, [os.environ.get("PYTHONPATH")])])
-    # PyTorch brings cuDNN's headers, which the toolkit lacks.
-    wheels = importlib.util.find_spec("nvidia")
-    for folder in wheels.submodule_search_locations if wheels else []:
-        if Path(folder, "cudnn/include/cudnn.h").exists():
-            variables.setdefault("CUDNN_PATH", str(Path(folder, "cudnn")))
-    return variables
-
-
-def run_stage(name, command, out):
-    """Returns whether it passed."""
-    start = time.monotonic()
-    prints_json = "--json" in command or "--measure" in command
-    with (
-        open(out / f"{name}.log", "w") as log,
-        open(out / f"{name}.json" if prints_json else os.devnull, "w") as data,
-    ):
-        print(" ".join(command), file=log, flush=True)
+def run(command: list[str], seconds: float, log: Path, environment: dict[str, str]) -> str:
+    """The verdict."""
+    with log.open("w") as file:
+        print(*command, file=file, flush=True)
         try:
-            stdout = data if prints_json else log
             process = subprocess.Popen(
-                command, cwd=ROOT, env=environment(), stdout=stdout, stderr=log, process_group=0
+                command, cwd=ROOT, env=environment, stdout=file, stderr=subprocess.STDOUT, process_group=0
             )
-            verdict = "failed" if process.wait(STAGE_SECONDS) else "passed"
         except FileNotFoundError:
-            verdict = f"needs {command[0]} on the PATH"
-        except (subprocess.TimeoutExpired, KeyboardInterrupt) as stop:
-            os.killpg(process.pid, signal.SIGKILL)
-            if isinstance(stop, KeyboardInterrupt):
-                raise
-            verdict = "ran out of time"
-        summary = f"{name}: {verdict} in {time.monotonic() - start:.0f} s"
-        print(summary, file=log)
-    print(summary, flush=True)
-    return verdict == "passed"
+            return f"needs {command[0]} on the PATH"
+        try:
+            status = process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            return "ran out of time"
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+    return (
+        "passed"
+        if status == 0
+        else f"crashed with {signal.Signals(-status).name}"
+        if status < 0
+        else "failed"
+    )
 
 
-def race(contestants, synchronize):
-    """Median microseconds per call, in interleaved rounds. Every call waits for its result, as ours do."""
-
-    def once(call, repeats):
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-            synchronize()
-        return (time.perf_counter() - start) / repeats
-
-    for call in contestants.values():
-        once(call, 3)
-    repeats = {name: max(1, int(SECONDS_PER_ROUND / once(call, 1))) for name, call in contestants.items()}
-    rounds = [{name: once(call, repeats[name]) for name, call in contestants.items()} for _ in range(ROUNDS)]
-    return {name: round(1e6 * statistics.median(times[name] for times in rounds), 1) for name in contestants}
-
-
-def compare(name, module, x, target, compiled=False):
-    """One row of results for a PyTorch module and its export, with input and output on the device."""
-    import torch
-
-    import sardonyx as sx
-
-    exported = io.BytesIO()
-    torch.onnx.export(module, (x,), exported, input_names=["x"], opset_version=20, dynamo=False)
-    start = time.perf_counter()
-    model = sx.load(exported.getvalue(), target=target)
-    feeds = {"x": sx.Tensor(x)}
-    (ours,) = model.run(feeds, as_tensors=True).values()
-    first_result = time.perf_counter() - start
-
-    exact = copy.deepcopy(module).double()(x.double() if x.is_floating_point() else x).double()
-    results = {"sardonyx": torch.from_dlpack(ours), "eager": module(x)}
-    contestants = {"sardonyx": lambda: model.run(feeds, as_tensors=True), "eager": lambda: module(x)}
-    if compiled:
-        torch.compiler.reset()
-        graphed = torch.compile(module, mode="reduce-overhead", dynamic=False)
-        contestants["compiled"] = lambda: graphed(x)
-    return {
-        "name": name,
-        "bytes": x.nbytes + results["eager"].nbytes,
-        "first_result_s": round(first_result, 2),
-        "error_to_float64": {who: (y.double() - exact).abs().max().item() for who, y in results.items()},
-        "microseconds": race(contestants, torch.cuda.synchronize if x.is_cuda else lambda: None),
-    }
+def environment_with(kit: Path | None, work: Path) -> dict[str, str]:
+    environment = os.environ | {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
+    if kit:
+        install = [
+            sys.executable,
+            "-m",
+            "pip",
+            "install",
+            "--quiet",
+            "--no-index",
+            "--no-deps",
+            "--no-compile",
+        ]
+        subprocess.run([*install, "--target", work / "site", *kit.glob("*.whl")], check=True)
+        with tarfile.open(kit / "kernels.tar.gz") as kernels:
+            kernels.extractall(work, filter="tar")
+        paths = [str(work / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        environment |= {"PYTHONPATH": os.pathsep.join(paths), "SARDONYX_CACHE_DIR": str(work)}
+    return environment
 
 
-def measure_bandwidth(target, quick):
-    import torch
-
-    import sardonyx as sx
-
-    class Function(torch.nn.Module):
-        def __init__(self, function):
-            super().__init__()
-            self.forward = function
-
-    def casting(dtype):
-        return Function(lambda x: x.to(dtype))
-
-    for dtype, other in ((torch.float32, torch.float16), (torch.float16, torch.float32)):
-        x = torch.randn(64 if quick else 2**16, 4096, dtype=dtype, device=target)
-        wait = torch.cuda.synchronize if x.is_cuda else lambda: None
-        copying = race({"copy": x.clone}, wait)["copy"] / (2 * x.nbytes)
-        modules = {
-            "chain": Function(lambda x: torch.relu(x * 1.5 + 0.5) * x),
-            "cast": casting(other),
-            "softmax": torch.nn.Softmax(-1),
-            "layer norm": torch.nn.LayerNorm(4096).to(x),
-        }
-        for name, module in modules.items():
-            row = compare(f"{name} {dtype}", module.eval(), x, target)
-            yield row | {
-                "share_of_copy_bandwidth": round(copying * row["bytes"] / row["microseconds"]["sardonyx"], 2)
-            }
-    mask = x > 1
-    contestants = {"sardonyx": lambda: sx.argwhere(mask, target=target), "eager": mask.nonzero}
-    equal = torch.equal(torch.from_dlpack(contestants["sardonyx"]()), mask.nonzero())
-    yield {"name": "argwhere", "equal": equal, "microseconds": race(contestants, wait)}
+def pack(kit: Path, python: str, architecture: int, work: Path) -> None:
+    """The wheels, and the cubins that a dry run of the early stages compiles. Its results are all wrong."""
+    pip = [python, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", str(kit)]
+    subprocess.run([*pip, str(ROOT), *CARRIED], check=True)
+    dry = os.environ | {"SARDONYX_SIM_DRY": f"sm_{architecture}", "SARDONYX_CACHE_DIR": str(work)}
+    for name, stage in stages("cuda-sim", os.cpu_count() or 1).items():
+        if stage.is_packed:
+            run([word for word in stage.command if word != "--compiled"], 600, work / "log", dry)
+            print(f"{name}: {len(list(work.glob('kernels/*')))} kernels so far", flush=True)
+    with tarfile.open(kit / "kernels.tar.gz", "w:gz") as kernels:
+        kernels.add(work / "kernels", "kernels")
+    print(f"{kit}: {sum(file.stat().st_size for file in kit.iterdir()) / 2**20:.1f} MiB")
 
 
-def measure_resnet(target, quick):
-    import torch
-    import torchvision
-
-    module = torchvision.models.resnet50().eval().to(target, torch.float32 if quick else torch.float16)
-    module = module.to(memory_format=torch.channels_last)
-    for batch in [1] if quick else [1, 32]:
-        x = torch.randn(batch, 3, *[32 if quick else 224] * 2).to(module.fc.weight)
-        yield compare(f"ResNet-50 batch {batch}", module, x, target, compiled=not quick)
-
-
-def measure_bert(target, quick):
-    import torch
-    import transformers
-
-    class Encoder(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.bert = transformers.BertModel(transformers.BertConfig(num_hidden_layers=1 if quick else 12))
-
-        def forward(self, tokens):
-            return self.bert(tokens).last_hidden_state
-
-    module = Encoder().eval().to(target, torch.float32 if quick else torch.float16)
-    for batch in [1] if quick else [1, 32]:
-        tokens = torch.randint(1000, (batch, 128), device=target)
-        yield compare(f"BERT-base batch {batch}", module, tokens, target, compiled=not quick)
-
-
-def measure(name, target, quick):
-    """Prints a line of JSON for the machine, and one for each row. Weights are random."""
-    import torch
-
-    import sardonyx as sx
-
-    torch.manual_seed(0)
-    torch.backends.cudnn.benchmark = True
-    targets = {info.name: info.detail for info in sx.targets()}
-    print(json.dumps({"targets": targets, "torch": torch.__version__}))
-    rows = {"bandwidth": measure_bandwidth, "resnet": measure_resnet, "bert": measure_bert}[name]
-    with tempfile.TemporaryDirectory() as cold_cache, torch.no_grad():
-        os.environ["SARDONYX_CACHE_DIR"] = cold_cache
-        for row in rows(target, quick):
-            print(json.dumps(row))
+def prove(chosen: dict[str, Stage], options: argparse.Namespace, work: Path) -> bool:
+    deadline = time.monotonic() + 60 * options.minutes
+    environment = environment_with(options.kit, work)
+    logs, archive = work / "results", options.out / f"gpu-from-{next(iter(chosen))}.tar.gz"
+    logs.mkdir()
+    options.out.mkdir(parents=True, exist_ok=True)
+    summary: dict[str, dict[str, object]] = {}
+    for name, stage in chosen.items():
+        start = time.monotonic()
+        # A stage that would be cut short waits for the next command, unless it is the first.
+        if summary and deadline - start < (LEAST_SECONDS if options.rehearse else stage.seconds):
+            break
+        seconds = deadline - start if options.rehearse else min(deadline - start, stage.seconds)
+        verdict = run(
+            stage.rehearsed if options.rehearse else stage.command, seconds, logs / f"{name}.log", environment
+        )
+        summary[name] = {"verdict": verdict, "seconds": round(time.monotonic() - start)}
+        print(f"{name}: {verdict} in {summary[name]['seconds']} s", flush=True)
+        (logs / "summary.json").write_text(json.dumps(summary, indent=1))
+        with tarfile.open(work / "archive", "w:gz") as whole:
+            whole.add(logs, "results")
+        archive.write_bytes((work / "archive").read_bytes())
+    print(f"The logs are in {archive}.")
+    if left := [name for name in chosen if name not in summary]:
+        print("Go on with the same options, and these stages:", *left)
+    return all(entry["verdict"] == "passed" for entry in summary.values()) and not (left and options.rehearse)
 
 
-def main():
+def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("stages", nargs="*", help="default: all")
-    parser.add_argument("--out", type=Path, default=SITE.parent / "results", help="the folder for results")
-    parser.add_argument("--target", default="cuda")
+    parser.add_argument("stages", nargs="*", help="default: all, in their order")
+    parser.add_argument("--kit", type=Path, help="what --pack made; default: the installed package")
+    parser.add_argument("--out", type=Path, default=ROOT / "build/gpu", help="the folder for the archive")
+    parser.add_argument("--minutes", type=float, default=9.5, help="the deadline of this command")
+    parser.add_argument("--target", help="default: cuda, or cuda-sim in a rehearsal")
     parser.add_argument(
-        "--jobs", type=int, default=min(8, os.cpu_count()), help="processes that share the GPU"
+        "--jobs", type=int, default=min(8, os.cpu_count() or 1), help="processes that share the GPU"
     )
-    parser.add_argument("--quick", action="store_true", help="tiny sizes, to try the script itself")
-    parser.add_argument("--measure", help=argparse.SUPPRESS)
+    parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument(
+        "--pack", type=Path, metavar="KIT", help="build the wheel and the cubins into this folder"
+    )
+    parser.add_argument(
+        "--python", default=sys.executable, help="for --pack: one of the GPU machine's version"
+    )
+    parser.add_argument(
+        "--architecture", type=int, default=90, help="for --pack: the GPU's, such as 90 for an H100"
+    )
     options = parser.parse_args()
-    if options.measure:
-        return measure(options.measure, options.target, options.quick)
-
-    known = commands(options)
-    stages = options.stages or list(known)
-    if unknown := [name for name in stages if name not in known]:
+    known = stages(options.target or ("cuda-sim" if options.rehearse else "cuda"), options.jobs)
+    if unknown := [name for name in options.stages if name not in known]:
         parser.error(f"the stages are {', '.join(known)}; got {', '.join(unknown)}")
-    options.out.mkdir(parents=True, exist_ok=True)
-    if ("build" in stages or not SITE.exists()) and not run_stage("build", known["build"], options.out):
-        return 1
-    passed = [run_stage(name, known[name], options.out) for name in stages if name != "build"]
-    return 0 if all(passed) else 1
+    with tempfile.TemporaryDirectory() as work:
+        if options.pack:
+            pack(options.pack, options.python, options.architecture, Path(work))
+            return 0
+        return 0 if prove({name: known[name] for name in options.stages or known}, options, Path(work)) else 1
 
 
 if __name__ == "__main__":

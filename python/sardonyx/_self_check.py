@@ -36,23 +36,30 @@ class SelfCheck:
         self.expected: dict[str, Array] = {}
         self._graph = onnx.GraphProto(name="self-check")
         self._random = np.random.default_rng(0)
-        for name, value in (self._convolutions() | self._sequences() | self._quantized()).items():
+        for name, value in self._branches().items():
             self._graph.node.append(helper.make_node("Identity", [value.name], [name]))
             self._graph.output.append(helper.make_empty_tensor_value_info(name))
             self.expected[name] = value.array
         self.model = helper.make_model(
-            self._graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10
+            self._graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=11
         )
 
     def wrong_outputs(self, results: Mapping[str, Array], precision: str | None = None) -> list[str]:
+        def is_right(name: str, got: Array, want: Array) -> bool:
+            largest = np.abs(want[np.isfinite(want)]).max()
+            allowed = self._tolerance(name, precision) * largest if got.dtype.kind != "i" else 0
+            return got.shape == want.shape and np.allclose(
+                got.astype(np.float64), want, 0, allowed, equal_nan=True
+            )
+
+        return [name for name, want in self.expected.items() if not is_right(name, results[name], want)]
+
+    def _tolerance(self, name: str, precision: str | None) -> float:
         epsilon = float(ml_dtypes.finfo(DType(precision or "float32").numpy).eps)
-        tolerance = max(_TOLERANCE, _NARROW_ROUNDINGS * epsilon)
+        return max(_TOLERANCE, _NARROW_ROUNDINGS * epsilon)
 
-        def is_right(got: Array, want: Array) -> bool:
-            allowed = tolerance * np.abs(want).max() if got.dtype.kind != "i" else 0
-            return got.shape == want.shape and bool(np.all(np.abs(got.astype(np.float64) - want) <= allowed))
-
-        return [name for name, want in self.expected.items() if not is_right(results[name], want)]
+    def _branches(self) -> dict[str, _Value]:
+        return self._convolutions() | self._sequences() | self._quantized()
 
     def _convolutions(self) -> dict[str, _Value]:
         stem = self._conv(self._input("image", self._normal(1, 3, 47, 47)), 32, (3, 3), strides=[2, 2])

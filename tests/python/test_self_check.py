@@ -8,6 +8,7 @@ from onnx import numpy_helper
 
 import sardonyx as sx
 from sardonyx._self_check import SelfCheck
+from sardonyx._self_check_cuda import CudaSelfCheck
 
 
 @pytest.fixture(scope="module")
@@ -35,11 +36,21 @@ def test_it_reaches_each_fast_path_of_the_cpu(check, isa):
 
 @pytest.mark.heavy
 @pytest.mark.targets("cuda*")
-def test_it_passes_through_the_libraries_on_cuda(check, target):
+def test_it_passes_through_each_path_of_cuda(target):
+    check = CudaSelfCheck()
     model = sx.load(check.model, target=target)
-    assert check.wrong_outputs(model.run(check.feeds)) == []
+    assert check.wrong_outputs(check.replayed(model)) == []
     explanation = model.explain(check.feeds)
-    assert all(kernel in explanation for kernel in ["cuDNN", "cuBLASLt", "Attend", "Convolve", "Multiply"])
+    paths = ["Attend)", "AttendAlongKeys", "Convolve", "Multiply)", "MultiplyVectors", "Dequantize, cuBLASLt"]
+    paths += [
+        "cuDNN + bias + residual + ReLU",
+        "cuDNN + bias + GELU",
+        "cuDNN + mask, Attend",
+        "cuDNN, Attend",
+    ]
+    paths += ["cuBLASLt + bias + residual + ReLU", "cuBLASLt in int8", "Map x2, cuBLASLt"]
+    assert [path for path in paths if path not in explanation] == []
+    assert check.declined(model) == []
 
 
 def test_one_lost_weight_anywhere_fails_it(check):

@@ -136,7 +136,7 @@ void Dispatch::launch(std::string_view file, const Part& kernel, int64_t blocks)
 
 bool Dispatch::call(const Call& call) {
   const Planned planned =
-      settings.use_libraries ? gpu_.plan(call.problem) : Planned{.refusal = "is switched off"};
+      settings.use_libraries ? gpu_.driver.plan(call.problem) : Planned{.refusal = "is switched off"};
   if (!planned.plan) {
     const std::string refusal = cat(name_of(call.problem.library), " ", planned.refusal);
     if (std::ranges::count(recipe.refusals, refusal) == 0) recipe.refusals.push_back(refusal);

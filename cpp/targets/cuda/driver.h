@@ -72,8 +72,8 @@ class Driver {
  public:
   virtual ~Driver() = default;
   virtual size_t total_memory() const = 0;
-  // Only an algorithm that keeps our rules on precision, NaN and repeatability. It may wait for Python's
-  // lock.
+  // Only an algorithm that keeps our rules on precision, NaN and repeatability. Equal problems get the same
+  // plan. It may wait for Python's lock.
   virtual Planned plan(const Problem& problem) = 0;
 
   virtual std::byte* allocate(size_t bytes) = 0;  // aligned to 256 bytes; null when memory has run out

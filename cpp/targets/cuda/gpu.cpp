@@ -21,16 +21,4 @@ void Gpu::return_channel(Channel channel) {
   channels_.push_back(std::move(channel));
 }
 
-Planned Gpu::plan(const Problem& problem) {
-  constexpr size_t kRemembered = 4096;  // a growing sequence makes new problems for ever
-  {
-    const std::lock_guard lock(mutex_);
-    if (const auto found = plans_.find(problem); found != plans_.end()) return found->second;
-  }
-  Planned planned = driver.plan(problem);
-  const std::lock_guard lock(mutex_);
-  if (plans_.size() == kRemembered) plans_.clear();
-  return plans_.try_emplace(problem, std::move(planned)).first->second;
-}
-
 }  // namespace sardonyx::cuda

@@ -28,7 +28,6 @@ class Gpu {
 
   Channel borrow_channel();
   void return_channel(Channel channel);
-  Planned plan(const Problem& problem);  // the driver's answer, remembered
 
   Driver& driver;
   const Device device;
@@ -38,7 +37,6 @@ class Gpu {
  private:
   std::mutex mutex_;
   std::vector<Channel> channels_;
-  std::map<Problem, Planned> plans_;
 };
 
 }  // namespace sardonyx::cuda

@@ -2,7 +2,10 @@
 #pragma once
 
 #include <array>
+#include <functional>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <string>
 
 #include "core/tensor.h"
@@ -66,6 +69,26 @@ class LibraryPlan {
 struct Planned {
   std::shared_ptr<LibraryPlan> plan;
   std::string refusal;  // why there is none, to follow the library's name
+};
+
+// A driver's answers so far.
+class PlanCache {
+ public:
+  Planned find_or_make(const Problem& problem, const std::function<Planned()>& make) {
+    constexpr size_t kRemembered = 4096;  // a growing sequence makes new problems for ever
+    {
+      const std::lock_guard lock(mutex_);
+      if (const auto found = plans_.find(problem); found != plans_.end()) return found->second;
+    }
+    Planned planned = make();
+    const std::lock_guard lock(mutex_);
+    if (plans_.size() == kRemembered) plans_.clear();
+    return plans_.try_emplace(problem, std::move(planned)).first->second;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<Problem, Planned> plans_;
 };
 
 }  // namespace sardonyx::cuda

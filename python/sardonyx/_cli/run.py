@@ -15,6 +15,7 @@ from sardonyx._errors import InputError
 from sardonyx._files import replacing
 from sardonyx._model import load
 from sardonyx._self_check import SelfCheck
+from sardonyx._self_check_cuda import CudaSelfCheck
 
 
 def run(
@@ -36,7 +37,8 @@ def run(
     """Run a model. With none, check each fast path of the target on a small network."""
     if model is None and (inputs or dims):
         raise InputError("--input and --dim need a model; the self-check has inputs of its own.")
-    check = SelfCheck() if model is None else None
+    on_cuda = target.strip().lower().startswith("cuda") and precision is None
+    check = None if model is not None else CudaSelfCheck() if on_cuda else SelfCheck()
     start = time.perf_counter()
     loaded = load(
         check.model if check else str(model),
@@ -63,6 +65,9 @@ def run(
         report["run_ms"] = (time.perf_counter() - start) * 1e3
         coarsest = _coarsest(precision, matmul_precision)
         report["wrong"] = check.wrong_outputs(results, coarsest) or check.wrong_outputs(again, coarsest)
+        if isinstance(check, CudaSelfCheck):
+            report["wrong"] = report["wrong"] or check.wrong_outputs(check.replayed(loaded), coarsest)
+            report["declined"] = check.declined(loaded)
         report["ok"] = not report["wrong"]
     if output:
         _save(output, results)
@@ -89,6 +94,7 @@ def _summary(report: dict[str, Any], results: dict[str, Any], made_up: bool) -> 
     times = f"load {report['load_ms']:.1f} ms, first run {report['first_run_ms']:.1f} ms"
     if "ok" in report:
         lines += [f"  {name}: {'WRONG' if name in report['wrong'] else 'ok'}" for name in results]
+        lines += [f"  slower than it could be: {kernel}" for kernel in report.get("declined", [])]
         verdict = "OK: it matches" if report["ok"] else "FAILED: it differs from"
         lines += [f"{times}, then {report['run_ms']:.1f} ms a run", f"{verdict} NumPy's float64 results"]
         return "\n".join(lines)

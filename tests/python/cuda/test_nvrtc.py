@@ -32,7 +32,15 @@ def sources(tmp_path_factory):
 
 
 @pytest.mark.targets("cuda-sim")
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        pytest.param(75, marks=pytest.mark.heavy),
+        pytest.param(80, marks=pytest.mark.heavy),
+        90,
+        pytest.param(120, marks=pytest.mark.heavy),
+    ],
+)
 def test_kernels_compile_without_spills(target, nvrtc, sources, architecture):
     expected = {kernel for case in CASES.values() for kernel in case.kernels.split()} - {"cuBLASLt", "cuDNN"}
     assert {name.partition("_")[0] for name in sources} == expected
@@ -56,6 +64,33 @@ def test_packed_tensors_are_read_16_bytes_at_a_time(target, nvrtc, sources, kern
     source = next(source for source in sources.values() if packed.search(source) and "DType(9)" not in source)
     ptx, _ = nvrtc(source, NEWER_THAN_NVRTC)
     assert re.search(rb"ld\.global(\.nc)?\.(v4\.[bfu]32|v2\.[bfu]64)", ptx)
+
+
+CONVERSIONS = """
+namespace sardonyx::cuda::kernels {
+extern "C" __global__ void conversions(float* x) {
+  x[0] = widen_element<DType::FORMAT>(narrow_element<DType::FORMAT>(x[0]));
+}
+}
+"""
+
+
+@pytest.mark.targets("cuda-sim")
+@pytest.mark.parametrize(
+    ("dtype", "instruction"),
+    [
+        ("Float16", "cvt.rn.f16.f32"),
+        ("BFloat16", "cvt.rn.bf16.f32"),
+        ("Float8E4M3FN", "cvt.rn.satfinite.e4m3x2.f32"),
+        ("Float8E5M2", "cvt.rn.satfinite.e5m2x2.f32"),
+    ],
+)
+def test_narrow_floats_are_converted_in_hardware(target, nvrtc, sources, dtype, instruction):
+    source = next(source for name, source in sources.items() if name.startswith("Map_"))
+    ptx, _ = nvrtc(source + CONVERSIONS.replace("FORMAT", dtype), NEWER_THAN_NVRTC)
+    body = ptx.decode().partition(".entry conversions")[2].partition("ret;")[0]
+    assert instruction in body
+    assert not re.search(r"\b(setp|selp)\b", body)
 
 
 @pytest.mark.targets("cuda-sim")

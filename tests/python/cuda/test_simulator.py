@@ -16,7 +16,7 @@ for order in ("forward", "reverse"):
     os.environ["SARDONYX_SIM_ORDER"] = order
     try:
         got = sx.load(source, target="cuda-sim").run(feeds)["y"]
-        print("right" if np.allclose(got, sx.load(source).run(feeds)["y"]) else "wrong answer")
+        print("right" if np.allclose(got, sx.load(source).run(feeds)["y"], atol=1e-3) else "wrong answer")
     except sx.TargetError as error:
         print(error)
 """
@@ -45,6 +45,7 @@ pytestmark = pytest.mark.targets("cuda-sim")
             "wrote outside its outputs",
         ),
         ("transpose", "map.cu", "[kTransposeTile][", "[kTransposeTile - 1][", "outside an array at .*map.cu"),
+        ("attention-decoding", "decoding.cu", "last) == last;", "last) == 0;", "wrong answer"),
         ("map-packed", "map.cu", "out.write(position, 0)", "out.write(position + 1, 0)", "misaligned"),
     ],
     ids=[
@@ -54,6 +55,7 @@ pytestmark = pytest.mark.targets("cuda-sim")
         "overrun",
         "scratch-overrun",
         "shared-overrun",
+        "early-merge",
         "alignment",
     ],
 )

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import ml_dtypes
 import numpy as np
+from onnx import numpy_helper
 from support.text_models import ints, text_model
 
 F16, F32, F64, BF16 = np.float16, np.float32, np.float64, ml_dtypes.bfloat16
@@ -18,11 +19,16 @@ class Case:
     inputs: dict
     outputs: str = "y"
     environment: dict = field(default_factory=dict)
+    constants: tuple = ()  # the inputs that are initializers
 
     def build(self, seed=0):
         random = np.random.default_rng(seed)
         feeds = {name: make(random) for name, make in self.inputs.items()}
-        return text_model(self.body, feeds, self.outputs, dynamic=True), feeds
+        weights = [numpy_helper.from_array(feeds.pop(name), name) for name in self.constants]
+        model = text_model(self.body, feeds, self.outputs, dynamic=True)
+        model.graph.initializer.extend(weights)
+        model.opset_import.add(domain="com.microsoft", version=1)
+        return model, feeds
 
 
 def normal(*shape, dtype=F32):
@@ -54,8 +60,28 @@ def spoiled(make, *values):
     return spoil
 
 
-def case(kernels, body, outputs="y", libraries=True, **inputs):
-    return Case(kernels, body, inputs, outputs, {} if libraries else {"SARDONYX_CUDA_LIBRARIES": "0"})
+def case(kernels, body, outputs="y", libraries=True, constants="", **inputs):
+    environment = {} if libraries else {"SARDONYX_CUDA_LIBRARIES": "0"}
+    return Case(kernels, body, inputs, outputs, environment, tuple(constants))
+
+
+def powers_of_two(*shape, dtype=F32):
+    return lambda random: (2.0 ** random.integers(-3, 1, shape)).astype(dtype)
+
+
+def n_bits(kernels, rows, depth, columns, block, bits=4, dtype=F32, zero_points=None):
+    """Every weight and every sum is exact."""
+    blocks = -(-depth // block)
+    form = f"K = {depth}, N = {columns}, bits = {bits}, block_size = {block}"
+    return case(
+        kernels,
+        f"y = com.microsoft.MatMulNBits <{form}> (x, w, s{', z' if zero_points else ''})",
+        constants="wsz" if zero_points else "ws",
+        x=whole(rows, depth, dtype=dtype),
+        w=whole(columns, blocks, block * bits // 8, low=0, high=256, dtype=np.uint8),
+        s=powers_of_two(columns, blocks, dtype=dtype),
+        **({"z": zero_points} if zero_points else {}),
+    )
 
 
 NAN, INF = np.nan, np.inf
@@ -172,6 +198,41 @@ CASES = {
     "vecmat": case(
         "ReduceColumns", "y = MatMul(x, w)", x=whole(1, 90, dtype=F16), w=whole(90, 64, dtype=F16)
     ),
+    "vectors-float16": case(
+        "MultiplyVectors",
+        "t = MatMul(x, w) y = Add(t, b)",
+        constants="wb",
+        x=whole(1, 1096, dtype=F16),
+        w=whole(1096, 37, dtype=F16),
+        b=whole(37, dtype=F16),
+    ),
+    "vectors-odd-depth": case(
+        "MultiplyVectors", "y = Gemm <transB = 1> (x, w)", x=whole(3, 7), w=spoiled(whole(33, 7), NAN, INF)
+    ),
+    "vectors-4-bit": n_bits("MultiplyVectors", 1, 2112, 9, 32, dtype=F16),
+    "vectors-4-bit-zero-points": n_bits(
+        "MultiplyVectors", 6, 72, 13, 16, zero_points=whole(13, 3, low=0, high=256, dtype=np.uint8)
+    ),
+    "vectors-2-bit": n_bits("MultiplyVectors", 2, 128, 5, 64, bits=2, zero_points=powers_of_two(5, 2)),
+    "vectors-signed-4-bit": case(
+        "MultiplyVectors",
+        "v = DequantizeLinear <axis = 0, block_size = 16> (w, s) y = MatMul(x, v)",
+        constants="ws",
+        x=whole(1, 96),
+        w=whole(96, 50, low=-8, high=8, dtype=ml_dtypes.int4),
+        s=powers_of_two(6, 50),
+    ),
+    "vectors-signed-bytes": case(
+        "MultiplyVectors",
+        "v = DequantizeLinear <axis = 1> (w, s, z) y = MatMul(x, v)",
+        constants="wsz",
+        x=whole(2, 100),
+        w=whole(100, 70, low=-128, high=128, dtype=np.int8),
+        s=powers_of_two(70),
+        z=whole(70, low=-128, high=128, dtype=np.int8),
+    ),
+    "prompt-4-bit": n_bits("Dequantize cuBLASLt", 70, 128, 120, 32, dtype=F16),
+    "prompt-8-bit": n_bits("Dequantize Multiply", 17, 32, 20, 16, bits=8),
     "matmul-tiles": case(
         "Multiply",
         "t = MatMul(x, w) u = Add(t, b) y = Relu(u)",
@@ -221,6 +282,14 @@ CASES = {
         w=whole(24, 3, 3, 2),
         b=whole(24),
     ),
+    "conv-bytes": case(
+        "Multiply",
+        "y = ConvInteger <pads = [1, 2, 0, 1]> (x, w, z)",
+        constants="wz",
+        x=whole(1, 3, 5, 6, low=0, high=256, dtype=np.uint8),
+        w=whole(9, 3, 3, 3, dtype=np.int8),
+        z=whole(low=1, high=99, dtype=np.uint8),
+    ),
     "conv-depthwise": case(
         "Convolve",
         "y = Conv <group = 5, pads = [1, 1, 1, 1, 1, 1]> (x, w)",
@@ -228,7 +297,7 @@ CASES = {
         w=whole(10, 1, 3, 3, 3, dtype=F16),
     ),
     "conv-library": case(
-        "cuDNN Map",
+        "cuDNN",
         "t = Conv <group = 2, strides = [1, 2], dilations = [2, 1], pads = [2, 1, 2, 1]> (x, w, b) "
         "y = Relu(t)",
         x=whole(2, 32, 12, 23, dtype=F16),
@@ -271,16 +340,31 @@ CASES = {
     "attention-added-mask": case(
         "Attend",
         "y = Attention(q, k, v, m)",
-        q=normal(1, 1, 4, 4),
+        q=normal(1, 1, 5, 4),
         k=normal(1, 1, 66, 4),
         v=normal(1, 1, 66, 3),
-        m=spoiled(normal(4, 66), -INF),
+        m=spoiled(normal(5, 66), -INF),
     ),
     "attention-decoding": case(
-        "Softmax",
+        "AttendAlongKeys",
         "y = Attention(q, k, v)",
-        q=normal(1, 4, 1, 16),
-        k=normal(1, 2, 30, 16),
-        v=normal(1, 2, 30, 16),
+        q=normal(1, 4, 1, 72, dtype=F16),
+        k=normal(1, 2, 300, 72, dtype=F16),
+        v=normal(1, 2, 300, 136, dtype=F16),
+    ),
+    "attention-few-queries": case(
+        "AttendAlongKeys",
+        "y = Attention <softcap = 2.0> (q, k, v, m)",
+        q=normal(2, 1, 3, 5),
+        k=normal(2, 1, 129, 5),
+        v=spoiled(normal(2, 1, 129, 19), NAN),
+        m=flags(2, 1, 3, 129, share=0.01),
+    ),
+    "attention-soft-cap": case(
+        "Attend",
+        "y = Attention <softcap = 1.5> (q, k, v)",
+        q=normal(1, 1, 6, 4),
+        k=normal(1, 1, 9, 4),
+        v=normal(1, 1, 9, 4),
     ),
 }

@@ -25,26 +25,14 @@ struct Card {
 
 class NvidiaDriver final : public Driver {
  public:
-  explicit NvidiaDriver(const Card& card)
-      : card_(card), toolchain_(cat("NVRTC ", nvrtc_version(), " ", nvrtc_options(card.architecture))) {
+  explicit NvidiaDriver(const Card& card) : card_(card), toolchain_(describe_nvrtc(card.architecture)) {
     check(api().cuDevicePrimaryCtxRetain(&context_, card.handle), "open the device");
   }
 
   size_t total_memory() const override { return card_.memory; }
 
   Planned plan(const Problem& problem) override {
-    const bool is_blas = problem.library == Library::Blas;
-    if (!(is_blas ? has_cublas() : has_cudnn())) return {.refusal = "is not installed"};
-    const Current current(context_);
-    const std::lock_guard lock(planning_);
-    std::unique_ptr<Planner>& planner = planners_[is_blas ? 0 : 1];
-    try {
-      if (!planner) planner = is_blas ? start_cublas() : start_cudnn();
-      return planner->plan(problem, [&](NvidiaPlan& plan) { return keeps_nan(problem, plan); });
-    } catch (const Error& error) {
-      if (error.kind() != ErrorKind::Target) throw;
-      return {.refusal = cat("cannot be used (", error.what(), ")")};
-    }
+    return plans_.find_or_make(problem, [&] { return ask_library(problem); });
   }
 
   std::byte* allocate(size_t bytes) override {
@@ -94,6 +82,21 @@ class NvidiaDriver final : public Driver {
   }
 
  private:
+  Planned ask_library(const Problem& problem) {
+    const bool is_blas = problem.library == Library::Blas;
+    if (!(is_blas ? has_cublas() : has_cudnn())) return {.refusal = "is not installed"};
+    const Current current(context_);
+    const std::lock_guard lock(planning_);
+    std::unique_ptr<Planner>& planner = planners_[is_blas ? 0 : 1];
+    try {
+      if (!planner) planner = is_blas ? start_cublas() : start_cudnn();
+      return planner->plan(problem, [&](NvidiaPlan& plan) { return keeps_nan(problem, plan); });
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::Target) throw;
+      return {.refusal = cat("cannot be used (", error.what(), ")")};
+    }
+  }
+
   // Runs it once with NaN in every input, which is what bytes of all ones are in each float type.
   bool keeps_nan(const Problem& problem, NvidiaPlan& plan) {
     const Layout& result = problem.tensors[Problem::kResult];
@@ -127,6 +130,7 @@ class NvidiaDriver final : public Driver {
   CUcontext context_ = nullptr;
   std::mutex mutex_;
   std::vector<std::unique_ptr<DriverQueue>> queues_;
+  PlanCache plans_;
   std::mutex planning_;  // of the rest
   std::array<std::unique_ptr<Planner>, 2> planners_;
   CUstream probes_ = nullptr;
@@ -168,7 +172,7 @@ std::vector<Card> find_cards() {
 
 std::string describe() {
   const std::vector<Card> cards = find_cards();
-  nvrtc_options(cards[0].architecture);  // raises for a GPU that is too old
+  describe_nvrtc(cards[0].architecture);  // raises for a GPU that is too old
   std::string text;
   for (size_t i = 0; i < cards.size(); ++i) {
     text += cat("cuda:", i, " is ", cards[i].name, " (sm_", cards[i].architecture, ", ",

@@ -10,7 +10,6 @@
 namespace sardonyx::cuda {
 
 std::string nvrtc_version();  // TargetError if it is absent
-std::string nvrtc_options(int architecture);
 
 // Several threads may run one at once.
 class NvidiaPlan : public LibraryPlan {

@@ -15,5 +15,7 @@ struct Compilation {
 };
 // Needs no driver. The architecture is a compute capability times ten.
 Compilation compile_with_nvrtc(const std::string& source, int architecture);
+// Everything but the source that decides what it gives.
+std::string describe_nvrtc(int architecture);
 
 }  // namespace sardonyx::cuda

@@ -64,7 +64,9 @@ std::string nvrtc_version() {
   return cat(major, ".", minor);
 }
 
-std::string nvrtc_options(int architecture) { return to_text(options_for(architecture)); }
+std::string describe_nvrtc(int architecture) {
+  return cat("NVRTC ", nvrtc_version(), " ", options_for(architecture));
+}
 
 Compilation compile_with_nvrtc(const std::string& source, int architecture) {
   const Nvrtc& api = loaded<Nvrtc>();

@@ -128,7 +128,7 @@ class AttentionKernel final : public Kernel {
         is_given(launch.inputs[Input::kSinks]) || (is_given(bias) && is_given(launch.inputs[Input::kMask])) ||
         (offset != 0 && offset < keys - 1) || !is_aligned_and_dense(result) ||
         !std::all_of(launch.inputs.begin(), launch.inputs.begin() + Input::kScale, suits) ||
-        (is_given(mask) && mask.dtype != query.dtype && mask.dtype != DType::Bool)) {
+        (is_given(mask) && size_of(mask.dtype) == 2 && mask.dtype != query.dtype)) {
       return false;
     }
     Call call{{.library = Library::Dnn,
@@ -150,7 +150,10 @@ class AttentionKernel final : public Kernel {
     for (int axis = 0; axis < 3; ++axis) {
       if (mask.strides[axis] == 0) mask.shape[axis] = 1;
     }
-    if (mask.dtype == dtype) return dense_argument(dtype, mask.shape, densely(dispatch, mask).data);
+    if (mask.dtype != DType::Bool) {
+      const Argument dense = densely(dispatch, mask, size_of(mask.dtype) == 1 ? DType::Float32 : mask.dtype);
+      return dense_argument(dense.dtype, dense.shape, dense.data);
+    }
     const auto constant = [&](double x) {
       return ir::Instruction{ScalarOp::Constant, dtype, {}, convert(Number::of(x), dtype)};
     };

@@ -5,6 +5,7 @@
 // a missing update does as well.
 #include <dlfcn.h>
 
+#include <charconv>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -13,6 +14,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "targets/cuda/nvidia/nvidia.h"
 #include "targets/cuda/simulator/compiler.h"
 #include "targets/cuda/simulator/counts.h"
 #include "targets/cuda/simulator/libraries.h"
@@ -95,21 +97,32 @@ class SimulatedQueue final : public Queue {
 
 class Simulator final : public Driver {
  public:
-  Simulator()
-      : compiler_(find_host_compiler()), toolchain_(is_dry ? "dry" : describe_host_toolchain(compiler_)) {}
+  Simulator() : compiler_(find_host_compiler()) {
+    const std::string_view mode = setting("SARDONYX_SIM_DRY");
+    if (mode.starts_with("sm_")) std::from_chars(mode.data() + 3, mode.data() + mode.size(), architecture_);
+    toolchain_ = architecture_ ? describe_nvrtc(architecture_)
+                 : is_dry      ? "dry"
+                               : describe_host_toolchain(compiler_);
+  }
 
   size_t total_memory() const override {
     const char* chosen = std::getenv("SARDONYX_SIM_MEMORY");
     return chosen ? std::strtoull(chosen, nullptr, 10) : kDefaultMemory;
   }
-  Planned plan(const Problem& problem) override { return plan_simulated(problem); }
+  Planned plan(const Problem& problem) override {
+    const std::string_view declined = setting("SARDONYX_SIM_DECLINE");
+    if (declined == "all") return {.refusal = "has no algorithm for it"};
+    if (declined == "activations" && problem.activation != Activation::None)
+      return {.refusal = "has no algorithm with its activation"};
+    return plans_.find_or_make(problem, [&] { return plan_simulated(problem); });
+  }
 
   std::byte* allocate(size_t bytes) override {
     refuse_in_capture("allocate memory");
     const std::lock_guard lock(mutex);
     void* block = used_ + bytes <= total_memory() ? std::aligned_alloc(kDeviceAlignment, bytes) : nullptr;
     if (!block) return nullptr;
-    if (!is_dry) std::memset(block, 0xff, bytes);  // NaN in every float type
+    std::memset(block, is_dry ? 0 : 0xff, bytes);  // NaN in every float type
     used_ += blocks_[flip_address(block)] = bytes;
     ++counts["allocations"];
     peak_ = std::max(peak_, used_);
@@ -134,8 +147,11 @@ class Simulator final : public Driver {
   }
 
   std::string toolchain() const override { return toolchain_; }
-  std::string_view prelude() const override { return "targets/cuda/simulator/prelude.cuh"; }
+  std::string_view prelude() const override {
+    return is_dry ? kGpuPrelude : "targets/cuda/simulator/prelude.cuh";
+  }
   std::string compile(const std::string& source) override {
+    if (architecture_) return compile_with_nvrtc(source, architecture_).image;
     return is_dry ? "dry" : compile_shared_object(compiler_, source);
   }
   void* load_module(const std::string& image) override { return is_dry ? this : load_shared_object(image); }
@@ -167,8 +183,8 @@ class Simulator final : public Driver {
     return taken;
   }
 
-  // Kernels and library calls are counted, but neither compiled nor run.
-  const bool is_dry = setting("SARDONYX_SIM_DRY") == "1";
+  // Kernels and library calls are counted, but not run.
+  const bool is_dry = !setting("SARDONYX_SIM_DRY").empty();
   std::mutex mutex;  // of the memory, the counts, and every queue's work
   std::map<std::string, int64_t> counts = {{"launches", 0}, {"graph_launches", 0}, {"kernels_in_graphs", 0},
                                            {"captures", 0}, {"updates", 0},        {"copies", 0},
@@ -177,9 +193,11 @@ class Simulator final : public Driver {
  private:
   std::string compiler_;
   std::string toolchain_;
+  int architecture_ = 0;  // of the GPU whose cache of kernels a dry run fills
   std::map<const std::byte*, size_t> blocks_;
   size_t used_ = 0;
   size_t peak_ = 0;
+  PlanCache plans_;
   std::vector<std::shared_ptr<Buffer>> pinned_;
   std::deque<SimulatedQueue> queues_;
 };

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <cstdlib>
 #include <cstring>
 #include <numeric>
 #include <utility>
@@ -221,11 +220,6 @@ void SimulatedPlan::run(const Work& work) const {
 
 Planned plan_simulated(const Problem& problem) {
   auto plan = std::make_shared<SimulatedPlan>(problem);
-  const char* declined = std::getenv("SARDONYX_SIM_DECLINE");
-  const std::string_view what = declined ? declined : "";
-  if (what == "all") return {.refusal = "has no algorithm for it"};
-  if (what == "activations" && problem.activation != Activation::None)
-    return {.refusal = "has no algorithm with its activation"};
   for (const auto& [role, along] : {std::pair{Role::kLeft, 2}, {Role::kRight, 1}}) {
     const Layout& factor = problem.tensors[role];
     if (size_of(factor.dtype) != 1) continue;

@@ -19,7 +19,7 @@ class SimulatedPlan final : public LibraryPlan {
   Problem problem_;
 };
 
-// Declines what the library's documentation rules out, and what $SARDONYX_SIM_DECLINE names.
+// Declines what the library's documentation rules out.
 Planned plan_simulated(const Problem& problem);
 
 }  // namespace sardonyx::cuda

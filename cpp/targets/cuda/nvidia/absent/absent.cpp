@@ -18,5 +18,6 @@ const runtime::TargetRegistration absent_target = register_target(
 }  // namespace
 
 Compilation compile_with_nvrtc(const std::string&, int) { refuse(); }
+std::string describe_nvrtc(int) { refuse(); }
 
 }  // namespace sardonyx::cuda
