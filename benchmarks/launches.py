@@ -113,7 +113,8 @@ def memory(runs: int) -> Row:
     with ThreadPoolExecutor(runs) as pool:
         list(pool.map(work, range(runs)))
     sizes = {"weights": weights, "one_run": with_one_arena - weights, "peak": take_counts()["peak_memory"]}
-    return {name: round(size / 1e6) for name, size in sizes.items()}
+    arenas = round((sizes["peak"] - weights) / sizes["one_run"], 2)
+    return {name: round(size / 1e6) for name, size in sizes.items()} | {"arenas": arenas}
 
 
 ROWS: dict[str, Callable[[], Row]] = {

@@ -114,6 +114,7 @@ std::vector<Object> Executor::run_routine(Routine& routine, Frame& frame) {
       return {};
     }
     if (std::ssize(frame.slots) < plan->slot_count) frame.slots.resize(plan->slot_count);
+    if (!device_.is_host()) launched_.insert(plan);
     set_addresses(*plan, *binding, frame);
     std::vector<Slot> step_inputs;
     {

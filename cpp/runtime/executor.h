@@ -1,6 +1,8 @@
 // One run: finds or builds each plan, launches its kernels, and takes the steps between plans.
 #pragma once
 
+#include <unordered_set>
+
 #include "core/strings.h"
 #include "runtime/binding.h"
 #include "runtime/profile.h"
@@ -60,6 +62,8 @@ class Executor final : public ops::Run {
   Stream& stream_;
   const RunOptions& options_;
   Caller caller_;
+  // Queued work reads their constants, and another thread may drop them from the cache.
+  std::unordered_set<std::shared_ptr<const Plan>> launched_;
   int64_t arena_in_use_ = 0;
   Profile::Clock::time_point next_interrupt_check_;
   std::shared_ptr<std::atomic<int64_t>> counted_bytes_;  // only under a memory limit

@@ -35,9 +35,8 @@ std::shared_ptr<Buffer> MemoryPool::allocate(size_t bytes, const Queue* user) {
 
 std::byte* MemoryPool::take(size_t bytes, const Queue* user) {
   const std::lock_guard lock(mutex_);
-  const uint64_t safe = horizon(user);
   for (auto [block, end] = cached_.equal_range(bytes); block != end; ++block) {
-    if (block->second.returned > safe) continue;
+    if (block->second.user && block->second.user != user) continue;
     std::byte* data = block->second.data;
     cached_.erase(block);
     cached_bytes_ -= bytes;
@@ -50,23 +49,18 @@ std::byte* MemoryPool::take(size_t bytes, const Queue* user) {
 
 void MemoryPool::give_back(std::byte* data, size_t bytes) {
   const std::lock_guard lock(mutex_);
-  cached_.emplace(bytes, Block{data, ++clock_});
+  const auto busy = busy_.find(queue_of_thread);
+  if (busy != busy_.end()) busy->second.insert(bytes);
+  cached_.emplace(bytes, Block{data, busy == busy_.end() ? nullptr : busy->first});
   cached_bytes_ += bytes;
   shrink_to(driver_.total_memory() / kCachedFraction);
-}
-
-uint64_t MemoryPool::horizon(const Queue* user) const {
-  // The list is in order of time.
-  const auto other =
-      std::find_if(busy_.begin(), busy_.end(), [&](const Busy& busy) { return busy.queue != user; });
-  return other == busy_.end() ? clock_ : other->since;
 }
 
 // The smallest go first: they are the cheapest to get again, and what a growing tensor leaves behind.
 void MemoryPool::shrink_to(size_t limit) {
   while (cached_bytes_ > limit) {
     const auto [bytes, block] = *cached_.begin();
-    if (block.returned > horizon(nullptr)) driver_.wait_for_all();
+    if (block.user) driver_.wait_for_all();
     driver_.release(block.data);
     cached_bytes_ -= bytes;
     cached_.erase(cached_.begin());
@@ -80,12 +74,17 @@ void MemoryPool::trim() {
 
 void MemoryPool::mark_busy(const Queue& queue) {
   const std::lock_guard lock(mutex_);
-  busy_.push_back({&queue, clock_});
+  busy_.try_emplace(&queue);
 }
 
 void MemoryPool::mark_idle(const Queue& queue) {
   const std::lock_guard lock(mutex_);
-  std::erase_if(busy_, [&](const Busy& busy) { return busy.queue == &queue; });
+  for (const size_t bytes : busy_.at(&queue)) {
+    for (auto [block, end] = cached_.equal_range(bytes); block != end; ++block) {
+      if (block->second.user == &queue) block->second.user = nullptr;
+    }
+  }
+  busy_.erase(&queue);
 }
 
 }  // namespace sardonyx::cuda

@@ -1,14 +1,14 @@
 // Device memory, cached because the driver's own allocator is slow and waits for the device.
 //
-// A block may be given back while queued work still uses it. It is handed out again once every stream that
-// was busy at that moment has been waited for, or sooner to the one such stream, which runs its work in
-// order.
+// A run may give a block back while its own queued work still uses it. Until that queue has been waited for,
+// only it gets the block again, since it runs its work in order. What a run shares with others, it holds to
+// its end.
 #pragma once
 
 #include <map>
 #include <memory>
 #include <mutex>
-#include <vector>
+#include <set>
 
 #include "core/buffer.h"
 #include "targets/cuda/driver.h"
@@ -27,27 +27,23 @@ class MemoryPool {
   void mark_busy(const Queue& queue);
   void mark_idle(const Queue& queue);
 
+  static inline thread_local const Queue* queue_of_thread = nullptr;  // that of the run in progress
+
  private:
   struct Block {
     std::byte* data;
-    uint64_t returned;  // on the clock
-  };
-  struct Busy {
-    const Queue* queue;
-    uint64_t since;
+    const Queue* user;  // that may not have finished with it, or null
   };
 
   std::byte* take(size_t bytes, const Queue* user);
   void give_back(std::byte* data, size_t bytes);
-  // Blocks that came back before this time are of no concern to any queue but `user`.
-  uint64_t horizon(const Queue* user) const;
   void shrink_to(size_t limit);
 
   Driver& driver_;
   Device device_;
   std::mutex mutex_;
-  uint64_t clock_ = 0;
-  std::vector<Busy> busy_;
+  // Each with the sizes of the blocks that came back from it.
+  std::map<const Queue*, std::set<size_t>> busy_;
   std::multimap<size_t, Block> cached_;
   size_t cached_bytes_ = 0;
 };

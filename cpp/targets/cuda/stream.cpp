@@ -25,10 +25,14 @@ Stream::~Stream() {
   gpu_.return_channel(std::move(channel_));
 }
 
-void Stream::enter() { outer_.push_back(std::exchange(current, this)); }
+void Stream::enter() {
+  outer_.push_back(std::exchange(current, this));
+  MemoryPool::queue_of_thread = channel_.queue;
+}
 
 void Stream::leave() noexcept {
   current = outer_.back();
+  MemoryPool::queue_of_thread = current ? current->channel_.queue : nullptr;
   outer_.pop_back();
   if (outer_.empty()) abandon();
 }
@@ -46,15 +50,19 @@ void Stream::abandon() noexcept {
   fault_.reset();
 }
 
-// Other libraries may still be making a feed on the default stream, or reading a result that we have got
-// back.
+std::shared_ptr<Buffer> Stream::allocate(size_t bytes) {
+  follows_default_stream_ = false;
+  return gpu_.memory.allocate(bytes, channel_.queue);
+}
+
+// On the default stream, other libraries may still be making a feed, or reading a result whose memory has
+// come back.
 Queue& Stream::busy_queue() {
   Queue& queue = *channel_.queue;
-  if (std::exchange(busy_, true)) return queue;
-  gpu_.memory.mark_busy(queue);
-  queue.follow_default_stream();
-  if (!channel_.is_clean) queue.clear(state(), sizeof(StreamState));
-  channel_.is_clean = false;
+  const bool was_busy = std::exchange(busy_, true);
+  if (!was_busy) gpu_.memory.mark_busy(queue);
+  if (!std::exchange(follows_default_stream_, true) || !was_busy) queue.follow_default_stream();
+  if (!was_busy && !std::exchange(channel_.is_clean, false)) queue.clear(state(), sizeof(StreamState));
   return queue;
 }
 

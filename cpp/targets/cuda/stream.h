@@ -22,7 +22,7 @@ class Stream final : public runtime::Stream {
   // The stream that this thread has entered on the device, or null.
   static Stream* entered(const Gpu& gpu);
 
-  std::shared_ptr<Buffer> allocate(size_t bytes) { return gpu_.memory.allocate(bytes, channel_.queue); }
+  std::shared_ptr<Buffer> allocate(size_t bytes);
   Device device() const { return gpu_.device; }
   std::byte* state() const { return channel_.state->data; }
 
@@ -46,6 +46,7 @@ class Stream final : public runtime::Stream {
   Settings settings_;
   Channel channel_;
   bool busy_ = false;
+  bool follows_default_stream_ = false;  // since the last allocation
   int stage_ = 0;
   size_t staged_ = 0;  // bytes of the stage that queued uploads read
   std::vector<const Work*> held_;

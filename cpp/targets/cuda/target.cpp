@@ -55,6 +55,8 @@ class Target final : public runtime::Target {
     std::vector<std::unique_ptr<runtime::Kernel>> kernels;
     std::vector<Instance> instances;
     Stream uploads(gpu_, settings_);
+    uploads.enter();
+    const std::shared_ptr<void> finally(nullptr, [&](void*) { uploads.leave(); });
     for (const ir::Node* node : nodes) {
       const ir::Primitive& primitive = *node->primitive;
       const auto found = registry().find(typeid(primitive));

@@ -141,6 +141,7 @@ def test_a_run_follows_the_default_stream_waits_once_and_leaves_no_context(with_
 source, feeds = CASES["reduce-stretches"].build()
 model = sx.load(source, target="cuda:1")
 names = "launches", "graph_launches", "synchronizations", "followings"
+feeds = {"x": sx.Tensor(feeds["x"]).to("cuda:1")}
 for _ in range(3):
     before = [count(name) for name in names]
     result = model.run(feeds, as_tensors=True)["y"]

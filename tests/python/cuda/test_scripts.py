@@ -52,6 +52,7 @@ def test_the_deadline_ends_a_command_and_names_what_is_left(target, tmp_path):
         ("ResNet-50", {"graph launches": 1, "launches": 0, "kernels in graphs": 60, "waits": 1}),
         ("BERT-base, float16", {"graph launches": 1, "launches": 0, "kernels in graphs": 95, "waits": 1}),
         ("step, 4 bits", {"graph launches": 1, "launches": 0, "kernels a layer": 12, "waits": 1}),
+        ("8 at once", {"arenas": 8.1}),
         ("float32 scales", {"bytes a weight": 0.7}),
     ],
 )

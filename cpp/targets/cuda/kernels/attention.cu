@@ -32,7 +32,8 @@ struct Attend {
   Heads<Value> value;
   Scores scoring;
   Out out;
-  const Stored<Query>* draft;  // null, or the result, which a library has written
+  const Stored<Query>* draft;  // null, or what a library has computed, without the epilogue
+  Word is_draft_in_place;      // in the result, which needs no more than that
   Word queries, keys, depth, features;
   Extent heads, heads_per_group, query_tiles, feature_blocks;
 
@@ -44,7 +45,10 @@ struct Attend {
     Index group = head;
     heads_per_group.peel(group);
     const Index own_query = first_query + first_row_of_square();
-    if (draft && !doubts_draft(batch, head, first_query, first_feature, shared)) return;
+    if (draft && !doubts_draft(batch, head, first_query, first_feature, shared)) {
+      if (!is_draft_in_place) finish_draft(batch, head, first_query, first_feature);
+      return;
+    }
 
     Square sums[Slabs] = {};
     float largest[kSquare], totals[kSquare] = {};
@@ -109,6 +113,22 @@ struct Attend {
       doubts = first < 0 || first > 0 ? 0 : 1;
     }
     return Group(kBlockShift).fold<Sum<float>>(doubts, shared.of_warps) > 0;
+  }
+
+  void finish_draft(Index batch, Index head, Index first_query, Index first_feature) const {
+    constexpr int kWidth = Slabs * kProductTile, kLanes = Out::kLanes;
+#pragma unroll 1
+    for (int i = threadIdx.x * kLanes; i < kProductTile * kWidth; i += kThreads * kLanes) {
+      const Index position = first_query + i / kWidth, feature = first_feature + i % kWidth;
+      if (position >= Index(queries) || feature >= Index(features)) continue;
+      const Index at =
+          ((batch * Index(queries) + position) * Index(heads.size) + head) * Index(features) + feature;
+      const auto stored = global(reinterpret_cast<const Pack<Stored<Query>, kLanes>*>(draft + at));
+      Pack<float, kLanes> sums;
+#pragma unroll
+      for (int lane = 0; lane < kLanes; ++lane) sums.lanes[lane] = widen_element<Query>(stored.lanes[lane]);
+      out.write(at, sums);
+    }
   }
 
   template <DType D>

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "targets/cuda/primitives/library_epilogue.h"
+#include "ir/epilogue.h"
 #include "targets/cuda/primitives/map.h"
 #include "targets/cuda/primitives/reduce.h"
 
@@ -25,6 +25,15 @@ bool suits_tiles(const ir::Primitive&, const ir::Values& inputs) {
 
 bool is_given(const Argument& argument) { return argument.dtype != DType::Undefined; }
 
+// Whether an instruction's value is rounded to `dtype` before anything but a choice is made of it.
+bool is_rounded(const ir::Program& program, int value, DType dtype) {
+  const int reader = value < 0 ? -1 : ir::only_reader(program, value);
+  if (reader < 0) return false;
+  const ir::Instruction& step = program[reader];
+  return step.op == ScalarOp::Select ? is_rounded(program, reader, dtype)
+                                     : step.op == ScalarOp::Cast && step.dtype == dtype;
+}
+
 void add_heads(Part& part, const Argument& given) {
   const Argument tensor = is_given(given) ? given : Argument{DType::Bool, {}, {0, 0, 0, 0}};
   part.argument(tensor.dtype).pointer(tensor.data);
@@ -36,8 +45,9 @@ class AttentionKernel final : public Kernel {
   explicit AttentionKernel(const ir::Node& node)
       : how_(*node.as<ir::Attention>()),
         epilogue_(epilogue_of(node.program, node.outputs[0].dtype())),
-        only_rounds_(size_of(node.inputs[0].dtype()) == 2 &&
-                     LibraryEpilogue(node, node.inputs[0].dtype()).only_rounds()),
+        rounds_(size_of(node.inputs[0].dtype()) == 2 &&
+                is_rounded(node.program, ir::find_accumulator(node.program), node.inputs[0].dtype())),
+        only_rounds_(rounds_ && node.program.size() == 2),
         scale_(ir::uniform_constant(node.inputs[Input::kScale])) {}
 
   void enqueue(const Launch& launch, Dispatch& dispatch) const override {
@@ -46,7 +56,7 @@ class AttentionKernel final : public Kernel {
     const int64_t heads = query.shape[1], queries = query.shape[2], features = value.shape[3];
     if (queries <= kFewQueries) return enqueue_along_keys(launch, dispatch);
 
-    const bool has_draft = enqueue_library(launch, dispatch);
+    const std::byte* draft = enqueue_library(launch, dispatch);
     const int slabs = features > kProductTile ? 2 : 1;
     const int64_t query_tiles = divide_up(queries, kProductTile),
                   feature_blocks = divide_up(features, slabs * kProductTile);
@@ -56,7 +66,8 @@ class AttentionKernel final : public Kernel {
     kernel.argument(slabs)
         .field(scoring_part(launch))
         .field(out.bound(epilogue_, dispatch.index_type(), out.lanes(features, kSquare)))
-        .pointer(has_draft ? launch.outputs[0].data : nullptr)
+        .pointer(draft)
+        .word(draft == launch.outputs[0].data)
         .words({queries, key.shape[2], query.shape[3], features});
     for (const int64_t size : {heads, heads / key.shape[1], query_tiles, feature_blocks}) kernel.extent(size);
     dispatch.launch("attention.cu", kernel, query.shape[0] * heads * query_tiles * feature_blocks);
@@ -113,7 +124,7 @@ class AttentionKernel final : public Kernel {
 
   // cuDNN does not say what it gives for a row without a finite score, so its result is a draft: Attend
   // follows, and computes those tiles again in which it finds a row of zero or NaN.
-  bool enqueue_library(const Launch& launch, Dispatch& dispatch) const {
+  std::byte* enqueue_library(const Launch& launch, Dispatch& dispatch) const {
     const Argument &query = launch.inputs[Input::kQuery], &result = launch.outputs[0];
     const Argument &bias = launch.inputs[Input::kBias],
                    &mask = is_given(bias) ? bias : launch.inputs[Input::kMask];
@@ -124,12 +135,12 @@ class AttentionKernel final : public Kernel {
       return tensor.dtype == query.dtype && is_packed(tensor, kWidestAccess / 2) &&
              std::ranges::min(tensor.strides) >= 0;
     };
-    if (!only_rounds_ || !scale_ || work < kWorthFusedAttention || how_.softcap > 0 || dispatch.is_wide() ||
+    if (!rounds_ || !scale_ || work < kWorthFusedAttention || how_.softcap > 0 || dispatch.is_wide() ||
         is_given(launch.inputs[Input::kSinks]) || (is_given(bias) && is_given(launch.inputs[Input::kMask])) ||
-        (offset != 0 && offset < keys - 1) || !is_aligned_and_dense(result) ||
+        (offset != 0 && offset < keys - 1) ||
         !std::all_of(launch.inputs.begin(), launch.inputs.begin() + Input::kScale, suits) ||
         (is_given(mask) && size_of(mask.dtype) == 2 && mask.dtype != query.dtype)) {
-      return false;
+      return nullptr;
     }
     Call call{{.library = Library::Dnn,
                .operation = Operation::Attention,
@@ -138,11 +149,14 @@ class AttentionKernel final : public Kernel {
     call.set(Problem::kLeft, query);
     call.set(Problem::kRight, launch.inputs[Input::kKey]);
     call.set(Problem::kValues, launch.inputs[Input::kValue]);
-    call.set(Problem::kResult, permuted(result, {0, 2, 1, 3}));
-    return dispatch.attempt([&] {
+    const bool is_taken = dispatch.attempt([&] {
+      const bool is_in_place = only_rounds_ && is_aligned_and_dense(result);
+      call.set(Problem::kResult,
+               permuted(is_in_place ? result : dispatch.scratch(query.dtype, result.shape), {0, 2, 1, 3}));
       if (is_given(mask)) call.set(Problem::kBias, added_mask(dispatch, mask, query.dtype));
       return dispatch.call(call);
     });
+    return is_taken ? call.addresses[Problem::kResult] : nullptr;
   }
 
   // Dense, and of size 1 along the axes other than the keys' where it does not vary.
@@ -169,7 +183,7 @@ class AttentionKernel final : public Kernel {
 
   const ir::Attention& how_;
   const Expression& epilogue_;
-  bool only_rounds_;
+  bool rounds_, only_rounds_;  // to the inputs' 16 bits
   std::optional<Number> scale_;
 };
 

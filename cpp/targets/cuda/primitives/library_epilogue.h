@@ -19,8 +19,6 @@ class LibraryEpilogue {
   // For work that takes several calls, and so no step of the epilogue. `calls` fills a dense tensor.
   bool enqueue_bare(const Launch& launch, Dispatch& dispatch,
                     const std::function<bool(const Argument&)>& calls) const;
-  // Whether there is no more to it than rounding to the factors' dtype.
-  bool only_rounds() const { return !cuts_[0].rest && cuts_[0].dtype == factors_; }
 
  private:
   // The steps up to some instruction, and the program from there on.
