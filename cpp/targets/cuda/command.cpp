@@ -10,6 +10,8 @@
 namespace sardonyx::cuda {
 namespace {
 
+constexpr size_t kParameterBytes = 4096;
+
 template <class AnyLaunch, class Visit>
 void for_each_argument(AnyLaunch& launch, Visit visit) {
   size_t index = 0;
@@ -73,6 +75,12 @@ class Command final : public runtime::Command {
     work_.resize(recipe_.steps.size());
     for (size_t i = 0; i < work_.size(); ++i) {
       Work& work = work_[i] = recipe_.steps[i].work;
+      // Only now, so that sizes beyond any device are first reported as a lack of memory.
+      if (work.blocks > INT32_MAX || work.words.size() * sizeof(Word) > kParameterBytes) {
+        fail(ErrorKind::Unsupported, "a CUDA kernel takes at most ", INT32_MAX, " blocks and ",
+             kParameterBytes, " bytes of parameters, got ", work.blocks, " and ",
+             work.words.size() * sizeof(Word));
+      }
       for (const size_t word : recipe_.steps[i].pointers)
         work.words[word] = reinterpret_cast<intptr_t>(resolve(work.address(word), slots_));
       work.regions = regions;

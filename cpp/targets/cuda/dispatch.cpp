@@ -12,7 +12,6 @@ namespace {
 
 // Leaves room for padding to whole tiles, and for the sum of two offsets.
 constexpr double kNarrowIndexLimit = 1 << 29;
-constexpr size_t kParameterBytes = 4096;
 
 bool is_set_to(const char* variable, std::string_view value) {
   const char* text = std::getenv(variable);
@@ -121,16 +120,11 @@ void Dispatch::add_fault_site(Part& part, const std::shared_ptr<const std::strin
 
 void Dispatch::launch(std::string_view file, const Part& kernel, int64_t blocks) {
   if (blocks == 0) return;
-  if (blocks > INT32_MAX || kernel.words().size() * sizeof(Word) > kParameterBytes) {
-    fail(ErrorKind::Unsupported, "a CUDA kernel takes at most ", INT32_MAX, " blocks and ", kParameterBytes,
-         " bytes of parameters, got ", blocks, " and ", kernel.words().size() * sizeof(Word));
-  }
   const std::string type = kernel.type();
-  Step& step = recipe.steps.emplace_back(Step{type.substr(0, type.find('<')),
-                                              {.function = gpu_.functions.find(type),
-                                               .blocks = static_cast<unsigned>(blocks),
-                                               .words = kernel.words()},
-                                              kernel.pointers()});
+  Step& step = recipe.steps.emplace_back(
+      Step{type.substr(0, type.find('<')),
+           {.function = gpu_.functions.find(type), .blocks = blocks, .words = kernel.words()},
+           kernel.pointers()});
   if (!step.work.function) step.missing = Instance{file, type, kernel.definitions(), kernel.words().size()};
 }
 

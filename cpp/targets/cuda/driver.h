@@ -24,7 +24,7 @@ struct Region {
 // A launch of one of our kernels, or a call of a library.
 struct Work {
   void* function = nullptr;
-  unsigned blocks = 0;
+  int64_t blocks = 0;
   std::shared_ptr<LibraryPlan> plan;
   // The kernel's parameter; or the address of each of the Problem's roles, and then the workspace's.
   std::vector<int64_t> words;
