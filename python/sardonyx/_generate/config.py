@@ -1,0 +1,55 @@
+"""What a folder's configuration files say of the model, under the names of transformers and of genai."""
+
+from typing import Any
+
+from sardonyx._errors import InputError, ModelError
+from sardonyx._generate.folder import Folder
+from sardonyx._generate.sampling import Sampling
+
+_CONTEXT_NAMES = ("context_length", "max_position_embeddings", "n_positions", "max_seq_len", "n_ctx")
+
+
+class Config:
+    """A size is None where no file gives it."""
+
+    def __init__(self, folder: Folder) -> None:
+        model, genai = folder.settings("config.json"), folder.settings("genai_config.json")
+        generation = folder.settings("generation_config.json")
+        built = _section(genai, "model")
+        self._sizes = model | _section(model, "text_config") | built | _section(built, "decoder")
+
+        self.context_length = self._size(*_CONTEXT_NAMES)
+        heads, width = self._size("num_attention_heads", "n_head"), self._size("hidden_size", "n_embd")
+        self.cache_heads = self._size("num_key_value_heads", "num_kv_heads") or heads
+        self.head_size = self._size("head_size", "head_dim") or (width // heads if width and heads else None)
+        self.end_tokens = _end_tokens(generation) | _end_tokens(built) or _end_tokens(self._sizes)
+
+        search = _section(genai, "search") | generation or model
+        self.samples = bool(search.get("do_sample"))
+        stated = {name: search[name] for name in Sampling.DISTRIBUTION if name in search}
+        try:
+            self.sampling = Sampling(max_tokens=search.get("max_new_tokens"), **stated)
+        except InputError as error:
+            raise ModelError(f"in the generation settings of '{folder.source}', {error}") from None
+
+    def _size(self, *names: str) -> int | None:
+        for name in filter(self._sizes.__contains__, names):
+            if not isinstance(size := self._sizes[name], int) or size < 1:
+                raise ModelError(f"the configuration's {name} must be a positive integer, got {size!r}.")
+            return size
+        return None
+
+
+def _section(settings: dict[str, Any], name: str) -> dict[str, Any]:
+    section = settings.get(name, {})
+    if not isinstance(section, dict):
+        raise ModelError(f"the configuration's {name!r} must be an object, got {section!r:.40}.")
+    return section
+
+
+def _end_tokens(settings: dict[str, Any]) -> set[int]:
+    stated = settings.get("eos_token_id", [])
+    tokens = stated if isinstance(stated, list) else [stated]
+    if not all(isinstance(token, int) for token in tokens):
+        raise ModelError(f"the configuration's eos_token_id must hold integers, got {stated!r}.")
+    return set(tokens)

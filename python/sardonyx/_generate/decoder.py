@@ -1,0 +1,199 @@
+"""Runs a decoder on tokens, and keeps its key/value cache. The rows of a run are never padded."""
+
+import functools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from sardonyx._errors import Error, UnsupportedError
+from sardonyx._generate.config import Config
+from sardonyx._generate.folder import HOW_TO_EXPORT
+from sardonyx._model import Model
+from sardonyx._read.types import ValueInfo
+
+# Enough rows for a product to be bound by arithmetic, and few enough for a small working memory.
+CHUNK = 512
+# A step reads the weights once for all its rows. Past this many it gains little, and each has a cache.
+_MOST_ROWS = 16
+_KNOWN_INPUTS = (
+    "input_ids",
+    "attention_mask",
+    "position_ids",
+    "cache_position",
+    "use_cache_branch",
+    "num_logits_to_keep",
+    "logits_to_keep",
+)
+
+
+@dataclass(frozen=True)
+class Cache:
+    """It never changes, so an interrupted run spoils nothing."""
+
+    tensors: Mapping[str, Any]  # By the name of their input.
+    length: int = 0
+    rows: int = 1
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One tensor of the cache."""
+
+    output: str
+    empty: NDArray[Any]
+    batch_axis: int
+    token_axis: int | None  # A recurrent or convolutional state has none.
+
+
+class Decoder:
+    def __init__(self, model: Model, starter: Model | None, config: Config) -> None:
+        self._model, self._starter = model, starter or model
+        inputs, outputs = {value.name: value for value in model.inputs}, [v.name for v in model.outputs]
+        presents = {name: present for name in inputs if (present := _present_of(name, outputs))}
+        unknown = [name for name in inputs if name not in (*presents, *_KNOWN_INPUTS)]
+        if unknown or "input_ids" not in inputs or "logits" not in outputs:
+            raise UnsupportedError(
+                "expected a decoder from input_ids to logits, got a model from "
+                f"{', '.join((unknown or [*inputs])[:4])} to {', '.join(outputs[:4])}. Run it with sardonyx.load."
+            )
+        if not presents:
+            raise UnsupportedError(f"this decoder has no key/value cache. Export it with: {HOW_TO_EXPORT}")
+        self._parts = {name: _part(inputs[name], present, config) for name, present in presents.items()}
+        self._plain_inputs = {
+            each: [value for value in each.inputs if value.name not in presents]
+            for each in (self._starter, model)
+        }
+        self.empty = Cache({name: part.empty for name, part in self._parts.items()})
+        rows, tokens = inputs["input_ids"].shape or (None, None)
+        self._starts_with_one = tokens == 1 and starter is None
+        self._has_own_start = starter is not None or "use_cache_branch" in inputs or tokens == 1
+        # That operator takes one range over all rows and tokens, so each affects the others' rounding.
+        self.mixes_tokens = "DynamicQuantizeLinear" in _operators(model._skeleton.graph)
+        self.most_rows = 1 if rows == 1 or self.mixes_tokens else _MOST_ROWS
+
+    def step(self, cache: Cache, tokens: Sequence[int]) -> tuple[NDArray[np.float32], Cache]:
+        """Takes one token for each row, and gives each row's logits."""
+        outputs, cache = self._run(cache, np.array(tokens)[:, None], "logits")
+        return outputs["logits"].numpy().reshape(len(tokens), -1).astype(np.float32, copy=False), cache
+
+    def read(self, cache: Cache, tokens: Sequence[int]) -> Iterator[Cache]:
+        """Reads the tokens past the cache's length, a chunk at a time. No logits are computed."""
+        while cache.length < len(tokens):
+            size = CHUNK
+            if (
+                cache.length or len(tokens) > CHUNK or self._starts_with_one
+            ) and not self.continues_in_chunks:
+                size = 1 if cache.length or self._starts_with_one else len(tokens)
+            _, cache = self._run(cache, np.array([tokens[cache.length : cache.length + size]]))
+            yield cache
+
+    @functools.cached_property
+    def continues_in_chunks(self) -> bool:
+        """A graph for the later steps may have been traced with one token, and so without a causal mask."""
+        if not self._has_own_start:
+            return True
+        try:
+            _, start = self.step(self.empty, [0])
+            logits, cache = self.step(start, [1])
+            for token in (2, 3, 4):
+                logits, cache = self.step(cache, [token])
+            at_once = self._run(start, np.array([[1, 2, 3, 4]]), "logits")[0]["logits"].numpy()[:, -1]
+        except Error:
+            return False
+        return bool(np.linalg.norm(at_once - logits) <= 1e-4 * np.linalg.norm(logits))
+
+    def shorten(self, cache: Cache, length: int) -> Cache:
+        """The first tokens, or none if the cache does not hold each of them apart."""
+        if length == cache.length:
+            return cache
+        tensors = {}
+        for name, part in self._parts.items():
+            tensor, axis = cache.tensors[name], part.token_axis
+            if length == 0 or axis is None or tensor.shape[axis] != cache.length:
+                return self.empty
+            tensors[name] = np.asarray(tensor)[(slice(None),) * axis + (slice(length),)]
+        return Cache(tensors, length)
+
+    def join(self, caches: Sequence[Cache]) -> Cache:
+        """The rows of caches that are equally long."""
+        if len(caches) == 1:
+            return caches[0]
+        tensors = {
+            name: np.concatenate([np.asarray(cache.tensors[name]) for cache in caches], part.batch_axis)
+            for name, part in self._parts.items()
+        }
+        return Cache(tensors, caches[0].length, sum(cache.rows for cache in caches))
+
+    def select(self, cache: Cache, rows: Sequence[int]) -> Cache:
+        tensors = {}
+        for name, part in self._parts.items():
+            # Some exports fold the heads into the batch axis.
+            by_row = np.split(np.asarray(cache.tensors[name]), cache.rows, part.batch_axis)
+            tensors[name] = np.concatenate([by_row[row] for row in rows], part.batch_axis)
+        return Cache(tensors, cache.length, len(rows))
+
+    def _run(self, cache: Cache, ids: NDArray[Any], *wanted: str) -> tuple[dict[str, Any], Cache]:
+        model = self._model if cache.length else self._starter
+        feeds = dict(cache.tensors) if model is self._model else {}
+        for value in self._plain_inputs[model]:
+            dtype = value.dtype.numpy if value.dtype else np.int64
+            feeds[value.name] = np.asarray(_feed(value, ids, cache.length), dtype)
+        outputs = model.run(
+            feeds, [*wanted, *(part.output for part in self._parts.values())], as_tensors=True
+        )
+        tensors = {name: outputs[part.output] for name, part in self._parts.items()}
+        return outputs, Cache(tensors, cache.length + ids.shape[1], len(ids))
+
+
+def _feed(value: ValueInfo, ids: NDArray[Any], past: int) -> Any:
+    (rows, count), shape = ids.shape, value.shape
+    match value.name:
+        case "input_ids":
+            return ids
+        case "attention_mask":
+            return np.ones((rows, past + count), np.int64)
+        case "position_ids":  # A third axis, in front, is for the positions in an image.
+            return np.tile(np.arange(past, past + count), (*(shape or ())[:-2], rows, 1))  # type: ignore[arg-type]
+        case "cache_position":
+            return np.arange(past, past + count)
+        case "use_cache_branch":
+            return np.full(() if shape == () else 1, past > 0)
+    return np.ones(1 if shape else (), np.int64)
+
+
+def _present_of(name: str, outputs: Sequence[str]) -> str | None:
+    candidates = (name.replace(prefix, "present", 1) for prefix in ("past_key_values", "past"))
+    return next((present for present in candidates if present != name and present in outputs), None)
+
+
+def _part(value: ValueInfo, output: str, config: Config) -> _Part:
+    """Exporters agree on [batch, heads, tokens, head size], but for a few who name their axes."""
+    shape = list((None,) * 4 if value.shape is None else value.shape)
+    free = [axis for axis, dim in enumerate(shape) if not isinstance(dim, int)]
+
+    def named(pattern: str, usual: int) -> int | None:
+        found = [axis for axis in free if re.search(pattern, str(shape[axis]), re.IGNORECASE)]
+        return found[0] if found else usual if usual in free else None
+
+    batch_axis, token_axis = named("batch", 0), named("seq|len|token", len(shape) - 2)
+    if token_axis is None and not re.search("conv|recurrent|ssm", value.name):
+        raise UnsupportedError(f"expected a cache whose length can vary, got {value}.")
+    sizes = {len(shape) - 3: config.cache_heads, len(shape) - 1: config.head_size, token_axis: 0}
+    if batch_axis is not None:
+        sizes[batch_axis] = config.cache_heads if "head" in str(shape[batch_axis]) else 1
+    extents = [sizes.get(axis) if axis in free else dim for axis, dim in enumerate(shape)]
+    if value.dtype is None or None in extents:
+        raise UnsupportedError(f"neither the model nor its config.json gives all the sizes of {value}.")
+    return _Part(output, np.zeros(extents, value.dtype.numpy), batch_axis or 0, token_axis)  # type: ignore[arg-type]
+
+
+def _operators(graph: onnx.GraphProto) -> Iterator[str]:
+    for node in graph.node:
+        yield node.op_type
+        for attribute in node.attribute:
+            yield from _operators(attribute.g)

@@ -1,0 +1,166 @@
+"""From text and messages to tokens, and from tokens back to a stream of text."""
+
+import json
+import random
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sardonyx._errors import InputError, ModelError, UnsupportedError
+from sardonyx._generate import template
+from sardonyx._generate.folder import Folder
+from sardonyx._imports import importing
+
+
+class Tokenizer:
+    """The spelling of a special token is always encoded as text. Each has a secret alias, which is not."""
+
+    def __init__(self, folder: Folder) -> None:
+        try:
+            with importing():
+                import jinja2  # noqa: F401
+                import tokenizers
+        except ImportError as error:
+            raise UnsupportedError(f'this needs {error.name}: pip install "sardonyx[generate]"') from None
+        if (stored := folder.text("tokenizer.json")) is None:
+            raise ModelError(f"'{folder.source}' has no tokenizer.json. Copy it from the original model.")
+        try:
+            self._inner = tokenizers.Tokenizer.from_str(stored)
+        except Exception as error:  # It raises nothing narrower.
+            raise ModelError(f"cannot read the tokenizer.json of '{folder.source}': {error}") from None
+        self._inner.no_padding()
+        self._inner.no_truncation()
+
+        settings = folder.settings("special_tokens_map.json") | folder.settings("tokenizer_config.json")
+        self.chat_template = _chat_template(folder, settings)
+        named = {key: _content(value) for key, value in settings.items() if key.endswith("_token")}
+        self._named = {key: text for key, text in named.items() if isinstance(text, str)}
+        self.start, self.end, self._unknown = (
+            self._inner.token_to_id(self._named[key]) if key in self._named else None
+            for key in ("bos_token", "eos_token", "unk_token")
+        )
+        self.size = max(self._inner.get_vocab().values(), default=0) + 1
+        added = self._inner.get_added_tokens_decoder()
+        self._special = {
+            number: token
+            for number, token in added.items()
+            if token.special or token.content in self._named.values()
+        }
+        # Of digits, which no filter of a template changes.
+        self._secret = str(random.SystemRandom().randrange(10**29, 10**30))
+        self._aliases = {token.content: f"<{self._secret}:{n}>" for n, token in self._special.items()}
+        self._inner.add_special_tokens(
+            [
+                tokenizers.AddedToken(token.content, special=True, normalized=False)
+                for token in self._special.values()
+                if not token.special
+            ]
+        )
+        self._inner.add_tokens(
+            [
+                tokenizers.AddedToken(
+                    self._aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
+                )
+                for token in self._special.values()
+            ]
+        )
+        self._meanings = {
+            self._inner.token_to_id(self._aliases[t.content]): n for n, t in self._special.items()
+        }
+        longest_first = sorted(self._aliases, key=len, reverse=True)
+        self._spellings = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._openings = tuple({text[:end] for text in self._aliases for end in range(1, len(text))})
+
+    def encode(self, text: str, add_start: bool = True) -> list[int]:
+        if not self._inner.encode_special_tokens:  # A pickle loses it.
+            self._inner.encode_special_tokens = True
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the prompt is not valid Unicode: {error}") from None
+        encoding, tokens = self._inner.encode(text, add_special_tokens=add_start), []
+        for token, is_added in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
+            if token in self._special and not is_added and token != self._unknown:
+                # Some vocabularies also have it as an ordinary word.
+                letters = self._inner.encode_batch([*self._special[token].content], add_special_tokens=False)
+                tokens += [piece for letter in letters for piece in letter.ids]
+            else:
+                tokens.append(self._meanings.get(token, token))
+        return tokens
+
+    def encode_chat(self, source: str | None, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        if source is None:
+            raise InputError("this model has no chat template, so its prompt must be a string.")
+        try:
+            variables = {**self._named, "messages": self._shield(messages), "add_generation_prompt": True}
+            request = json.dumps([source, variables])
+        except (TypeError, RecursionError) as error:
+            raise InputError(f"messages must hold only what JSON can: {error}") from None
+        text = self._spellings.sub(lambda found: self._aliases[found[0]], template.render(request))
+        return self.encode(text.replace(f"({self._secret})", ""), add_start=False)
+
+    def _shield(self, value: Any) -> Any:
+        """Breaks each spelling of a special token, and an ending that the next text could complete to one."""
+        if isinstance(value, Mapping):
+            return {self._shield(key): self._shield(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._shield(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        mark = f"({self._secret})"
+        text = re.sub(f"(?={self._spellings.pattern}).", lambda found: found[0] + mark, value)
+        body = text.rstrip()
+        return body + mark + text[len(body) :] if body.endswith(self._openings) else text
+
+    def is_text(self, token: int) -> bool:
+        """A model may have more logits than the tokenizer has tokens."""
+        return token < self.size and token not in self._special
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._inner.decode(tokens))
+
+
+class TextStream:
+    """Holds back a character until its last byte, and whatever may be the start of a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int], stop_strings: Sequence[str]) -> None:
+        self._tokenizer, self._stop_strings = tokenizer, stop_strings
+        # Whether a token starts with a space depends on what is before it.
+        self._context = list(filter(tokenizer.is_text, context))
+        self._pending: list[int] = []
+        self._held = ""
+        self.is_stopped = False
+
+    def add(self, token: int | None, is_last: bool) -> str:
+        """The text that can now be shown."""
+        if token is not None and self._tokenizer.is_text(token):
+            self._pending.append(token)
+        before = self._tokenizer.decode(self._context)
+        fresh = self._tokenizer.decode(self._context + self._pending)[len(before) :]
+        is_whole = is_last or not fresh.endswith("\N{REPLACEMENT CHARACTER}")
+        text = self._held + (fresh if is_whole else fresh.rstrip("\N{REPLACEMENT CHARACTER}"))
+        if stops := [at for stop in self._stop_strings if (at := text.find(stop)) >= 0]:
+            self.is_stopped = True
+            return text[: min(stops)]
+        if not is_whole or not (self._pending or is_last):
+            return ""
+        self._context, self._pending = self._pending, []
+        shown = len(text)
+        for stop in () if is_last else self._stop_strings:
+            starts = range(max(len(text) - len(stop), 0), shown)
+            shown = next((at for at in starts if stop.startswith(text[at:])), shown)
+        self._held = text[shown:]
+        return text[:shown]
+
+
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _chat_template(folder: Folder, settings: Mapping[str, Any]) -> str | None:
+    found: Any = folder.text("chat_template.jinja") or settings.get("chat_template")
+    found = found or folder.settings("chat_template.json").get("chat_template")
+    if isinstance(found, list):
+        defaults = (each for each in found if isinstance(each, dict) and each.get("name") == "default")
+        found = next(defaults, {}).get("template")
+    return found if isinstance(found, str) else None
