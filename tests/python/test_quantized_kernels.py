@@ -132,11 +132,11 @@ def test_packed_codes_can_still_be_read(dtype, transposed):
     assert model.run(feeds, outputs=["codes"])["codes"].tobytes() == constants["codes"].tobytes()
 
 
-def matmul_n_bits(bits, block, zero_points, level, depth=200, columns=37, dtype=np.float32):
+def matmul_n_bits(bits, block, zero_points, level, depth=200, columns=37, dtype=np.float32, scales=None):
     blocks = -(-depth // block)
     constants = {
         "codes": codes(columns, blocks, block * bits // 8),
-        "scales": normal(columns, blocks, dtype=dtype),
+        "scales": normal(columns, blocks, dtype=dtype) if scales is None else scales,
     }
     if zero_points == "packed":
         constants["zero"] = codes(columns, -(-blocks * bits // 8), seed=1)
@@ -165,6 +165,40 @@ def test_matmul_n_bits(isa, bits, block, zero_points):
         assert_near(exact(x), peer.run({"x": x})["y"])
         assert_near(rounding(x), exact(rounded_to_int8(x, block) if bits <= 4 else x))
     assert ("int8 rows" in rounding.explain({"x": x})) == (bits <= 4)
+
+
+@pytest.mark.parametrize("block", [16, 32, 128])
+@pytest.mark.parametrize("code", [0xFF, None])
+def test_int8_rows_give_the_same_bits_with_any_feature_and_any_neighbours(features, monkeypatch, block, code):
+    source, exact = (matmul_n_bits(4, block, "packed", level, columns=150) for level in (4, 0))
+    x = normal(1, 9, 200)
+    if code:  # The largest sums.
+        for weights in (source.graph.initializer[0], exact.graph.initializer[0]):
+            weights.raw_data = bytes([code]) * len(weights.raw_data)
+        x[0, :2] = [[1], [-1]]
+    model = sx.load(source)
+    assert_near(model(x), sx.load(exact)(rounded_to_int8(x, block)))
+    monkeypatch.setenv("SARDONYX_FEATURES", "none")
+    plain = sx.load(source)
+    np.testing.assert_array_equal(model(x), np.concatenate([plain(x[:, [row]]) for row in range(9)], axis=1))
+
+
+@pytest.mark.parametrize(("bits", "zero_points", "level"), [(4, None, 4), (4, "float", 0), (8, "packed", 0)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_scales_are_kept_as_bfloat16_only_if_that_is_exact(isa, bits, zero_points, level, dtype):
+    scales = normal(150, 7).astype(ml_dtypes.bfloat16).astype(dtype)
+    scales[3] = 0
+    near_miss = scales.copy()
+    near_miss[-1, -1] = np.nextafter(scales[-1, -1], dtype(9))
+    narrow, wide = (
+        sx.load(matmul_n_bits(bits, 32, zero_points, level, columns=150, dtype=dtype, scales=each))
+        for each in (scales, near_miss)
+    )
+    for rows in ROWS:
+        x = normal(*rows, 200, dtype=dtype)
+        np.testing.assert_array_equal(narrow(x)[..., :-1], wide(x)[..., :-1])
+    assert "bfloat16 scales" in narrow.explain({"x": x})
+    assert "bfloat16 scales" not in wide.explain({"x": x})
 
 
 def test_matmul_n_bits_in_float16():

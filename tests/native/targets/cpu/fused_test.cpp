@@ -191,7 +191,7 @@ TEST_CASE("QuantizedMatMul agrees with dequantizing first", "[fused]") {
        {"accuracy_level", level}},
       "com.microsoft");
   // Level 4 lets the input be rounded to 8 bits.
-  m.check("QuantizedMatMul", level == 4 ? 1e-2 : 1e-5);
+  m.check("QuantizedMatMul", level == 4 ? 1e-2 : 1e-5, kByteDots | kSignedByteDots);
 }
 
 TEST_CASE("an integer Conv is exact, through Winograd's transform too", "[fused]") {

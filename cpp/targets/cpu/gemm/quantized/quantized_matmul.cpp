@@ -38,31 +38,38 @@ class DequantizedPanels final : public PanelSource {
   const GemmTypes& types_;
 };
 
-// Both factors of a product that decodes in registers. A is staged beforehand, and a row's address is its
-// number.
+const QuantizedProduct& int8_product(const Machine& machine) {
+  const auto& table = loops<QuantizedLoops>(machine.isa);
+  if (machine.features & kSignedByteDots) return table.nibbles_by_signed_byte_dots;
+  return machine.features & kByteDots ? table.nibbles_by_byte_dots : table.nibbles_by_int8;
+}
+
+// Both factors of a product that decodes in registers. A is staged beforehand.
 class DecodedFactors final : public RowSource, public PanelSource {
  public:
-  DecodedFactors(const QuantizedWeights& weights, const QuantizedProduct& product)
-      : weights_(weights), product_(product) {
+  DecodedFactors(const QuantizedWeights& weights, const QuantizedProduct& product, int64_t element_bytes)
+      : pitch(weights.layout.blocks * (weights.layout.block * element_bytes + int64_t{sizeof(BlockSummary)})),
+        weights_(weights),
+        product_(product) {
     access = Access::Decoded;
     width = weights.width;
   }
 
   int64_t scratch_per_row() const override { return 0; }
   void fetch(int64_t, int64_t first, int64_t, std::byte*, GemmCall& call) const override {
-    call.a = rows.elements + first;
-    call.a_pitch = 1;
+    call.a = rows + first * pitch;
+    call.a_pitch = pitch;
   }
   void multiply(GemmCall& call, const Place& place, std::byte*) const override {
     product_.multiply(weights_.panel(place.column / width), divide_up(call.columns, width), weights_.layout,
-                      rows, static_cast<const std::byte*>(call.a) - rows.elements, call.rows,
-                      static_cast<float*>(call.c));
+                      static_cast<const std::byte*>(call.a), pitch, call.rows, static_cast<float*>(call.c));
   }
   bool stage(const std::byte* from, int64_t row) const {
-    return product_.stage(reinterpret_cast<const float*>(from), weights_.layout, rows, row);
+    return product_.stage(reinterpret_cast<const float*>(from), weights_.layout, rows + row * pitch);
   }
 
-  StagedRows rows{};
+  std::byte* rows = nullptr;
+  const int64_t pitch;
 
  private:
   const QuantizedWeights& weights_;
@@ -90,9 +97,9 @@ class QuantizedMatMulKernel final : public Kernel {
     QuantizedCommand(const QuantizedMatMulKernel& kernel, const Launch& launch)
         : kernel_(kernel),
           inputs_(launch.inputs),
-          weights_(kernel.weights_
-                       ? *kernel.weights_
-                       : QuantizedWeights(kernel.how_, inputs_[1], inputs_[2], {}, kernel.machine_.isa)),
+          weights_(kernel.weights_ ? *kernel.weights_
+                                   : QuantizedWeights(kernel.how_, inputs_[1], inputs_[2], {},
+                                                      /*has_narrow_scales=*/false, kernel.machine_.isa)),
           places_(nest_of(inputs_[0].shape, inputs_[0].strides, 0, inputs_[0].shape.size() - 1)),
           shape_{.rows = places_.size(),
                  .columns = launch.outputs[0].shape.back(),
@@ -102,15 +109,17 @@ class QuantizedMatMulKernel final : public Kernel {
           epilogue_(kernel.epilogue_, launch),
           late_epilogue_(kernel.epilogue_, launch, /*in_registers=*/false),
           by_panels_(shape_, kernel.types_, rows_, panels_, epilogue_, kernel.machine_, layout_),
-          rounds_input_(kernel.how_.may_round_input && weights_.code == Code::Nibble) {
+          rounds_input_(kernel.how_.may_round_input && weights_.code == Code::Nibble &&
+                        (weights_.layout.block == 16 || weights_.layout.block % 32 == 0)) {
       if (!kernel.weights_) packed_ = layout_.add(weights_.bytes());
       if (!rounds_input_ && shape_.rows > kMostRowsInRegisters) return;
       const auto& table = loops<QuantizedLoops>(kernel.machine_.isa);
       decoded_.emplace(
-          weights_, rounds_input_ ? table.nibbles_by_int8 : table.by_code[static_cast<int>(weights_.code)]);
-      const int64_t blocks = weights_.layout.blocks, depth = weights_.layout.block * blocks;
-      elements_ = layout_.add(shape_.rows * depth * (rounds_input_ ? 1 : sizeof(float)));
-      statistics_ = layout_.add<float>(2 * shape_.rows * blocks);
+          weights_,
+          rounds_input_ ? int8_product(kernel.machine_) : table.by_code[static_cast<int>(weights_.code)],
+          rounds_input_ ? 1 : sizeof(float));
+      const int64_t depth = weights_.layout.block * weights_.layout.blocks;
+      staged_ = layout_.add(shape_.rows * decoded_->pitch);
       row_ = layout_.add<float>(depth, std::min<int64_t>(shape_.rows, kernel.machine_.threads()));
       in_registers_.emplace(shape_, kernel.types_, *decoded_, *decoded_, late_epilogue_, kernel.machine_,
                             layout_);
@@ -118,6 +127,7 @@ class QuantizedMatMulKernel final : public Kernel {
 
     std::string describe() const override {
       return cat(weights_.code == Code::Nibble ? 4 : 8, "-bit weights, ",
+                 weights_.layout.has_narrow_scales ? "bfloat16 scales, " : "",
                  kernel_.weights_ ? "" : "packed in each run, ",
                  rounds_input_ ? "int8 rows"
                  : decoded_    ? "decoded in registers"
@@ -141,9 +151,8 @@ class QuantizedMatMulKernel final : public Kernel {
     bool stage(DecodedFactors& factors, const ScratchMemory& scratch) const {
       const Argument& a = inputs_[0];
       const BlockConverter& converter = kernel_.converter_;
-      const int64_t blocks = weights_.layout.blocks, depth = weights_.layout.block * blocks;
-      factors.rows = {elements_.in(scratch), statistics_.in(scratch),
-                      statistics_.in(scratch) + shape_.rows * blocks};
+      const int64_t depth = weights_.layout.block * weights_.layout.blocks;
+      factors.rows = staged_.in(scratch);
       const bool is_readable = !converter.converts() && a.strides.back() == 1 && shape_.depth == depth;
       std::atomic<bool> is_ordinary = true;
       kernel_.machine_.pool->split(shape_.rows, divide_up(kGrainStaged, depth),
@@ -176,8 +185,8 @@ class QuantizedMatMulKernel final : public Kernel {
     bool rounds_input_;
     std::optional<DecodedFactors> decoded_;
     std::optional<Gemm> in_registers_;
-    Scratch<> packed_, elements_;
-    Scratch<float> statistics_, row_;
+    Scratch<> packed_, staged_;
+    Scratch<float> row_;
   };
 
   const ir::QuantizedMatMul& how_;

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "core/error.h"
 #include "core/weight_memory.h"
@@ -89,7 +90,7 @@ struct CodeSource {
     const int64_t rows = layout.block * kept_bits / 32, step = bytes_per_word();
     auto* words = reinterpret_cast<uint32_t*>(weights.panel(panel));
     for (int64_t byte = 0; byte < bytes;) {
-      words += (layout.has_zero_points ? 2 : 1) * weights.width;
+      words += weights.scale_words() + (layout.has_zero_points ? weights.width : 0);
       for (int64_t row = 0; row < rows && byte < bytes; ++row, byte += step, words += weights.width) {
         for (int64_t lane = 0; lane < lanes; ++lane)
           visit(words[lane], (first + lane) * strides.row + byte * strides.column,
@@ -112,6 +113,27 @@ std::optional<float> uniform_zero_point(const Argument& zero_points) {
   return static_cast<float>(load_number(zero_points.dtype, zero_points.data).real());
 }
 
+template <class Bits>
+bool has_none_of(const Argument& scales, Bits mask) {
+  const auto* const data = reinterpret_cast<const Bits*>(scales.data);
+  for (int64_t column = 0; column < scales.shape[0]; ++column) {
+    for (int64_t block = 0; block < scales.shape[1]; ++block) {
+      if (data[column * scales.strides[0] + block * scales.strides[1]] & mask) return false;
+    }
+  }
+  return true;
+}
+
+// A scale is often a bfloat16 weight over a power of two. Float32 scales are a fifth of what a step reads.
+bool fits_bfloat16(const Argument& scales) {
+  switch (scales.dtype) {
+    case DType::BFloat16: return true;
+    case DType::Float16: return has_none_of<uint16_t>(scales, 0x7);
+    case DType::Float32: return has_none_of<uint32_t>(scales, 0xffff);
+    default: return false;
+  }
+}
+
 }  // namespace
 
 std::optional<Code> code_for(DType dtype, int codes_per_byte) {
@@ -121,7 +143,8 @@ std::optional<Code> code_for(DType dtype, int codes_per_byte) {
 }
 
 QuantizedWeights::QuantizedWeights(const ir::QuantizedMatMul& how, const Argument& codes,
-                                   const Argument& scales, std::optional<float> zero_point, Isa isa)
+                                   const Argument& scales, std::optional<float> zero_point,
+                                   bool has_narrow_scales, Isa isa)
     : code(code_for(codes.dtype, how.codes_per_byte).value_or(Code::Byte)),
       width(loops<QuantizedLoops>(isa).panel_width),
       panels(divide_up(codes.shape[0], width)) {
@@ -129,7 +152,9 @@ QuantizedWeights::QuantizedWeights(const ir::QuantizedMatMul& how, const Argumen
   const int64_t block = round_up(how.block, kBlockMultiple);
   layout = {.block = block,
             .blocks = scales.shape[1],
-            .block_bytes = ((zero_point ? 1 : 2) + block * source.kept_bits / 32) * width * 4,
+            .block_bytes =
+                ((has_narrow_scales ? 2 : 4) + (zero_point ? 0 : 4) + block * source.kept_bits / 8) * width,
+            .has_narrow_scales = has_narrow_scales,
             .has_zero_points = !zero_point,
             .zero_point = zero_point.value_or(0) + static_cast<float>(source.sign),
             .float8 = float8_decoding(codes.dtype).value_or(Float8Decoding{})};
@@ -151,10 +176,15 @@ void QuantizedWeights::pack(const ir::QuantizedMatMul& how, const Argument& code
                 layout.blocks, lanes);
     };
     place(scale_converter, scales, floats);
-    if (layout.has_zero_points) place(zero_converter, zero_points, floats + width);
+    for (int64_t b = 0; layout.has_narrow_scales && b < layout.blocks; ++b) {
+      uint32_t* const words = reinterpret_cast<uint32_t*>(panel(index)) + b * block_floats;
+      for (int64_t lane = 0; lane < width / 2; ++lane)
+        words[lane] = words[lane] >> 16 | std::exchange(words[width / 2 + lane], 0);
+    }
+    if (layout.has_zero_points) place(zero_converter, zero_points, floats + scale_words());
     for (int64_t b = 0; layout.has_zero_points && b < layout.blocks; ++b) {
       for (int64_t lane = 0; lane < lanes; ++lane)
-        floats[b * block_floats + width + lane] += static_cast<float>(source.sign);
+        floats[b * block_floats + scale_words() + lane] += static_cast<float>(source.sign);
     }
     source.for_each_word(*this, index, [&](uint32_t& word, int64_t offset, int64_t count) {
       word = source.to_word(codes.data + offset, count);
@@ -186,7 +216,7 @@ std::shared_ptr<const QuantizedWeights> pack_constant_codes(const ir::Node& node
       views[i].data = held[i].data + values[i].offset().hint() * size_of(views[i].dtype);
     }
     auto weights = std::make_shared<QuantizedWeights>(how, views[0], views[1], uniform_zero_point(views[2]),
-                                                      machine.isa);
+                                                      fits_bfloat16(views[1]), machine.isa);
     weights->buffer = allocate_weights(weights->bytes());
     weights->data = weights->buffer->data;
     weights->pack(how, views[0], views[1], views[2], machine);

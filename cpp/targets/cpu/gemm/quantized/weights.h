@@ -15,7 +15,7 @@ std::optional<Code> code_for(DType dtype, int codes_per_byte);
 struct QuantizedWeights {
   // Lays them out. `zero_point` is the one that all blocks have, if that is known.
   QuantizedWeights(const ir::QuantizedMatMul& how, const Argument& codes, const Argument& scales,
-                   std::optional<float> zero_point, Isa isa);
+                   std::optional<float> zero_point, bool has_narrow_scales, Isa isa);
   // Fills `data`, on all threads.
   void pack(const ir::QuantizedMatMul& how, const Argument& codes, const Argument& scales,
             const Argument& zero_points, const Machine& machine) const;
@@ -27,6 +27,7 @@ struct QuantizedWeights {
   std::byte* data = nullptr;
   std::shared_ptr<Buffer> buffer;  // empty for weights in scratch memory
 
+  int64_t scale_words() const { return layout.has_narrow_scales ? width / 2 : width; }  // of a block
   int64_t bytes() const { return panels * layout.blocks * layout.block_bytes; }
   std::byte* panel(int64_t index) const { return data + index * layout.blocks * layout.block_bytes; }
 };

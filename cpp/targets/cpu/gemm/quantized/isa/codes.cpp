@@ -2,7 +2,7 @@
 // been taken, so that a weight of zero hides its input; what is left of it is taken off with the row's sum.
 #include "targets/cpu/gemm/quantized/isa/codes.h"
 
-#include "targets/cpu/gemm/isa/tile.h"
+#include "targets/cpu/gemm/isa/dots.h"
 
 namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
 namespace {
@@ -61,13 +61,15 @@ SARDONYX_VECTOR_INLINE Floats whole_part(Floats zero_point) { return zero_point 
 // The same block of neighbouring panels, whose vectors are numbered across all of them.
 struct Block {
   const std::byte* scales;
+  const std::byte* zero_points;
   const std::byte* words;
   int64_t panel_bytes;
   const QuantizedLayout& layout;
 
   SARDONYX_VECTOR_INLINE Block(const std::byte* panel, const QuantizedLayout& layout, int64_t index)
       : scales(panel + index * layout.block_bytes),
-        words(scales + (layout.has_zero_points ? 2 : 1) * kRowBytes),
+        zero_points(scales + (layout.has_narrow_scales ? kRowBytes / 2 : kRowBytes)),
+        words(zero_points + (layout.has_zero_points ? kRowBytes : 0)),
         panel_bytes(layout.blocks * layout.block_bytes),
         layout(layout) {}
 
@@ -75,9 +77,14 @@ struct Block {
   SARDONYX_VECTOR_INLINE V read(const std::byte* row, int v) const {
     return load_as<V>(row + v / kAcross * panel_bytes + v % kAcross * kVectorBytes);
   }
-  SARDONYX_VECTOR_INLINE Floats scale(int v) const { return read<Floats>(scales, v); }
+  SARDONYX_VECTOR_INLINE Floats scale(int v) const {
+    static_assert(kAcross == 2);
+    if (!layout.has_narrow_scales) return read<Floats>(scales, v);
+    const auto pairs = read<UInts>(scales, v - v % 2);
+    return bit_cast<Floats>(v % 2 ? pairs & 0xffff0000 : pairs << 16);
+  }
   SARDONYX_VECTOR_INLINE Floats zero_point(int v) const {
-    return layout.has_zero_points ? read<Floats>(scales + kRowBytes, v) : splat(layout.zero_point);
+    return layout.has_zero_points ? read<Floats>(zero_points, v) : splat(layout.zero_point);
   }
 
   // Several panels are too short a stream each, so they look ahead to the next group.
@@ -97,27 +104,26 @@ SARDONYX_VECTOR_INLINE int32_t largest_lane(QuadBits bits) {
   return fold_lanes(bits, [](auto a, auto b) { return max(a, b); });
 }
 
-bool stage_floats(const float* from, const QuantizedLayout& layout, const StagedRows& to, int64_t row) {
+bool stage_floats(const float* from, const QuantizedLayout& layout, std::byte* to) {
   const int64_t block = layout.block, blocks = layout.blocks;
-  float* elements = reinterpret_cast<float*>(to.elements) + row * block * blocks;
   QuadBits largest{};
   for (int64_t b = 0; b < blocks; ++b) {
     Quad sum{};
-    for (int64_t k = 0; k < block; k += 4, from += 4, elements += 4) {
+    for (int64_t k = 0; k < block; k += 4, from += 4, to += sizeof(Quad)) {
       const Quad x = load_as<Quad>(from);
       largest = max(largest, magnitude_bits(x));
       sum += x;
-      store(elements, x);
+      store(to, x);
     }
-    to.sums[row * blocks + b] = sum_lanes(sum);
+    store(to, BlockSummary{-sum_lanes(sum), 1});
+    to += sizeof(BlockSummary);
   }
   return largest_lane(largest) < kLargestStaged;
 }
 
 // Of each eight elements the even ones come first, to meet the low nibbles of a word.
-bool stage_int8(const float* from, const QuantizedLayout& layout, const StagedRows& to, int64_t row) {
+bool stage_int8(const float* from, const QuantizedLayout& layout, std::byte* to) {
   const int64_t block = layout.block, blocks = layout.blocks;
-  std::byte* elements = to.elements + row * block * blocks;
   for (int64_t b = 0; b < blocks; ++b) {
     QuadBits lanes{};
     for (int64_t k = 0; k < block; k += 4) lanes = max(lanes, magnitude_bits(load_as<Quad>(from + k)));
@@ -126,39 +132,36 @@ bool stage_int8(const float* from, const QuantizedLayout& layout, const StagedRo
     const float largest = bit_cast<float>(bits);
     const float factor = largest > 0x1p-120f ? 127 / largest : 0;
     Quad sum{};
-    for (int64_t k = 0; k < block; k += 8, from += 8, elements += 8) {
+    for (int64_t k = 0; k < block; k += 8, from += 8, to += 8) {
       const Quad first = load_as<Quad>(from) * factor + kRounder;
       const Quad second = load_as<Quad>(from + 4) * factor + kRounder;
       sum += (first - kRounder) + (second - kRounder);
       using Bytes = Vector<uint8_t, 16>;
-      store(elements, __builtin_shufflevector(bit_cast<Bytes>(first), bit_cast<Bytes>(second), 0, 8, 16, 24,
-                                              4, 12, 20, 28));
+      store(to, __builtin_shufflevector(bit_cast<Bytes>(first), bit_cast<Bytes>(second), 0, 8, 16, 24, 4, 12,
+                                        20, 28));
     }
     const float scale = largest / 127;
-    to.scales[row * blocks + b] = scale;
-    to.sums[row * blocks + b] = scale * sum_lanes(sum);
+    store(to, BlockSummary{-scale * sum_lanes(sum), scale});
+    to += sizeof(BlockSummary);
   }
   return true;
 }
 
 // Adds a block's part to the sums of one row, which stay in memory to leave the registers to the block.
-SARDONYX_VECTOR_INLINE void add_block(float* sums, Floats products, float row_sum, Floats zero_point,
+SARDONYX_VECTOR_INLINE void add_block(float* sums, Floats products, float negated_sum, Floats zero_point,
                                       Floats scale) {
-  store(sums, fma(fma(zero_point, splat(-row_sum), products), scale, load(sums)));
+  store(sums, fma(fma(zero_point, splat(negated_sum), products), scale, load(sums)));
 }
 
 template <Code kCode>
 struct FloatTile {
   template <int kRows, int kPanels>
-  static void run(const std::byte* panel, const QuantizedLayout& shared, const StagedRows& staged,
-                  int64_t row, float* sums, int64_t pitch) {
+  static void run(const std::byte* panel, const QuantizedLayout& shared, const std::byte* a, int64_t a_pitch,
+                  float* sums, int64_t pitch) {
     constexpr int kChains = kRows * kPanels == 1 ? 2 : 1;  // enough independent sums to hide their latency
     constexpr int kVectors = kPanels * kAcross, kPlaces = kPerWord<kCode> / 2;
     const QuantizedLayout layout = shared;
-    const int64_t depth = layout.block * layout.blocks;
-    const float* a = reinterpret_cast<const float*>(staged.elements) + row * depth;
-    const float* row_sums = staged.sums + row * layout.blocks;
-    for (int64_t b = 0; b < layout.blocks; ++b) {
+    for (int64_t b = 0; b < layout.blocks; ++b, a += sizeof(BlockSummary)) {
       const Block block(panel, layout, b);
       block.prefetch_after<kPanels>(block.scales);
       Floats products[kRows][kVectors][kChains] = {}, zeros[kVectors][kPlaces];
@@ -167,7 +170,8 @@ struct FloatTile {
         SARDONYX_UNROLLED for (int i = 0; i < kPlaces; ++i) zeros[v][i] = zero + code_origin<kCode>(i);
       }
       const std::byte* words = block.words;
-      for (int64_t k = 0; k < layout.block; k += kPerWord<kCode>, a += kPerWord<kCode>, words += kRowBytes) {
+      for (int64_t k = 0; k < layout.block;
+           k += kPerWord<kCode>, a += kPerWord<kCode> * sizeof(float), words += kRowBytes) {
         block.prefetch_after<kPanels>(words);
         SARDONYX_UNROLLED for (int first = 0; first < kVectors; first += kAcross) {
           SARDONYX_UNROLLED for (int i = 0; i < kPerWord<kCode>; ++i) {
@@ -177,7 +181,7 @@ struct FloatTile {
                          zeros[first + v][i % kPlaces];
             }
             SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
-              const Floats element = splat(a[r * depth + i]);
+              const Floats element = splat(load_as<float>(a + r * a_pitch + i * sizeof(float)));
               SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
                 multiply_add(products[r][first + v][i % kChains], element, codes[v]);
               }
@@ -190,73 +194,92 @@ struct FloatTile {
                      scale = block.scale(v);
         SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
           if constexpr (kChains > 1) products[r][v][0] += products[r][v][1];
-          add_block(sums + r * pitch + v * kLanes<float>, products[r][v][0], row_sums[r * layout.blocks + b],
-                    zero_point, scale);
+          add_block(sums + r * pitch + v * kLanes<float>, products[r][v][0],
+                    load_as<BlockSummary>(a + r * a_pitch).negated_sum, zero_point, scale);
         }
       }
     }
   }
 };
 
-// Adds the products of neighbouring bytes: unsigned ones of `codes` and signed ones of `elements`.
-SARDONYX_VECTOR_INLINE void add_byte_products(Shorts& sums, UInts codes, UInts elements) {
+// Sums the products of nibbles and int8 as two int16 in each lane. Sixteen of those products fit in one.
+struct NibblePairs {
+  SARDONYX_VECTOR_INLINE static UInts product(UInts codes, UInts elements) {
 #if defined(SARDONYX_BUILD_AVX512)
-  sums += bit_cast<Shorts>(_mm512_maddubs_epi16(bit_cast<__m512i>(codes), bit_cast<__m512i>(elements)));
+    return bit_cast<UInts>(_mm512_maddubs_epi16(bit_cast<__m512i>(codes), bit_cast<__m512i>(elements)));
 #elif defined(SARDONYX_BUILD_AVX2)
-  sums += bit_cast<Shorts>(_mm256_maddubs_epi16(bit_cast<__m256i>(codes), bit_cast<__m256i>(elements)));
-  asm volatile("" : "+v"(sums));  // or the products are all made first, and spilled
+    return bit_cast<UInts>(_mm256_maddubs_epi16(bit_cast<__m256i>(codes), bit_cast<__m256i>(elements)));
 #else
-  const auto pairs = bit_cast<Shorts>(codes);
-  sums += (pairs & 255) * (bit_cast<Shorts>(elements << 8) >> 8) +
-          (pairs >> 8) * (bit_cast<Shorts>(elements) >> 8);
+    const auto pairs = bit_cast<Shorts>(codes);
+    return bit_cast<UInts>((pairs & 255) * (bit_cast<Shorts>(elements << 8) >> 8) +
+                           (pairs >> 8) * (bit_cast<Shorts>(elements) >> 8));
 #endif
-}
+  }
+  SARDONYX_VECTOR_INLINE static void add(UInts& sum, UInts codes, UInts elements) {
+    sum = bit_cast<UInts>(bit_cast<Shorts>(sum) + bit_cast<Shorts>(product(codes, elements)));
+    asm volatile("" : SARDONYX_IN_VECTOR_REGISTER(sum));  // or the products are all made first, and spilled
+  }
+  SARDONYX_VECTOR_INLINE static UInts total(UInts sum) {
+    UInts whole{};
+    add_pair_products(whole, sum, splat(0x10001u));
+    return whole;
+  }
+};
 
+// A nibble in a byte is the same number whether or not the instruction takes it as signed.
+template <class Math>
+struct NibbleDots {
+  SARDONYX_VECTOR_INLINE static void add(UInts& sum, UInts codes, UInts elements) {
+    Math::add_product(sum, codes, elements);
+  }
+  SARDONYX_VECTOR_INLINE static UInts total(UInts sum) { return sum; }
+};
+
+// A block goes in runs of `kWords` words, each of which is summed as integers and then scaled. A run is
+// unrolled and a block of one run has no loop, which leaves the registers to the sums.
+template <class Sums, int kWords, bool kIsOneRun>
 struct Int8Tile {
-  // Sixteen products of a nibble and an int8 fit in an int16, and a column has two of those.
-  static constexpr int64_t kLongestRun = 32;
-
   template <int kRows, int kPanels>
-  static void run(const std::byte* panel, const QuantizedLayout& shared, const StagedRows& staged,
-                  int64_t row, float* sums, int64_t pitch) {
-    constexpr int kVectors = kPanels * kAcross;
+  static void run(const std::byte* panel, const QuantizedLayout& shared, const std::byte* a, int64_t a_pitch,
+                  float* sums, int64_t pitch) {
+    constexpr int kRun = kWords * kPerWord<Code::Nibble>;
     const QuantizedLayout layout = shared;
-    const int64_t depth = layout.block * layout.blocks;
-    const std::byte* a = staged.elements + row * depth;
-    const float* row_sums = staged.sums + row * layout.blocks;
-    const float* row_scales = staged.scales + row * layout.blocks;
-    for (int64_t b = 0; b < layout.blocks; ++b) {
+    for (int64_t b = 0; b < layout.blocks; ++b, a += sizeof(BlockSummary)) {
       const Block block(panel, layout, b);
       block.prefetch_after<kPanels>(block.scales);
       const std::byte* words = block.words;
-      for (int64_t left = layout.block; left > 0; left -= kLongestRun) {
-        Shorts products[kRows][kVectors] = {};
-        for (const std::byte* end = a + min(left, kLongestRun); a != end; a += 8, words += kRowBytes) {
-          block.prefetch_after<kPanels>(words);
-          SARDONYX_UNROLLED for (int part = 0; part < 2 * kPanels; ++part) {
-            const int first = part / 2 * kAcross, half = part % 2;
+      for (int64_t left = kIsOneRun ? kRun : layout.block; left > 0;
+           left -= kRun, a += kRun, words += kWords * kRowBytes) {
+        SARDONYX_UNROLLED for (int i = 0; i < kWords; ++i)
+            block.prefetch_after<kPanels>(words + i * kRowBytes);
+        SARDONYX_UNROLLED for (int first = 0; first < kPanels * kAcross; first += kAcross) {
+          UInts products[kRows][kAcross] = {};
+          SARDONYX_UNROLLED for (int quad = 0; quad < 2 * kWords; ++quad) {
             UInts codes[kAcross];
             SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
-              codes[v] = block.read<UInts>(words, first + v) >> 4 * half & 0x0f0f0f0f;
+              codes[v] =
+                  block.read<UInts>(words + quad / 2 * kRowBytes, first + v) >> quad % 2 * 4 & 0x0f0f0f0f;
             }
             SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
-              const UInts elements = splat(load_as<uint32_t>(a + r * depth + 4 * half));
-              SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
-                add_byte_products(products[r][first + v], codes[v], elements);
-              }
+              const UInts elements = splat(load_as<uint32_t>(a + r * a_pitch + 4 * quad));
+              SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v)
+                  Sums::add(products[r][v], codes[v], elements);
             }
           }
-        }
-        SARDONYX_UNROLLED for (int v = 0; v < kVectors; ++v) {
-          // The block's zero point is taken off with its last run.
-          const Floats zero_point = left <= kLongestRun ? block.zero_point(v) : Floats{};
-          const Floats scale = block.scale(v);
+          Floats zero_points[kAcross] = {}, scales[kAcross];
+          SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
+            if (left == kRun) zero_points[v] = block.zero_point(first + v);  // taken off with the last run
+            scales[v] = block.scale(first + v);
+          }
           SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
-            UInts whole{};
-            add_pair_products(whole, bit_cast<UInts>(products[r][v]), splat(0x10001u));
-            add_block(sums + r * pitch + v * kLanes<float>,
-                      convert_lanes<float>(bit_cast<Ints>(whole)) * row_scales[r * layout.blocks + b],
-                      row_sums[r * layout.blocks + b], zero_point, scale);
+            const auto* summary = reinterpret_cast<const BlockSummary*>(a + r * a_pitch + left);
+            const Floats row_scale = splat(summary->scale);
+            const float row_sum = summary->negated_sum;
+            SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
+              add_block(sums + r * pitch + (first + v) * kLanes<float>,
+                        convert_lanes<float>(bit_cast<Ints>(Sums::total(products[r][v]))) * row_scale,
+                        row_sum, zero_points[v], scales[v]);
+            }
           }
         }
       }
@@ -266,12 +289,12 @@ struct Int8Tile {
 
 template <class Tile>
 void multiply_panels(const std::byte* panels, int64_t count, const QuantizedLayout& layout,
-                     const StagedRows& staged, int64_t row, int64_t rows, float* sums) {
+                     const std::byte* a, int64_t a_pitch, int64_t rows, float* sums) {
   const int64_t pitch = count * kWidth, panel_bytes = layout.blocks * layout.block_bytes;
   __builtin_memset(sums, 0, rows * pitch * sizeof(float));
   int64_t p = 0;
   for (; rows == 1 && p + kStreamedPanels <= count; p += kStreamedPanels) {
-    Tile::template run<1, kStreamedPanels>(panels + p * panel_bytes, layout, staged, row, sums + p * kWidth,
+    Tile::template run<1, kStreamedPanels>(panels + p * panel_bytes, layout, a, a_pitch, sums + p * kWidth,
                                            pitch);
   }
   for (; p < count; ++p) {
@@ -279,9 +302,25 @@ void multiply_panels(const std::byte* panels, int64_t count, const QuantizedLayo
     float* to = sums + p * kWidth;
     int64_t r = 0;
     for (; r + kTileRows <= rows; r += kTileRows)
-      Tile::template run<kTileRows, 1>(panel, layout, staged, row + r, to + r * pitch, pitch);
-    for (; r < rows; ++r) Tile::template run<1, 1>(panel, layout, staged, row + r, to + r * pitch, pitch);
+      Tile::template run<kTileRows, 1>(panel, layout, a + r * a_pitch, a_pitch, to + r * pitch, pitch);
+    for (; r < rows; ++r)
+      Tile::template run<1, 1>(panel, layout, a + r * a_pitch, a_pitch, to + r * pitch, pitch);
   }
+}
+
+template <class Sums>
+void multiply_by_int8(const std::byte* panels, int64_t count, const QuantizedLayout& layout,
+                      const std::byte* a, int64_t a_pitch, int64_t rows, float* sums) {
+  const auto multiply = layout.block == 16   ? multiply_panels<Int8Tile<Sums, 2, true>>
+                        : layout.block == 32 ? multiply_panels<Int8Tile<Sums, 4, true>>
+                                             : multiply_panels<Int8Tile<Sums, 4, false>>;
+  multiply(panels, count, layout, a, a_pitch, rows, sums);
+}
+
+template <class Math>
+constexpr QuantizedProduct dot_product() {
+  if constexpr (Math::kAvailable) return {stage_int8, multiply_by_int8<NibbleDots<Math>>};
+  return {};
 }
 
 template <Code kCode>
@@ -315,5 +354,7 @@ constexpr QuantizedProduct kFloatProduct{stage_floats, multiply_panels<FloatTile
 SARDONYX_EXPORT_LOOPS(QuantizedLoops,
                       {kWidth,
                        {kFloatProduct<Code::Nibble>, kFloatProduct<Code::Byte>, kFloatProduct<Code::Float8>},
-                       {stage_int8, multiply_panels<Int8Tile>},
+                       {stage_int8, multiply_by_int8<NibblePairs>},
+                       dot_product<ByteDotMath>(),
+                       dot_product<SignedByteDotMath>(),
                        {dequantize<Code::Nibble>, dequantize<Code::Byte>, dequantize<Code::Float8>}})

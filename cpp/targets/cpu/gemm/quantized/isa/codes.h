@@ -27,31 +27,33 @@ struct Float8Decoding {
   uint32_t special_bits;
 };
 
-// A panel has a column in each lane, and is a run of blocks. A block is a row of float32 scales, a row of
+// A panel has a column in each lane, and is a run of blocks. A block is a row of scales, a row of float32
 // zero points unless all are the same, and rows of 32-bit words. A word has the next codes of its column,
 // lowest first.
 struct QuantizedLayout {
   int64_t block;
   int64_t blocks;
   int64_t block_bytes;
+  // Scales are float32, or bfloat16 where that loses nothing: the first vector's in the low halves of words,
+  // and the second's in the high ones.
+  bool has_narrow_scales;
   bool has_zero_points;
   float zero_point;  // if it has none
   Float8Decoding float8;
 };
 
-// Rows in the form that a product reads, one after the other.
-struct StagedRows {
-  std::byte* elements;  // block * blocks in each row
-  float* sums;          // of each block
-  float* scales;        // of each block, for int8 elements
+// A staged row is in the form that a product reads: each block's elements, as float32 or int8, and then this.
+struct BlockSummary {
+  float negated_sum;
+  float scale;  // of int8 elements
 };
 
-// Takes row `row`, padded to whole blocks. False if it has a number so large, or not finite, that the
+// Takes a row that is padded to whole blocks. False if it has a number so large, or not finite, that the
 // product must not subtract the zero points afterwards.
-using StageRow = bool (*)(const float* from, const QuantizedLayout&, const StagedRows& to, int64_t row);
-// Writes the dense sums of `rows` rows from `row` by `count` whole panels.
+using StageRow = bool (*)(const float* from, const QuantizedLayout&, std::byte* to);
+// Writes the dense sums of `rows` staged rows, which lie `pitch` bytes apart, by `count` whole panels.
 using MultiplyPanels = void (*)(const std::byte* panels, int64_t count, const QuantizedLayout&,
-                                const StagedRows&, int64_t row, int64_t rows, float* sums);
+                                const std::byte* staged, int64_t pitch, int64_t rows, float* sums);
 
 struct QuantizedProduct {
   StageRow stage;
@@ -61,7 +63,9 @@ struct QuantizedProduct {
 struct QuantizedLoops {
   int64_t panel_width;
   QuantizedProduct by_code[kCodeCount];
-  QuantizedProduct nibbles_by_int8;
+  QuantizedProduct nibbles_by_int8;  // for blocks of 16, or of a multiple of 32
+  // The same bits, with the feature of that name.
+  QuantizedProduct nibbles_by_byte_dots, nibbles_by_signed_byte_dots;
   // Rows [first, first + count) of a panel as float32. Both are multiples of kBlockMultiple.
   void (*dequantize[kCodeCount])(const std::byte* panel, const QuantizedLayout&, int64_t first, int64_t count,
                                  float* to);
