@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from samples import tiny_decoders
 
 import sardonyx as sx
 
@@ -39,7 +40,9 @@ def has_examples(page):
 
 
 def marked(page):
-    is_heavy = re.search(r"\b(torch|ray|hf://|huggingface_hub)", "".join(blocks(page, "python")))
+    is_heavy = re.search(
+        r'\b(torch|ray|(?<!LanguageModel\(")hf://|huggingface_hub)', "".join(blocks(page, "python"))
+    )
     return pytest.param(page, id=page.name, marks=[pytest.mark.heavy] if is_heavy else [])
 
 
@@ -85,6 +88,9 @@ def test_examples(page, reader, tmp_path):
             script += block
     if not any(target.available for target in sx.targets() if target.name == "cuda"):
         script = script.replace('"cuda"', '"cuda-sim"')
+    if "LanguageModel" in script:
+        script = re.sub(r'LanguageModel\("hf://.*?"', 'LanguageModel("decoder"', script)
+        tiny_decoders.write(tmp_path / "decoder", **tiny_decoders.reciting("\nHi!"))
     if script:
         (tmp_path / "examples.py").write_text(script)
         reader("examples.py", **({"HOME": str(tmp_path)} if "import ray" in script else {}))

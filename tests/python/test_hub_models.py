@@ -187,16 +187,3 @@ def run_guide(name):
 def test_the_embeddings_guide():
     related, unrelated = run_guide("docs/embeddings.md")["scores"]
     assert related > 0.4 > unrelated
-
-
-def test_the_text_generation_guide(tmp_path, monkeypatch):
-    from huggingface_hub import hf_hub_download
-
-    path = decoders.model_path("distilgpt2").resolve()
-    (tmp_path / "model.onnx").symlink_to(path)
-    (tmp_path / "tokenizer.json").symlink_to(
-        hf_hub_download(decoders.REPOSITORIES["distilgpt2"], "tokenizer.json")
-    )
-    monkeypatch.chdir(tmp_path)
-    theirs = decoders.greedy(load_peer(path).run, "distilgpt2", PROMPT)
-    assert run_guide("docs/text-generation.md")["tokens"] == PROMPT + list(itertools.islice(theirs, 20))

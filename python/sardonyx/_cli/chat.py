@@ -43,7 +43,7 @@ def chat(
         stop=stop,
         seed=seed,
     )
-    Sampling(**sampling)  # type: ignore[arg-type]  # Refuses a wrong option before the download.
+    Sampling().updated(sampling)  # Refuses a wrong option before the download.
     question = None if sys.stdin.isatty() else _piped_text()
     llm = LanguageModel(
         model, file, target=target, threads=threads, precision=precision, matmul_precision=matmul_precision

@@ -7,6 +7,8 @@ from sardonyx._generate.folder import Folder
 from sardonyx._generate.sampling import Sampling
 
 _CONTEXT_NAMES = ("context_length", "max_position_embeddings", "n_positions", "max_seq_len", "n_ctx")
+# By the type in genai_config.json, which does not state them.
+_SHORT_ROPE_LENGTHS = {"phi3": 4096, "phimoe": 4096, "phi3small": 8192}
 
 
 class Config:
@@ -22,6 +24,13 @@ class Config:
         heads, width = self._size("num_attention_heads", "n_head"), self._size("hidden_size", "n_embd")
         self.cache_heads = self._size("num_key_value_heads", "num_kv_heads") or heads
         self.head_size = self._size("head_size", "head_dim") or (width // heads if width and heads else None)
+        # LongRoPE rotates all positions in another way once there are more than this many.
+        rope = _section(self._sizes, "rope_scaling") | _section(self._sizes, "rope_parameters")
+        self._sizes = rope | self._sizes
+        is_long = rope.get("rope_type", rope.get("type")) in ("longrope", "su")
+        self.short_rope_length = self._size("original_max_position_embeddings") if is_long else None
+        if not model:
+            self.short_rope_length = _SHORT_ROPE_LENGTHS.get(str(built.get("type")))
         self.end_tokens = _end_tokens(generation) | _end_tokens(built) or _end_tokens(self._sizes)
 
         search = _section(genai, "search") | generation or model

@@ -36,15 +36,17 @@ class Cache:
     """It never changes, so an interrupted run spoils nothing."""
 
     tensors: Mapping[str, Any]  # By the name of their input.
-    length: int = 0
-    rows: int = 1
+    tokens: NDArray[np.int64]  # [rows, length]
+
+    @property
+    def length(self) -> int:
+        return int(self.tokens.shape[1])
 
 
 @dataclass(frozen=True)
 class _Part:
     """One tensor of the cache."""
 
-    output: str
     empty: NDArray[Any]
     batch_axis: int
     token_axis: int | None  # A recurrent or convolutional state has none.
@@ -58,17 +60,20 @@ class Decoder:
         unknown = [name for name in inputs if name not in (*presents, *_KNOWN_INPUTS)]
         if unknown or "input_ids" not in inputs or "logits" not in outputs:
             raise UnsupportedError(
-                "expected a decoder from input_ids to logits, got a model from "
-                f"{', '.join((unknown or [*inputs])[:4])} to {', '.join(outputs[:4])}. Run it with sardonyx.load."
+                "expected a decoder from input_ids to logits, got a model that takes "
+                f"{(unknown or [*inputs])[:4]} and gives {outputs[:4]}. Run it with sardonyx.load."
             )
         if not presents:
             raise UnsupportedError(f"this decoder has no key/value cache. Export it with: {HOW_TO_EXPORT}")
-        self._parts = {name: _part(inputs[name], present, config) for name, present in presents.items()}
+        self._parts = {name: _part(inputs[name], config) for name in presents}
+        self._presents = list(presents.values())
+        self._short_rope_length = config.short_rope_length or -1
         self._plain_inputs = {
             each: [value for value in each.inputs if value.name not in presents]
             for each in (self._starter, model)
         }
-        self.empty = Cache({name: part.empty for name, part in self._parts.items()})
+        empties = {name: part.empty for name, part in self._parts.items()}
+        self.empty = Cache(empties, np.zeros((1, 0), np.int64))
         rows, tokens = inputs["input_ids"].shape or (None, None)
         self._starts_with_one = tokens == 1 and starter is None
         self._has_own_start = starter is not None or "use_cache_branch" in inputs or tokens == 1
@@ -79,17 +84,17 @@ class Decoder:
     def step(self, cache: Cache, tokens: Sequence[int]) -> tuple[NDArray[np.float32], Cache]:
         """Takes one token for each row, and gives each row's logits."""
         outputs, cache = self._run(cache, np.array(tokens)[:, None], "logits")
-        return outputs["logits"].numpy().reshape(len(tokens), -1).astype(np.float32, copy=False), cache
+        return _last_logits(outputs), cache
 
     def read(self, cache: Cache, tokens: Sequence[int]) -> Iterator[Cache]:
         """Reads the tokens past the cache's length, a chunk at a time. No logits are computed."""
-        while cache.length < len(tokens):
-            size = CHUNK
-            if (
-                cache.length or len(tokens) > CHUNK or self._starts_with_one
-            ) and not self.continues_in_chunks:
-                size = 1 if cache.length or self._starts_with_one else len(tokens)
-            _, cache = self._run(cache, np.array([tokens[cache.length : cache.length + size]]))
+        while (done := cache.length) < len(tokens):
+            end = done + CHUNK
+            if (done or len(tokens) > end or self._starts_with_one) and not self.continues_in_chunks:
+                end = done + 1 if done or self._starts_with_one else len(tokens)
+            elif done <= self._short_rope_length < len(tokens):
+                end = self._short_rope_length + 1
+            _, cache = self._run(cache, np.array([tokens[done:end]]))
             yield cache
 
     @functools.cached_property
@@ -102,7 +107,7 @@ class Decoder:
             logits, cache = self.step(start, [1])
             for token in (2, 3, 4):
                 logits, cache = self.step(cache, [token])
-            at_once = self._run(start, np.array([[1, 2, 3, 4]]), "logits")[0]["logits"].numpy()[:, -1]
+            at_once = _last_logits(self._run(start, np.array([[1, 2, 3, 4]]), "logits")[0])
         except Error:
             return False
         return bool(np.linalg.norm(at_once - logits) <= 1e-4 * np.linalg.norm(logits))
@@ -111,13 +116,15 @@ class Decoder:
         """The first tokens, or none if the cache does not hold each of them apart."""
         if length == cache.length:
             return cache
+        if length == 0 or length <= self._short_rope_length < cache.length:
+            return self.empty
         tensors = {}
         for name, part in self._parts.items():
             tensor, axis = cache.tensors[name], part.token_axis
-            if length == 0 or axis is None or tensor.shape[axis] != cache.length:
+            if axis is None or tensor.shape[axis] != cache.length:
                 return self.empty
             tensors[name] = np.asarray(tensor)[(slice(None),) * axis + (slice(length),)]
-        return Cache(tensors, length)
+        return Cache(tensors, cache.tokens[:, :length])
 
     def join(self, caches: Sequence[Cache]) -> Cache:
         """The rows of caches that are equally long."""
@@ -127,27 +134,32 @@ class Decoder:
             name: np.concatenate([np.asarray(cache.tensors[name]) for cache in caches], part.batch_axis)
             for name, part in self._parts.items()
         }
-        return Cache(tensors, caches[0].length, sum(cache.rows for cache in caches))
+        return Cache(tensors, np.concatenate([cache.tokens for cache in caches]))
 
     def select(self, cache: Cache, rows: Sequence[int]) -> Cache:
         tensors = {}
         for name, part in self._parts.items():
             # Some exports fold the heads into the batch axis.
-            by_row = np.split(np.asarray(cache.tensors[name]), cache.rows, part.batch_axis)
+            by_row = np.split(np.asarray(cache.tensors[name]), len(cache.tokens), part.batch_axis)
             tensors[name] = np.concatenate([by_row[row] for row in rows], part.batch_axis)
-        return Cache(tensors, cache.length, len(rows))
+        return Cache(tensors, cache.tokens[list(rows)])
 
     def _run(self, cache: Cache, ids: NDArray[Any], *wanted: str) -> tuple[dict[str, Any], Cache]:
+        tokens = np.concatenate([cache.tokens, ids], axis=1)
+        if cache.length <= self._short_rope_length < tokens.shape[1]:  # The cached keys no longer hold.
+            cache, ids = self.join([self.empty] * len(ids)), tokens
         model = self._model if cache.length else self._starter
         feeds = dict(cache.tensors) if model is self._model else {}
         for value in self._plain_inputs[model]:
             dtype = value.dtype.numpy if value.dtype else np.int64
             feeds[value.name] = np.asarray(_feed(value, ids, cache.length), dtype)
-        outputs = model.run(
-            feeds, [*wanted, *(part.output for part in self._parts.values())], as_tensors=True
-        )
-        tensors = {name: outputs[part.output] for name, part in self._parts.items()}
-        return outputs, Cache(tensors, cache.length + ids.shape[1], len(ids))
+        outputs = model.run(feeds, [*wanted, *self._presents], as_tensors=True)
+        return outputs, Cache(dict(zip(self._parts, map(outputs.get, self._presents), strict=True)), tokens)
+
+
+def _last_logits(outputs: Mapping[str, Any]) -> NDArray[np.float32]:
+    logits = outputs["logits"].numpy()
+    return np.asarray(logits[:, -1] if logits.ndim == 3 else logits, np.float32)
 
 
 def _feed(value: ValueInfo, ids: NDArray[Any], past: int) -> Any:
@@ -158,7 +170,8 @@ def _feed(value: ValueInfo, ids: NDArray[Any], past: int) -> Any:
         case "attention_mask":
             return np.ones((rows, past + count), np.int64)
         case "position_ids":  # A third axis, in front, is for the positions in an image.
-            return np.tile(np.arange(past, past + count), (*(shape or ())[:-2], rows, 1))  # type: ignore[arg-type]
+            planes = [dim if isinstance(dim, int) else 1 for dim in (shape or ())[:-2]]
+            return np.tile(np.arange(past, past + count), (*planes, rows, 1))
         case "cache_position":
             return np.arange(past, past + count)
         case "use_cache_branch":
@@ -171,7 +184,7 @@ def _present_of(name: str, outputs: Sequence[str]) -> str | None:
     return next((present for present in candidates if present != name and present in outputs), None)
 
 
-def _part(value: ValueInfo, output: str, config: Config) -> _Part:
+def _part(value: ValueInfo, config: Config) -> _Part:
     """Exporters agree on [batch, heads, tokens, head size], but for a few who name their axes."""
     shape = list((None,) * 4 if value.shape is None else value.shape)
     free = [axis for axis, dim in enumerate(shape) if not isinstance(dim, int)]
@@ -186,14 +199,14 @@ def _part(value: ValueInfo, output: str, config: Config) -> _Part:
     sizes = {len(shape) - 3: config.cache_heads, len(shape) - 1: config.head_size, token_axis: 0}
     if batch_axis is not None:
         sizes[batch_axis] = config.cache_heads if "head" in str(shape[batch_axis]) else 1
-    extents = [sizes.get(axis) if axis in free else dim for axis, dim in enumerate(shape)]
+    extents: list[Any] = [sizes.get(axis) if axis in free else dim for axis, dim in enumerate(shape)]
     if value.dtype is None or None in extents:
         raise UnsupportedError(f"neither the model nor its config.json gives all the sizes of {value}.")
-    return _Part(output, np.zeros(extents, value.dtype.numpy), batch_axis or 0, token_axis)  # type: ignore[arg-type]
+    return _Part(np.zeros(extents, value.dtype.numpy), batch_axis or 0, token_axis)
 
 
 def _operators(graph: onnx.GraphProto) -> Iterator[str]:
     for node in graph.node:
         yield node.op_type
-        for attribute in node.attribute:
+        for attribute in node.attribute if node.op_type == "If" else ():
             yield from _operators(attribute.g)

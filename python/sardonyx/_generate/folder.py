@@ -19,7 +19,7 @@ HOW_TO_EXPORT = "optimum-cli export onnx --model NAME --task text-generation-wit
 
 
 class Folder:
-    """`decoder` is the chosen ONNX file. `starter` is the one for the first step, if that is a second file."""
+    """`decoder` is the chosen ONNX file. In an older export, `starter` is another for the first step."""
 
     def __init__(self, source: str | os.PathLike[str], file: str | None, revision: str | None) -> None:
         if not isinstance(source, str | os.PathLike):
@@ -47,7 +47,8 @@ class Folder:
         stem = re.sub(r"^decoder_(with_past_)?model", "decoder_{}model", chosen.name)
         pair = [chosen.with_name(stem.replace("{}", infix)) for infix in ("", "with_past_")]
         is_pair = pair[0] != pair[1] and all(str(part) in self._names for part in pair)
-        self.starter, self.decoder = pair if is_pair else (None, chosen)
+        self.starter = pair[0] if is_pair else None
+        self.decoder = pair[1] if is_pair else chosen
 
     def _choose(self, inner: PurePosixPath, file: str | None) -> PurePosixPath:
         models = [PurePosixPath(name) for name in sorted(self._names) if name.lower().endswith(".onnx")]

@@ -1,7 +1,6 @@
 """`LanguageModel`: takes prompts, schedules their steps, and remembers the last cache."""
 
 import collections
-import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
@@ -75,8 +74,8 @@ class LanguageModel:
         self.context_length, self.chat_template = self._config.context_length, self._tokenizer.chat_template
         self._turn_ends = set() if self._tokenizer.end is None else {self._tokenizer.end}
         self.end_tokens = self._config.end_tokens or set(self._turn_ends)
-        # Tokens, the cache of the first of them, and how many were the prompt. Only ever replaced whole.
-        self._recent: tuple[Sequence[int], Cache, int] = ([], self._decoder.empty, 0)
+        # The last cache of one row, and the length of its prompt. Threads only ever replace the pair whole.
+        self._recent = self._decoder.empty, 0
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> str:
         """The text that follows a string or a list of token ids, or the answer to a list of messages.
@@ -108,12 +107,9 @@ class LanguageModel:
         return f"<sardonyx.LanguageModel on {self.model.target}, with a context of {self.context_length}>"
 
     def _sampling(self, options: Options) -> Sampling:
-        if unknown := options.keys() - Options.__annotations__.keys():
-            raise InputError(f"the options are {', '.join(Options.__annotations__)}; got {min(unknown)!r}.")
-        given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-        if not self._config.samples and not given.keys() & {"temperature", "top_k", "top_p"}:
-            given["temperature"] = 0
-        return dataclasses.replace(self._config.sampling, **given)
+        sampling = self._config.sampling.updated(options)
+        asks_to_sample = any(options.get(name) is not None for name in ("temperature", "top_k", "top_p"))
+        return sampling if self._config.samples or asks_to_sample else sampling.updated({"temperature": 0})
 
     def _reply(self, prompt: Any, sampling: Sampling) -> _Reply:
         tokenizer, is_chat = self._tokenizer, False
@@ -163,34 +159,33 @@ class LanguageModel:
                     del waiting[length]
             logits, cache = decoder.step(decoder.join(caches), [row.tokens[-1] for row in rows])
             if len(rows) == 1:
-                self._recent = (rows[0].tokens, cache, length - len(rows[0].pieces))
+                self._recent = cache, length - len(rows[0].pieces)
             yield from filter(None, [row.extend(own) for row, own in zip(rows, logits, strict=True)])
             going_on = [index for index, row in enumerate(rows) if not row.is_done]
             if 0 < len(going_on) < len(rows):
                 cache = decoder.select(cache, going_on)
             rows = [rows[index] for index in going_on]
 
-        for reply in replies:
-            if not reply.has_ended and len(reply.pieces) < (sampling.max_tokens or 0):
-                error = InputError(
-                    f"the reply passed the model's context length, {self.context_length} tokens with its prompt, "
-                    f"after {len(reply.pieces)} of max_tokens={sampling.max_tokens}."
-                )
-                error.texts = ["".join(reply.pieces) for reply in replies]  # type: ignore[attr-defined]
-                raise error
+        if any(not reply.has_ended and len(reply.pieces) < (sampling.max_tokens or 0) for reply in replies):
+            error = InputError(
+                f"the prompt and the reply have filled the model's context length of {self.context_length} "
+                f"tokens, short of max_tokens={sampling.max_tokens}."
+            )
+            vars(error)["texts"] = ["".join(reply.pieces) for reply in replies]
+            raise error
 
     def _read(self, prompt: Sequence[int]) -> Cache:
         """The cache of all but the last token, whose step gives the only logits that are needed."""
-        decoder, tokens, (known, cache, asked) = self._decoder, prompt[:-1], self._recent
-        most = min(cache.length, len(tokens))
-        shared = next((at for at in range(most) if tokens[at] != known[at]), most)
+        decoder, tokens, (recent, asked) = self._decoder, prompt[:-1], self._recent
+        most = min(recent.length, len(tokens))
+        shared = int(np.append(recent.tokens[0, :most] != tokens[:most], True).argmax())
         if decoder.mixes_tokens and shared < asked:
-            shared = 0  # Where chunks end changes the rounding, which another conversation should not do.
+            shared = 0  # Where chunks end changes the rounding, and another conversation must not do that.
         if shared and (len(tokens) - shared) * _STEP_COST > len(tokens) and not decoder.continues_in_chunks:
             shared = 0
-        cache = decoder.shorten(cache, shared)
-        for cache in decoder.read(cache, tokens):  # noqa: B020
-            self._recent = (tokens, cache, len(prompt))
+        cache = decoder.shorten(recent, shared)
+        for longer in decoder.read(cache, tokens):
+            cache, self._recent = longer, (longer, len(prompt))
         return cache
 
 

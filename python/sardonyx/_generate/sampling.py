@@ -1,8 +1,8 @@
 """The options of a generation, and the choice of a token from its logits."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, ClassVar, TypedDict
 
@@ -53,6 +53,11 @@ class Sampling:
             "a string, or a list of strings, with none empty",
             lambda _: all(isinstance(text, str) and text for text in self.stop_strings),
         )
+
+    def updated(self, options: Mapping[str, Any]) -> "Sampling":
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise InputError(f"the options are {', '.join(Options.__annotations__)}; got {min(unknown)!r}.")
+        return replace(self, **{name: value for name, value in options.items() if value is not None})
 
     @property
     def stop_strings(self) -> Sequence[str]:

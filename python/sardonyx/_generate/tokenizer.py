@@ -69,7 +69,9 @@ class Tokenizer:
         }
         longest_first = sorted(self._aliases, key=len, reverse=True)
         self._spellings = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self._openings = tuple({text[:end] for text in self._aliases for end in range(1, len(text))})
+        # Not those of words, since a template must still recognise a role that ends in one.
+        openings = (text[:end] for text in self._aliases for end in range(1, len(text)))
+        self._openings = tuple({opening for opening in openings if not opening.isalnum()})
 
     def encode(self, text: str, add_start: bool = True) -> list[int]:
         if not self._inner.encode_special_tokens:  # A pickle loses it.
@@ -82,8 +84,8 @@ class Tokenizer:
         for token, is_added in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
             if token in self._special and not is_added and token != self._unknown:
                 # Some vocabularies also have it as an ordinary word.
-                letters = self._inner.encode_batch([*self._special[token].content], add_special_tokens=False)
-                tokens += [piece for letter in letters for piece in letter.ids]
+                letters = self._special[token].content
+                tokens += [piece.id for letter in letters for piece in self._inner.model.tokenize(letter)]
             else:
                 tokens.append(self._meanings.get(token, token))
         return tokens

@@ -1,5 +1,9 @@
 """Language models from the hub, exported with a key/value cache, and a greedy loop that drives them."""
 
+import os
+import shutil
+import subprocess
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -7,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from samples import fused_llama, variants
+from samples import catalog, fused_llama, variants
 
 REPOSITORIES = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "distilgpt2": "distilbert/distilgpt2"}
 
@@ -85,6 +89,33 @@ def model_path(name: str, variant: str = "float32") -> Path:
     if variant == "fused":
         return variants.cached(f"{name}-fused", lambda path: fused_llama.write(REPOSITORIES[name], path))
     return variants.cached(f"{name}-{variant}", lambda path: _export(name, variant, path))
+
+
+def published_folder(name: str, variant: str, path: Path) -> Path:
+    """Fills `path` with links: to the export, and to the hub's tokenizer and configuration."""
+    from huggingface_hub import hf_hub_download
+
+    (path / "model.onnx").symlink_to(model_path(name, variant).resolve())
+    for file in ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"):
+        (path / file).symlink_to(hf_hub_download(REPOSITORIES[name], file))
+    return path
+
+
+def genai_folder(name: str, precision: str = "int4") -> Path:
+    """As onnxruntime-genai's builder writes it."""
+    from huggingface_hub import constants
+
+    path = catalog.CACHE / f"{name}-genai-{precision}"
+    if not path.exists():
+        partial = path.with_suffix(f".{os.getpid()}.partial")
+        command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", REPOSITORIES[name]]
+        command += ["-o", str(partial), "-p", precision, "-e", "cpu", "-c", constants.HF_HUB_CACHE]
+        try:
+            subprocess.run([*command, "--extra_options", "hf_token=false"], check=True)
+            partial.replace(path)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    return path
 
 
 def greedy(
