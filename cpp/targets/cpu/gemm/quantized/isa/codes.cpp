@@ -13,6 +13,7 @@ constexpr int kRowBytes = kAcross * kVectorBytes;
 constexpr int kTileRows = 4;
 // One stream from memory needs this much in flight, across pages, where the hardware stops looking ahead.
 constexpr int64_t kPrefetchBytes = 2048;
+constexpr int kIntoL1 = 3, kIntoL2 = 2;
 // The bits of 2^100. Below it, no sum of a block overflows before it is scaled.
 constexpr int32_t kLargestStaged = (127 + 100) << 23;
 // Adding this rounds to an integer, and leaves it in the low bits.
@@ -88,14 +89,16 @@ struct Block {
   }
 
   // Several panels are too short a stream each, so they look ahead to the next group.
+  template <int kPanels, int kLocality>
+  SARDONYX_VECTOR_INLINE void prefetch_panel(const std::byte* row, int p) const {
+    const int64_t ahead = kPanels == 1 ? kPrefetchBytes : (p + kPanels) * panel_bytes;
+    SARDONYX_UNROLLED for (int line = 0; line < kRowBytes; line += kCacheLine) {
+      __builtin_prefetch(row + ahead + line, 0, kLocality);
+    }
+  }
   template <int kPanels = 1>
   SARDONYX_VECTOR_INLINE void prefetch_after(const std::byte* row) const {
-    SARDONYX_UNROLLED for (int p = 0; p < kPanels; ++p) {
-      SARDONYX_UNROLLED for (int line = 0; line < kRowBytes; line += kCacheLine) {
-        __builtin_prefetch(row + p * panel_bytes + (kPanels == 1 ? kPrefetchBytes : kPanels * panel_bytes) +
-                           line);
-      }
-    }
+    SARDONYX_UNROLLED for (int p = 0; p < kPanels; ++p) prefetch_panel<kPanels, kIntoL1>(row, p);
   }
 };
 
@@ -246,15 +249,17 @@ struct Int8Tile {
     const QuantizedLayout layout = shared;
     for (int64_t b = 0; b < layout.blocks; ++b, a += sizeof(BlockSummary)) {
       const Block block(panel, layout, b);
-      block.prefetch_after<kPanels>(block.scales);
       const std::byte* words = block.words;
       for (int64_t left = kIsOneRun ? kRun : layout.block; left > 0;
            left -= kRun, a += kRun, words += kWords * kRowBytes) {
-        SARDONYX_UNROLLED for (int i = 0; i < kWords; ++i)
-            block.prefetch_after<kPanels>(words + i * kRowBytes);
         SARDONYX_UNROLLED for (int first = 0; first < kPanels * kAcross; first += kAcross) {
           UInts products[kRows][kAcross] = {};
           SARDONYX_UNROLLED for (int quad = 0; quad < 2 * kWords; ++quad) {
+            // A row at a time, since a burst stalls. The next group of panels would crowd this one out of L1.
+            if (quad == 0 || quad % 2) {
+              block.prefetch_panel<kPanels, kIntoL2>(quad ? words + quad / 2 * kRowBytes : block.scales,
+                                                     first / kAcross);
+            }
             UInts codes[kAcross];
             SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
               codes[v] =
