@@ -17,7 +17,7 @@ from sardonyx._model import Model
 from sardonyx._read.types import ValueInfo
 
 # Enough rows for a product to be bound by arithmetic, and few enough for a small working memory.
-CHUNK = 512
+_CHUNK = 512
 # A step reads the weights once for all its rows. Past this many it gains little, and each has a cache.
 _MOST_ROWS = 16
 _KNOWN_INPUTS = (
@@ -58,9 +58,10 @@ class Decoder:
         inputs, outputs = {value.name: value for value in model.inputs}, [v.name for v in model.outputs]
         presents = {name: present for name in inputs if (present := _present_of(name, outputs))}
         unknown = [name for name in inputs if name not in (*presents, *_KNOWN_INPUTS)]
-        if unknown or "input_ids" not in inputs or "logits" not in outputs:
+        extents = (inputs["input_ids"].shape or (None, None)) if "input_ids" in inputs else ()
+        if unknown or len(extents) != 2 or "logits" not in outputs:
             raise UnsupportedError(
-                "expected a decoder from input_ids to logits, got a model that takes "
+                "expected a decoder from input_ids[batch, tokens] to logits, got a model that takes "
                 f"{(unknown or [*inputs])[:4]} and gives {outputs[:4]}. Run it with sardonyx.load."
             )
         if not presents:
@@ -74,7 +75,7 @@ class Decoder:
         }
         empties = {name: part.empty for name, part in self._parts.items()}
         self.empty = Cache(empties, np.zeros((1, 0), np.int64))
-        rows, tokens = inputs["input_ids"].shape or (None, None)
+        rows, tokens = extents
         self._starts_with_one = tokens == 1 and starter is None
         self._has_own_start = starter is not None or "use_cache_branch" in inputs or tokens == 1
         # That operator takes one range over all rows and tokens, so each affects the others' rounding.
@@ -89,7 +90,7 @@ class Decoder:
     def read(self, cache: Cache, tokens: Sequence[int]) -> Iterator[Cache]:
         """Reads the tokens past the cache's length, a chunk at a time. No logits are computed."""
         while (done := cache.length) < len(tokens):
-            end = done + CHUNK
+            end = done + _CHUNK
             if (done or len(tokens) > end or self._starts_with_one) and not self.continues_in_chunks:
                 end = done + 1 if done or self._starts_with_one else len(tokens)
             elif done <= self._short_rope_length < len(tokens):

@@ -122,7 +122,7 @@ def _read(path: Path) -> str:
 
 def _listing(root: Path) -> set[str]:
     paths = (path for depth in range(_DEPTH) for path in root.glob("*/" * depth + "*.*"))
-    return {path.relative_to(root).as_posix() for path in paths if path.is_file()}
+    return {path.relative_to(root).as_posix() for path in paths if os.path.isfile(path)}
 
 
 def _hub_listing(repository: str, revision: str | None) -> set[str]:

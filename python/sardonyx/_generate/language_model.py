@@ -112,14 +112,16 @@ class LanguageModel:
         return sampling if self._config.samples or asks_to_sample else sampling.updated({"temperature": 0})
 
     def _reply(self, prompt: Any, sampling: Sampling) -> _Reply:
-        tokenizer, is_chat = self._tokenizer, False
+        tokenizer, context, is_chat = self._tokenizer, self.context_length, False
         items = prompt if isinstance(prompt, list | tuple) else []
         if isinstance(prompt, str):
-            tokens = tokenizer.encode(prompt) or ([] if tokenizer.start is None else [tokenizer.start])
+            tokens = tokenizer.encode(prompt, context) or (
+                [] if tokenizer.start is None else [tokenizer.start]
+            )
         elif items and all(isinstance(item, Integral) and 0 <= int(item) < tokenizer.size for item in items):
             tokens = [int(item) for item in items]
         elif items and all(map(_is_message, items)):
-            tokens, is_chat = tokenizer.encode_chat(self.chat_template, items), True
+            tokens, is_chat = tokenizer.encode_chat(self.chat_template, items, context), True
         else:
             raise InputError(
                 'a prompt must be a string, a list of messages such as {"role": "user", "content": "Hi"}, '
@@ -129,7 +131,7 @@ class LanguageModel:
             raise InputError("the prompt is empty, and the model has no token to start with.")
 
         limit = len(tokens) + (_DEFAULT_MAX_TOKENS if sampling.max_tokens is None else sampling.max_tokens)
-        if (context := self.context_length) is not None:
+        if context is not None:
             if len(tokens) >= context:
                 raise InputError(
                     f"the prompt has {len(tokens)} tokens, and the model's context length is {context}: "

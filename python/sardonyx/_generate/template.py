@@ -29,7 +29,7 @@ def render(request: str) -> str:
                 _stop()
                 script = Path(__file__).with_name("template_process.py")
                 _child = subprocess.Popen(
-                    [sys.executable, "-I", "-S", script, str(_SECONDS), *map(str, sys.path)],
+                    [sys.executable, "-P", "-S", script, str(_SECONDS), *map(str, sys.path)],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     start_new_session=True,  # Ctrl-C is for the parent.

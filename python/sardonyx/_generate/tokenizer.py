@@ -11,6 +11,9 @@ from sardonyx._generate import template
 from sardonyx._generate.folder import Folder
 from sardonyx._imports import importing
 
+# For each token of the context: several times what a token has on average.
+_SAMPLED_CHARACTERS = 32
+
 
 class Tokenizer:
     """The spelling of a special token is always encoded as text. Each has a secret alias, which is not."""
@@ -73,13 +76,17 @@ class Tokenizer:
         openings = (text[:end] for text in self._aliases for end in range(1, len(text)))
         self._openings = tuple({opening for opening in openings if not opening.isalnum()})
 
-    def encode(self, text: str, add_start: bool = True) -> list[int]:
+    def encode(self, text: str, limit: int | None, add_start: bool = True) -> list[int]:
+        """A text that is far past `limit` tokens is refused by its beginning alone."""
         if not self._inner.encode_special_tokens:  # A pickle loses it.
             self._inner.encode_special_tokens = True
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the prompt is not valid Unicode: {error}") from None
+        head = text[: limit and limit * _SAMPLED_CHARACTERS]
+        if limit and len(head) < len(text) and len(self._inner.encode(head)) > 2 * limit:
+            raise InputError(f"the prompt is over twice the model's context length of {limit} tokens.")
         encoding, tokens = self._inner.encode(text, add_special_tokens=add_start), []
         for token, is_added in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
             if token in self._special and not is_added and token != self._unknown:
@@ -90,7 +97,9 @@ class Tokenizer:
                 tokens.append(self._meanings.get(token, token))
         return tokens
 
-    def encode_chat(self, source: str | None, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def encode_chat(
+        self, source: str | None, messages: Sequence[Mapping[str, Any]], limit: int | None
+    ) -> list[int]:
         if source is None:
             raise InputError("this model has no chat template, so its prompt must be a string.")
         try:
@@ -99,7 +108,7 @@ class Tokenizer:
         except (TypeError, RecursionError) as error:
             raise InputError(f"messages must hold only what JSON can: {error}") from None
         text = self._spellings.sub(lambda found: self._aliases[found[0]], template.render(request))
-        return self.encode(text.replace(f"({self._secret})", ""), add_start=False)
+        return self.encode(text.replace(f"({self._secret})", ""), limit, add_start=False)
 
     def _shield(self, value: Any) -> Any:
         """Breaks each spelling of a special token, and an ending that the next text could complete to one."""

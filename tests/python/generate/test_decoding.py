@@ -3,13 +3,15 @@
 import functools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from samples import tiny_decoders
-from samples.tiny_decoders import CONTEXT, KINDS
+from samples.tiny_decoders import CONTEXT, KINDS, VOCABULARY, WIDTH
 
 import sardonyx as sx
+from sardonyx._generate import decoder
 
 TOKENIZER = tiny_decoders.tokenizer()
 PROMPTS = [
@@ -38,6 +40,8 @@ def test_greedy_text_alone_and_in_a_batch(tiny, kind):
     assert len(set(want)) == len(want)
     assert [llm.generate(prompt, max_tokens=12) for prompt in PROMPTS] == want
     assert llm.generate_batch(PROMPTS, max_tokens=12) == want
+    for prompt in ("On", "Once upon a time", "Other words"):  # Each shares a little with the one before.
+        assert llm.generate(prompt, max_tokens=12) == expected(prompt)
     assert llm.generate(LONG, max_tokens=3) == expected(LONG, 3)
     assert llm.generate(LONG[:-20] + "and then", max_tokens=3) == expected(LONG[:-20] + "and then", 3)
 
@@ -72,6 +76,34 @@ def test_a_long_prompt_is_read_in_chunks_with_logits_for_its_last_token(tiny, ru
     tiny(kind).generate(LONG * 2, max_tokens=1)
     assert lengths(runs)[-4:] == [512, 512, 175, 1]
     assert [has_logits for _, has_logits in runs[-4:]] == [False, False, False, True]
+
+
+@pytest.mark.parametrize("kind", ["optimum", "genai", "merged", "pair"])
+def test_the_logits_of_a_prompt_take_no_memory(tmp_path, kind):
+    """They would take 40 MB."""
+    wide = {"head": np.ones((WIDTH, 20_000), np.float32), "follows": np.zeros((VOCABULARY, 1), np.float32)}
+    llm = sx.LanguageModel(tiny_decoders.write(tmp_path, kind, **wide), threads=1, memory_limit=10**7)
+    assert llm.generate(LONG[:500], max_tokens=1) == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "declared", "empty", "axes"),
+    [
+        ("past_key_values.0.key", ("s0", "s1", "s2", "s3"), (1, 3, 0, 8), (0, 2)),
+        ("past_key_values.0.key", ("batch_size x num_heads", 8, "past_sequence_length"), (3, 8, 0), (0, 2)),
+        ("past_key_values.0.key_value", ("batch_size", "past_sequence_length", 16), (1, 0, 16), (0, 1)),
+        ("past_0", (2, "batch_size", 3, "past_seq_len", 8), (2, 1, 3, 0, 8), (1, 3)),
+        ("past.0.conv", ("batch_size", 24, 2), (1, 24, 2), (0, None)),
+    ],
+)
+def test_other_layouts_of_a_cache(name, declared, empty, axes):
+    config = SimpleNamespace(cache_heads=3, head_size=8)
+    part = decoder._part(sx.ValueInfo(name, sx.float16, declared), config)
+    assert (part.empty.shape, part.empty.dtype, part.batch_axis, part.token_axis) == (
+        empty,
+        np.float16,
+        *axes,
+    )
 
 
 @pytest.mark.parametrize("kind", ["optimum", "genai", "merged-causal", "merged", "pair"])
@@ -116,6 +148,8 @@ def test_the_context_length(tiny):
         sx.InputError, match=r"the prompt has 20 tokens, and the model's context length is 20"
     ):
         llm.stream("x" * 20)
+    with pytest.raises(sx.InputError, match="over twice the model's context length of 20"):
+        llm.stream("x" * 10**7)
     with pytest.raises(sx.InputError, match="context length of 20 tokens, short of max_tokens=5") as raised:
         llm.generate_batch(["Once upon a time", "A"], max_tokens=5)
     assert raised.value.texts == [expected("Once upon a time", 4), expected("A", 5)]
