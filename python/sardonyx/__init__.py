@@ -19,6 +19,7 @@ from sardonyx._errors import ModelError as ModelError
 from sardonyx._errors import OutOfMemoryError as OutOfMemoryError
 from sardonyx._errors import TargetError as TargetError
 from sardonyx._errors import UnsupportedError as UnsupportedError
+from sardonyx._generate.language_model import LanguageModel as LanguageModel
 from sardonyx._model import Model as Model
 from sardonyx._model import load as load
 from sardonyx._profile import Profile as Profile

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from sardonyx._cli.bench import bench
+from sardonyx._cli.chat import chat
 from sardonyx._cli.conformance import conformance
 from sardonyx._cli.inspect import inspect
 from sardonyx._cli.run import run
@@ -17,6 +18,7 @@ from sardonyx._errors import Error
 
 _EXAMPLES: dict[Callable[..., None], list[str]] = {
     run: ["run", "run model.onnx --input x=x.npy --output out.npz", "run model.onnx --dim batch=4"],
+    chat: ["chat hf://HuggingFaceTB/SmolLM2-135M-Instruct", "chat folder --temperature 0 < question.txt"],
     bench: ["bench model.onnx --against onnxruntime,openvino", "bench model.onnx --profile trace.json"],
     verify: [
         "verify model.onnx --against onnxruntime",

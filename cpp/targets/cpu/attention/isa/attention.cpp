@@ -10,6 +10,8 @@ constexpr int kWidth = kLanes<float>;
 
 // Enough independent sums to hide their latency, and few enough prefetches at once that none is dropped.
 constexpr int kKeysTogether = 4;
+// So many keys ahead are on their way from memory.
+constexpr int kKeysAhead = 8;
 
 template <class Math>
 struct ScoreKeys {
@@ -59,13 +61,29 @@ struct MixValues {
   }
 };
 
+// One head's share of the keys from `first`, which run on into `upcoming`. The shares follow the order of
+// memory, so that the hardware sees one stream and joins in.
+SARDONYX_VECTOR_INLINE void prefetch_keys(const CacheRows& cache, const CacheRows& upcoming, int64_t share,
+                                          int64_t first) {
+  for (int64_t piece = share * kKeysTogether; piece < (share + 1) * kKeysTogether; ++piece) {
+    int64_t key = first + piece / cache.heads;
+    const CacheRows& source = key < cache.count ? cache : upcoming;
+    if (key >= cache.count) key -= cache.count;
+    if (key >= source.count) return;
+    const std::byte* row = source.data + key * source.pitch + piece % cache.heads * source.head_pitch;
+    for (int64_t i = 0; i < source.bytes; i += kCacheLine) __builtin_prefetch(row + i);
+  }
+}
+
 // Heads vary fastest, which is the order in memory of a cache that grows in place.
 template <class Pass, int kKeys>
-SARDONYX_VECTOR_INLINE void step_heads(FewRows from, int64_t rows, CacheRows cache, int64_t first,
-                                       FewRows to) {
+SARDONYX_VECTOR_INLINE void step_heads(FewRows from, int64_t rows, const CacheRows& cache,
+                                       const CacheRows& upcoming, int64_t first, FewRows to) {
+  CacheRows own = cache;
   for (int64_t head = 0; head < cache.heads; ++head) {
-    Pass::template step<kKeys>(from, rows, cache, first, to);
-    cache.data += cache.head_pitch;
+    if (kKeys == kKeysTogether) prefetch_keys(cache, upcoming, head, first + kKeysAhead);
+    Pass::template step<kKeys>(from, rows, own, first, to);
+    own.data += cache.head_pitch;
     from.data += rows * from.pitch;
     to.data += rows * to.pitch;
   }
@@ -74,16 +92,9 @@ SARDONYX_VECTOR_INLINE void step_heads(FewRows from, int64_t rows, CacheRows cac
 template <class Pass>
 void pass_over(FewRows from, int64_t rows, CacheRows cache, CacheRows upcoming, FewRows to) {
   int64_t t = 0;
-  for (; t + kKeysTogether <= cache.count; t += kKeysTogether) {
-    for (int64_t next = t; next < min(t + kKeysTogether, upcoming.count); ++next) {
-      for (int64_t head = 0; head < upcoming.heads; ++head) {
-        const std::byte* row = upcoming.data + next * upcoming.pitch + head * upcoming.head_pitch;
-        for (int64_t i = 0; i < upcoming.bytes; i += kCacheLine) __builtin_prefetch(row + i, 0, 2);
-      }
-    }
-    step_heads<Pass, kKeysTogether>(from, rows, cache, t, to);
-  }
-  for (; t < cache.count; ++t) step_heads<Pass, 1>(from, rows, cache, t, to);
+  for (; t + kKeysTogether <= cache.count; t += kKeysTogether)
+    step_heads<Pass, kKeysTogether>(from, rows, cache, upcoming, t, to);
+  for (; t < cache.count; ++t) step_heads<Pass, 1>(from, rows, cache, upcoming, t, to);
 }
 
 template <class Math, bool kAvailable = true>
