@@ -114,7 +114,8 @@ static inline formats::UInt64 mix(formats::UInt64 x) {
 // The key goes in twice, so that one key's sequence is not a shifted copy of another's.
 static inline formats::UInt64 random_bits(formats::UInt64 key, formats::UInt64 counter) {
   constexpr formats::UInt64 kGolden = 0x9e3779b97f4a7c15ull;
-  return mix(mix((counter + 1) * kGolden + key) ^ mix(key + kGolden));
+  // The two terms cancel where they are equal, which is at the counter 2^64 - 1.
+  return mix(mix((counter + 1) * kGolden + key) ^ mix(key));
 }
 
 }  // namespace sardonyx::scalar_functions

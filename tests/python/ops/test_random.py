@@ -28,6 +28,11 @@ def test_a_seed_fixes_the_draw(target):
     assert abs(np.corrcoef(draw(1.0)[1:], draw(1.0)[:-1])[0, 1]) < 0.1
 
 
+def test_the_first_element_is_drawn_like_the_others(target):
+    loaded = target.load(text_model("y = RandomUniform <shape = [2]> ()", {}))
+    assert abs(np.mean([loaded.run({})["y"] for _ in range(200)], axis=0) - 0.5).max() < 0.15  # 7 deviations
+
+
 def test_rounding_does_not_reach_the_upper_end(target):
     assert run_node(target, "RandomUniform", [], shape=[20_000], dtype=16, seed=0.0).max() < 1
 
