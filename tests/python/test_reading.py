@@ -271,6 +271,37 @@ def test_the_hub_gives_model_and_data_at_one_commit(tmp_path, monkeypatch, addre
     check(sx.load(address))
 
 
+@pytest.mark.parametrize("kind", ["", "models/", "datasets/", "spaces/", "kernels/"])
+@pytest.mark.parametrize("revision", ["", "@v1", "@refs/pr/12", "@refs/convert/onnx", "@a%2Fb", "@refs"])
+def test_an_address_means_what_it_does_to_the_hub(tmp_path, monkeypatch, kind, revision):
+    hub = pytest.importorskip("huggingface_hub")
+    address, asked = f"hf://{kind}a/b{revision}/m@1.onnx", []
+
+    def download(repository, name, revision, repo_type="model"):
+        asked.append((repo_type, repository, revision, name))
+        return save_external(tmp_path)
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    check(sx.load(address))
+    want = hub.parse_hf_uri(address)
+    assert asked == [(want.type, want.id, want.revision, want.path_in_repo)]
+
+
+def test_a_model_and_its_data_in_a_bucket(tmp_path, monkeypatch):
+    hub, copies = pytest.importorskip("huggingface_hub"), []
+    (tmp_path / "a/b/onnx").mkdir(parents=True)
+    save_external(tmp_path / "a/b/onnx")
+
+    def download(bucket, files, raise_on_missing_files):
+        for name, copy in files:
+            copies.append(copy)
+            copy.write_bytes((tmp_path / bucket / name).read_bytes())
+
+    monkeypatch.setattr(hub, "download_bucket_files", download)
+    check(sx.load("hf://buckets/a/b/onnx/m.onnx"))
+    assert [(copy.name, copy.exists()) for copy in copies] == [("m.onnx", False), ("w.bin", False)]
+
+
 def test_a_loaded_model_needs_no_file(tmp_path):
     model = sx.load(save_external(tmp_path))
     (tmp_path / "w.bin").write_bytes(b"\0" * 100)

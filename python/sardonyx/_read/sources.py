@@ -4,8 +4,8 @@ import contextlib
 import math
 import os
 import stat
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
@@ -31,6 +31,7 @@ class OpenModel:
     folder: Path | None = None  # Where external data lies.
     path: Path | None = None  # The model's own file.
     remote: hub.HubFile | None = None  # At a commit.
+    files: Mapping[str, bytes] = field(default_factory=dict)  # External data that is in memory, by location.
 
 
 @contextlib.contextmanager
@@ -54,9 +55,13 @@ def open_model(
         yield OpenModel(_parse_binary(data, data[:512], "the data"), data, folder, named)
         return
 
-    path = remote.download() if remote else Path(source).expanduser()
-    if remote:  # A branch may move before the external data is fetched.
-        remote = replace(remote, revision=remote.commit_of(path))
+    located = remote.fetched() if remote else contextlib.nullcontext((Path(source).expanduser(), None))
+    with located as (path, remote), _open_file(path, folder, remote) as opened:
+        yield opened
+
+
+@contextlib.contextmanager
+def _open_file(path: Path, folder: Path | None, remote: hub.HubFile | None) -> Iterator[OpenModel]:
     if path.is_dir():
         raise ModelError(diagnosis.describe_folder(path))
     folder = folder or path.parent
@@ -93,7 +98,7 @@ def _serialized(model: onnx.ModelProto) -> bytes:
         return model.SerializeToString()
 
     def without(message: Any, left_out: str) -> bytes:
-        fields = {field.name: value for field, value in message.ListFields() if field.name != left_out}
+        fields = {each.name: value for each, value in message.ListFields() if each.name != left_out}
         return bytes(type(message)(**fields).SerializeToString())
 
     def header(number: int, length: int) -> bytes:

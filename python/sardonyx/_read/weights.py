@@ -25,6 +25,12 @@ Key = tuple[str, int, int, int, tuple[int, ...]]
 _LARGEST_SPARSE_ELEMENTS = 1 << 31
 
 
+def key_of(external: TensorProto) -> Key:
+    entries = {entry.key: entry.value for entry in external.external_data}
+    numbers = _number(entries, "offset", 0), _number(entries, "length", -1)
+    return require_text(entries.get("location", ""))[0], *numbers, external.data_type, tuple(external.dims)
+
+
 class Weights:
     def __init__(
         self,
@@ -35,7 +41,7 @@ class Weights:
     ) -> None:
         self._model = model
         self._files = files
-        self._sources: dict[str, Bytes] = {"#": model.data}
+        self._sources: dict[str, Bytes] = {**model.files, "#": model.data}
         self._known = known
         self._threads = threads
 
@@ -43,9 +49,7 @@ class Weights:
         if proto.data_location != TensorProto.EXTERNAL:
             return _core.Constant(tensor_from_proto(proto))
         try:
-            entries = {entry.key: entry.value for entry in proto.external_data}
-            numbers = _number(entries, "offset", 0), _number(entries, "length", -1)
-            key = (require_text(entries.get("location", ""))[0], *numbers, proto.data_type, tuple(proto.dims))
+            key = key_of(proto)
             if key not in self._known:
                 self._known[key] = self._read(*key)
             return self._known[key]
