@@ -1,5 +1,6 @@
 // Tensors to and from DLPack capsules, in the versioned form of DLPack 1 and the one before it.
 #include <algorithm>
+#include <utility>
 
 #include "bindings/exchange.h"
 #include "bindings/gil.h"
@@ -69,8 +70,11 @@ int type_code(DType dtype) {
   }
 }
 
+// As PyTorch's float4_e2m1fn_x2: each element is a byte of narrower ones.
+bool has_packed_lanes(const View& view) { return view.lanes > 1 && view.bits * view.lanes == 8; }
+
 DType dtype_of(const View& view) {
-  for (int code = 1; code < kDTypeCount && view.lanes == 1; ++code) {
+  for (int code = 1; code < kDTypeCount && (view.lanes == 1 || has_packed_lanes(view)); ++code) {
     const auto dtype = static_cast<DType>(code);
     if (type_code(dtype) == view.type_code && info(dtype).bits == view.bits) return dtype;
   }
@@ -103,6 +107,15 @@ Tensor import_view(const View& view, uint64_t flags, const py::capsule& owner) {
   tensor.buffer->device = device;
   tensor.buffer->read_only = (flags & kReadOnly) != 0;
 
+  if (has_packed_lanes(view)) {
+    const DType dtype = std::exchange(tensor.dtype, DType::UInt8);
+    const Tensor bytes = dense_on_host(tensor);
+    // The lanes lie along the last axis.
+    Shape shape = bytes.rank() == 0 ? Shape{1} : bytes.shape;
+    shape.back() *= view.lanes;
+    const Tensor unpacked = from_raw_data(dtype, shape, {bytes.data, bytes.bytes()});
+    return device.is_host() ? unpacked : dense_copy(unpacked, device);
+  }
   if (view.bits < 8 && !(flags & kSubBytePadded)) {
     if (!device.is_host() || !tensor.is_dense()) {
       fail(ErrorKind::Input, "a packed tensor of ", tensor.dtype, " must be contiguous and on the CPU");

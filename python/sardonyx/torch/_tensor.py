@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,7 +28,8 @@ class TorchTensor:
     def __init__(self, tensor: torch.Tensor) -> None:
         if not is_torch_tensor(tensor):
             raise InputError(f"expected a torch.Tensor, got {type(tensor).__name__}")
-        self._dtype = DType(tensor.dtype)
+        self._is_paired = str(tensor.dtype) == "torch.float4_e2m1fn_x2"
+        self._dtype = DType.float4_e2m1fn if self._is_paired else DType(tensor.dtype)
         self._tensor = tensor
 
     @property
@@ -37,8 +39,9 @@ class TorchTensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The extent of each axis."""
-        return tuple(self._tensor.shape)
+        """The extent of each axis. Both halves of a float4_e2m1fn_x2 count, along the last."""
+        shape = tuple(self._tensor.shape)
+        return (*shape[:-1], 2 * math.prod(shape[-1:])) if self._is_paired else shape
 
     def numpy(self) -> NDArray[Any]:
         """The elements, or their bits where NumPy has no such dtype."""
@@ -54,6 +57,8 @@ class TorchTensor:
             raise InputError(
                 "a conjugate or negative view, or a tensor on a device, cannot be had without a copy"
             )
+        if copy is False and self._is_paired:
+            raise InputError("the pairs of a float4_e2m1fn_x2 cannot be had apart without a copy")
         return np.asarray(self.numpy(), dtype=dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> object:

@@ -94,3 +94,15 @@ def test_memory_outlives_the_side_that_made_it(torch):
 
 def test_a_reversed_tensor_reaches_pytorch(torch):
     assert torch.from_dlpack(sx.Tensor(np.arange(3)[::-1])).tolist() == [2, 1, 0]
+
+
+def test_pairs_of_float4_come_apart_along_the_last_axis(torch):
+    pairs = torch.tensor([[0x21, 0xF7], [0x04, 0x9A]], dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    assert sx.Tensor(pairs).astype("float32").numpy().tolist() == [[0.5, 1, 6, -6], [2, 0, -1, -0.5]]
+    assert sx.Tensor(pairs.T).astype("float32").numpy().tolist() == [[0.5, 1, 2, 0], [6, -6, -1, -0.5]]
+    wrapped = TorchTensor(pairs)
+    assert (wrapped.dtype, wrapped.shape, wrapped.tobytes()) == (
+        sx.float4_e2m1fn,
+        (2, 4),
+        b"\x21\xf7\x04\x9a",
+    )
