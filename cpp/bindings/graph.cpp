@@ -8,7 +8,7 @@
 #include "core/skeleton.h"
 #include "ir/constant.h"
 #include "ir/operator_graph.h"
-#include "ops/node.h"
+#include "ops/vendor.h"
 #include "targets/cpu/machine/machine.h"
 
 namespace sardonyx::bindings {
@@ -81,6 +81,17 @@ Definition define(std::string domain, std::string op_type, int opset, int versio
            .signature = std::move(signature)}};
 }
 
+// The builder has yet to number the values, so the check sees only which of them are there.
+void check_declaration(const ir::OperatorNode& node, const std::vector<std::string>& inputs,
+                       const std::vector<std::string>& outputs) {
+  const ops::VendorOperator* vendor = ops::find_vendor_operator(node.domain, node.op_type);
+  if (!vendor || !vendor->check) return;
+  ir::OperatorNode declared = node;
+  for (const std::string& name : inputs) declared.inputs.push_back(name.empty() ? ir::kAbsent : 0);
+  for (const std::string& name : outputs) declared.outputs.push_back(name.empty() ? ir::kAbsent : 0);
+  vendor->check(ops::Declaration(declared));
+}
+
 void add_node(ir::OperatorGraphBuilder& builder, const Definition& definition, std::string name,
               const std::vector<std::string>& inputs, const std::vector<std::string>& outputs,
               const py::dict& attributes, const py::object& expand, const py::object& custom) {
@@ -112,7 +123,23 @@ void add_node(ir::OperatorGraphBuilder& builder, const Definition& definition, s
       return results;
     };
   }
+  if (!node.custom && !node.expand) check_declaration(node, inputs, outputs);
   builder.add_node(std::move(node), inputs, outputs);
+}
+
+// By (domain, op_type): each attribute's name, kind, default or None, and whether it is required.
+py::dict vendor_operators() {
+  py::dict operators;
+  for (const auto& [domain, op_type] : ops::registered_operators()) {
+    const ops::VendorOperator* vendor = ops::find_vendor_operator(domain, op_type);
+    if (!vendor) continue;
+    py::list attributes;
+    for (const ops::AttributeSchema& each : vendor->attributes)
+      attributes.append(
+          py::make_tuple(each.name, static_cast<int>(each.kind), each.fallback, each.is_required));
+    operators[py::make_tuple(domain, op_type)] = attributes;
+  }
+  return operators;
 }
 
 py::list unread_attributes(const OperatorGraph& graph) {
@@ -131,6 +158,7 @@ void bind_graph(py::module_& module) {
   module.def("read_constant", read_constant);
   module.def("release_spare_memory", LargeBlock::release_spares);
   module.def("registered_operators", ops::registered_operators);
+  module.def("vendor_operators", vendor_operators);
 
   py::class_<ir::Constant, std::shared_ptr<ir::Constant>>(module, "Constant")
       .def(py::init(

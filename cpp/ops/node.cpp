@@ -34,10 +34,15 @@ const std::vector<T>& list(const OperatorNode& node, std::string_view name, std:
 
 }  // namespace
 
-std::string_view Node::op_type() const { return node_.op_type; }
-int Node::version() const { return node_.version; }
-int Node::output_count() const { return static_cast<int>(node_.outputs.size()); }
-bool Node::wants(int output) const { return output < output_count() && node_.outputs[output] != kAbsent; }
+std::string_view Declaration::op_type() const { return node_.op_type; }
+int Declaration::version() const { return node_.version; }
+bool Declaration::has_input(int index) const {
+  return index < std::ssize(node_.inputs) && node_.inputs[index] != kAbsent;
+}
+int Declaration::output_count() const { return static_cast<int>(node_.outputs.size()); }
+bool Declaration::wants(int output) const {
+  return output < output_count() && node_.outputs[output] != kAbsent;
+}
 
 Value Node::optional_input(int index) const { return index < std::ssize(inputs_) ? inputs_[index] : Value(); }
 
@@ -47,21 +52,21 @@ Value Node::input(int index) const {
   return value;
 }
 
-bool Node::has(std::string_view name) const { return node_.attributes.contains(name); }
+bool Declaration::has(std::string_view name) const { return node_.attributes.contains(name); }
 
-int64_t Node::integer(std::string_view name, std::optional<int64_t> fallback) const {
+int64_t Declaration::integer(std::string_view name, std::optional<int64_t> fallback) const {
   return fallback && !has(name) ? *fallback : required<int64_t>(node_, name, "an integer");
 }
 
-double Node::real(std::string_view name, std::optional<double> fallback) const {
+double Declaration::real(std::string_view name, std::optional<double> fallback) const {
   return fallback && !has(name) ? *fallback : required<double>(node_, name, "a float");
 }
 
-std::string Node::text(std::string_view name, std::optional<std::string_view> fallback) const {
+std::string Declaration::text(std::string_view name, std::optional<std::string_view> fallback) const {
   return fallback && !has(name) ? std::string(*fallback) : required<std::string>(node_, name, "a string");
 }
 
-int Node::choice(std::string_view name, std::initializer_list<std::string_view> choices) const {
+int Declaration::choice(std::string_view name, std::initializer_list<std::string_view> choices) const {
   const std::string given = text(name, *choices.begin());
   const auto* found = std::find(choices.begin(), choices.end(), given);
   require(found != choices.end(), "attribute '", name, "' must be one of ", std::vector(choices), ", got '",
@@ -69,26 +74,26 @@ int Node::choice(std::string_view name, std::initializer_list<std::string_view> 
   return static_cast<int>(found - choices.begin());
 }
 
-DType Node::dtype(std::string_view name, std::optional<DType> fallback) const {
+DType Declaration::dtype(std::string_view name, std::optional<DType> fallback) const {
   return fallback && integer(name, 0) == 0 ? *fallback : dtype_from_code(integer(name));
 }
 
-const std::vector<int64_t>& Node::integers(std::string_view name) const {
+const std::vector<int64_t>& Declaration::integers(std::string_view name) const {
   return list<int64_t>(node_, name, "a list of integers");
 }
-const std::vector<double>& Node::reals(std::string_view name) const {
+const std::vector<double>& Declaration::reals(std::string_view name) const {
   return list<double>(node_, name, "a list of floats");
 }
-const std::vector<std::string>& Node::texts(std::string_view name) const {
+const std::vector<std::string>& Declaration::texts(std::string_view name) const {
   return list<std::string>(node_, name, "a list of strings");
 }
-std::shared_ptr<const ir::Constant> Node::tensor(std::string_view name) const {
+std::shared_ptr<const ir::Constant> Declaration::tensor(std::string_view name) const {
   return required<std::shared_ptr<const ir::Constant>>(node_, name, "a tensor");
 }
-const OperatorGraph& Node::graph(std::string_view name) const {
+const OperatorGraph& Declaration::graph(std::string_view name) const {
   return *required<std::shared_ptr<const OperatorGraph>>(node_, name, "a graph");
 }
-const DeclaredType& Node::type(std::string_view name) const {
+const DeclaredType& Declaration::type(std::string_view name) const {
   return required<DeclaredType>(node_, name, "a type");
 }
 
@@ -111,6 +116,18 @@ std::optional<Dims> Node::dims_input_or_attribute(int index, std::string_view na
 Value Node::input_or_attribute(int index, std::string_view name) const {
   if (const Value value = optional_input(index)) return value;
   return has(name) ? scalar(real(name), input(0).dtype()) : Value();
+}
+
+Values Node::lower_as(std::string_view op_type, int version, Values inputs,
+                      const std::vector<Setting>& settings) const {
+  OperatorNode standard = definition();
+  standard.domain.clear();
+  standard.op_type = op_type;
+  standard.opset = standard.version = version;
+  for (const Setting& setting : settings)
+    std::visit([&](const auto& value) { standard.attributes[setting.first] = {value}; }, setting.second);
+  Node node(standard, std::move(inputs), tracer_);
+  return find_operator("", op_type)->lower(node).values;
 }
 
 }  // namespace sardonyx::ops

@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <optional>
 #include <string_view>
+#include <variant>
 
 #include "ir/build.h"
 
@@ -48,21 +49,17 @@ class Tracer {
   ~Tracer() = default;
 };
 
-class Node {
+// What the model says of a node, which is all that is known of it at load.
+class Declaration {
  public:
-  Node(const OperatorNode& node, Values inputs, Tracer& tracer)
-      : node_(node), inputs_(std::move(inputs)), tracer_(tracer) {}
+  explicit Declaration(const OperatorNode& node) : node_(node) {}
 
   const OperatorNode& definition() const { return node_; }
   std::string_view op_type() const;
   int version() const;  // the opset that last changed this operator, at or below the model's
+  bool has_input(int index) const;
   int output_count() const;
   bool wants(int output) const;
-
-  // Dtypes have been checked against the schema. Some of inputs() may be absent.
-  const Values& inputs() const { return inputs_; }
-  Value input(int index) const;           // ModelError if absent
-  Value optional_input(int index) const;  // absent if absent
 
   // Attributes. The reader fills in the defaults of the node's version; a fallback serves the versions
   // that lack the attribute. Without one, a missing attribute is a ModelError.
@@ -82,6 +79,20 @@ class Node {
   std::shared_ptr<const Constant> tensor(std::string_view name) const;  // sparse ones arrive dense
   const OperatorGraph& graph(std::string_view name) const;
   const DeclaredType& type(std::string_view name) const;
+
+ private:
+  const OperatorNode& node_;
+};
+
+class Node : public Declaration {
+ public:
+  Node(const OperatorNode& node, Values inputs, Tracer& tracer)
+      : Declaration(node), inputs_(std::move(inputs)), tracer_(tracer) {}
+
+  // Dtypes have been checked against the schema. Some of inputs() may be absent.
+  const Values& inputs() const { return inputs_; }
+  Value input(int index) const;           // ModelError if absent
+  Value optional_input(int index) const;  // absent if absent
 
   // The elements of a small tensor, as formulas. If a kernel computes it, the plan ends here, and the
   // lowering starts again in the next plan with the elements as fresh symbols.
@@ -105,8 +116,13 @@ class Node {
   // The dtype in which the model's `precision` holds floats of this dtype.
   DType working_type(DType dtype) const { return tracer_.working_type(dtype); }
 
+  // The results of a standard operator on these inputs, whose dtypes nothing checks. It sees this node's
+  // outputs and attributes, and the settings in place of those that have their names.
+  using Setting = std::pair<std::string, std::variant<int64_t, double, std::string, Shape>>;
+  Values lower_as(std::string_view op_type, int version, Values inputs,
+                  const std::vector<Setting>& settings = {}) const;
+
  private:
-  const OperatorNode& node_;
   Values inputs_;
   Tracer& tracer_;
 };

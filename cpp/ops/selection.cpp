@@ -2,7 +2,7 @@
 #include "ir/fused/nonzero.h"
 #include "ir/layout.h"
 #include "ops/host/unique.h"
-#include "ops/node.h"
+#include "ops/vendor.h"
 
 namespace sardonyx::ops {
 namespace {
@@ -77,7 +77,7 @@ const Family kSelectionFamily("", {
                                       {"TopK", top_k_op},
                                       {"Unique", unique, kAllInputs},
                                   });
-const Family kPrivateFamily("sardonyx", {{"ArgWhere", arg_where, kAllInputs}});
+const VendorFamily kPrivateFamily("sardonyx", {{"ArgWhere", arg_where, {{"dtype", kInt}}, kAllInputs}});
 
 }  // namespace
 }  // namespace sardonyx::ops

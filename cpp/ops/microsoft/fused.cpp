@@ -4,6 +4,7 @@
 #include "ops/activations.h"
 #include "ops/microsoft/inputs.h"
 #include "ops/nn/normalization.h"
+#include "ops/nn/quantization.h"
 
 namespace sardonyx::ops {
 namespace {
@@ -56,28 +57,42 @@ Results skip_layer_normalization(Node& node) {
   return results;
 }
 
-Results embed_layer_normalization(Node& node) {
+// `decode(index, elements)` makes floats of elements of the input at that index.
+Results embed_and_normalize(const Node& node, Value positions, DType dtype,
+                            const std::function<Value(int, Value)>& decode) {
   const Value tokens = with_rank(indices(node.input(0), "input_ids"), "input_ids", 2);
-  const Value words = with_rank(floats(node.input(2), "word_embedding"), "word_embedding", 2);
   const auto embed = [&](int index, std::string_view name, Value ids) {
-    const Value table = with_rank(floats(node.input(index), name), name, 2);
-    with_shape(table, name, {table.dim(0), words.dim(1)});
-    return cast(take(table, ids, 0), compute_type(words.dtype()));
+    const Value table = with_rank(node.input(index), name, 2);
+    with_shape(table, name, {table.dim(0), node.input(2).dim(-1)});
+    return cast(decode(index, take(table, ids, 0)), compute_type(dtype));
   };
-  const Value positions =
-      broadcastable(indices(node.optional_input(8), "position_ids"), "position_ids", tokens.shape());
+  broadcastable(indices(positions, "position_ids"), "position_ids", tokens.shape());
   Value sum = embed(2, "word_embedding", tokens) +
               embed(3, "position_embedding", positions ? positions : arange(tokens.dim(1)));
   if (const Value segments =
           with_shape(indices(node.optional_input(1), "segment_ids"), "segment_ids", tokens.shape())) {
     sum = sum + embed(4, "segment_embedding", segments);
   }
-  const Value y = scale_and_shift(normalize(sum, -1, node.real("epsilon")), floats(node.input(5), "gamma"),
-                                  floats(node.input(6), "beta"));
+  const Value y = scale_and_shift(normalize(sum, -1, node.real("epsilon")), decode(5, node.input(5)),
+                                  decode(6, node.input(6)));
   const Value mask = with_shape(indices(node.optional_input(7), "the mask"), "the mask", tokens.shape());
   const Value lengths =
       mask ? reduce(Reduction::Sum, equal(mask, 1), {1}) : zeros({tokens.dim(0)}, DType::Int32);
-  return {cast(y, words.dtype()), lengths, cast(sum, words.dtype())};
+  return {cast(y, dtype), lengths, cast(sum, dtype)};
+}
+
+Results embed_layer_normalization(Node& node) {
+  return embed_and_normalize(node, node.optional_input(8), floats(node.input(2), "word_embedding").dtype(),
+                             [](int, Value x) { return floats(x, "each table, gamma and beta"); });
+}
+
+// The scales of inputs 2 to 6 follow the mask, and their zero points follow those.
+Results quantized_embed_layer_normalization(Node& node) {
+  return embed_and_normalize(node, {}, node.working_type(DType::Float32), [&](int index, Value x) {
+    return dequantize(bytes(x, "each table, gamma and beta"),
+                      single_element(floats(node.input(index + 6), "a scale"), "a scale"),
+                      single_element(bytes(node.input(index + 11), "a zero point"), "a zero point"));
+  });
 }
 
 // A transposed batch is stored as [rows, batch..., columns].
@@ -91,58 +106,69 @@ Results fused_matmul(Node& node) {
   return cast(matmul(a, operand(1, "B")) * node.real("alpha"), a.dtype());
 }
 
+// The standard operator that the attribute `activation` names.
 Value activated(const Node& node, Value x, const std::vector<double>& parameters) {
-  const auto parameter = [&](size_t index) {
-    require(index < parameters.size(), "the activation ", node.text("activation"), " needs ", index + 1,
-            " parameters or more, got ", parameters);
-    return parameters[index];
-  };
   if (node.text("activation", "").empty()) return x;
-  switch (node.choice("activation",
-                      {"Relu", "Tanh", "Sigmoid", "LeakyRelu", "Clip", "HardSigmoid", "HardSwish"})) {
-    case 0: return maximum(x, 0);
-    case 1: return tanh(x);
-    case 2: return sigmoid(x);
-    case 3: return where(less(x, 0), x * parameter(0), x);
-    case 4: return clamp(x, parameter(0), parameter(1));
-    case 5: return clamp(x * parameter(0) + parameter(1), 0, 1);
-    default: return x * clamp(x / 6 + 0.5, 0, 1);
-  }
+  // In the order of how many parameters they take.
+  const int rank = node.choice(
+      "activation", {"Relu", "Tanh", "Sigmoid", "HardSwish", "Softplus", "Softsign", "LeakyRelu", "Elu",
+                     "ThresholdedRelu", "Clip", "HardSigmoid", "Selu", "ScaledTanh", "ParametricSoftplus"});
+  const size_t count = rank < 6 ? 0 : rank < 9 ? 1 : 2;
+  const std::string op_type = node.text("activation");
+  require(parameters.size() >= count, "the activation ", op_type, " needs ", count,
+          " parameters or more, got ", parameters);
+  const std::string names[] = {op_type == "Clip" ? "min" : "alpha", op_type == "Clip"   ? "max"
+                                                                    : op_type == "Selu" ? "gamma"
+                                                                                        : "beta"};
+  std::vector<Node::Setting> settings;
+  for (size_t i = 0; i < count; ++i) settings.emplace_back(names[i], parameters[i]);
+  return cast(node.lower_as(op_type, 6, {widen(x)}, settings)[0], x.dtype());
 }
 
 // The node has the inputs and the attributes of a standard operator, and more.
-Value as_standard(Node& node, std::string_view op_type) {
+Value as_standard(const Node& node, std::string_view op_type) {
   for (const Value input : node.inputs()) floats(input, "every input");
-  return find_operator("", op_type)->lower(node).values[0];
+  return node.lower_as(op_type, 11, node.inputs())[0];
 }
 
 Results fused_conv(Node& node) {
   Value y = as_standard(node, "Conv");
   if (const Value residual = with_shape(node.optional_input(3), "Z", y.shape())) y = y + residual;
-  return cast(activated(node, widen(y), node.reals("activation_params")), y.dtype());
+  return activated(node, y, node.reals("activation_params"));
 }
 
 Results fused_gemm(Node& node) {
-  const Value y = as_standard(node, "Gemm");
   std::vector<double> parameters;
-  for (const char* name : {"activation_alpha", "activation_beta"}) {
+  for (const char* name : {"activation_alpha", "activation_beta", "activation_gamma"}) {
     if (node.has(name)) parameters.push_back(node.real(name));
   }
-  return cast(activated(node, widen(y), parameters), y.dtype());
+  return activated(node, as_standard(node, "Gemm"), parameters);
 }
 
-const Family kMicrosoftFusedFamily(kMicrosoft,
-                                   {{"Gelu", biased_gelu<false>},
-                                    {"BiasGelu", biased_gelu<false>},
-                                    {"FastGelu", biased_gelu<true>},
-                                    {"QuickGelu", quick_gelu},
-                                    {"SkipLayerNormalization", skip_layer_normalization<true>},
-                                    {"SkipSimplifiedLayerNormalization", skip_layer_normalization<false>},
-                                    {"EmbedLayerNormalization", embed_layer_normalization},
-                                    {"FusedMatMul", fused_matmul},
-                                    {"FusedConv", fused_conv},
-                                    {"FusedGemm", fused_gemm}});
-const Family kInDefaultDomain("", {{"SimplifiedLayerNormalization", simplified_layer_normalization}});
+const VendorFamily kMicrosoftFusedFamily(
+    kMicrosoft,
+    {{"Gelu", biased_gelu<false>},
+     {"BiasGelu", biased_gelu<false>},
+     {"FastGelu", biased_gelu<true>},
+     {"QuickGelu", quick_gelu, {{"alpha", 1.702}}},
+     {"SkipLayerNormalization", skip_layer_normalization<true>, {{"epsilon", 1e-12}}},
+     {"SkipSimplifiedLayerNormalization", skip_layer_normalization<false>, {{"epsilon", 1e-12}}},
+     {"EmbedLayerNormalization", embed_layer_normalization, {{"epsilon", 1e-12}, {"mask_index_type", kInt}}},
+     {"QEmbedLayerNormalization", quantized_embed_layer_normalization, {{"epsilon", 1e-12}}, kAllInputs},
+     {"FusedMatMul", fused_matmul,
+      product_attributes() + AttributeSchemas{{"transBatchA", 0}, {"transBatchB", 0}}},
+     {"TransposeMatMul", fused_matmul, product_attributes()},
+     {"FusedConv", fused_conv,
+      convolution_attributes() + AttributeSchemas{{"activation", kText}, {"activation_params", kFloats}}},
+     {"FusedGemm", fused_gemm,
+      product_attributes() + AttributeSchemas{{"activation", kText},
+                                              {"activation_alpha", kFloat},
+                                              {"activation_beta", kFloat},
+                                              {"activation_gamma", kFloat},
+                                              {"beta", 1.0}}}});
+const VendorFamily kInDefaultDomain("", {{"SimplifiedLayerNormalization",
+                                          simplified_layer_normalization,
+                                          {{"axis", -1}, {"epsilon", 1e-5}, {"stash_type", 1}}}});
 
 }  // namespace
 }  // namespace sardonyx::ops

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/nn/operands.h"
+#include "ops/vendor.h"
 
 namespace sardonyx::ops {
 
@@ -29,8 +30,31 @@ inline Value plus_bias(Value y, Value bias) {
   return bias ? y + cast(with_shape(floats(bias, "the bias"), "the bias", {y.dim(-1)}), y.dtype()) : y;
 }
 
-inline void refuse_if(bool used, std::string_view feature) {
-  if (used) fail(ErrorKind::Unsupported, feature, " is not supported");
+inline Value numbers(Value value, std::string_view name) {
+  require(!value || is_real(value.dtype()), name, " must be numbers, got ", value);
+  return value;
 }
+
+// An input of floats, in its compute_type or in another.
+inline Value wide_input(const Node& node, int index, std::string_view name, DType dtype = DType::Undefined) {
+  const Value x = floats(node.input(index), name);
+  return dtype == DType::Undefined ? widen(x) : cast(x, dtype);
+}
+
+// Older exporters flatten their parameters.
+inline Value shaped(Value value, std::string_view name, const Dims& shape) {
+  require(value.size() == product(shape), name, " must have shape ", shape, ", got ", value);
+  return reshape(value, shape);
+}
+
+inline Value silu(Value x) { return x * sigmoid(x); }
+
+inline AttributeSchemas window_attributes() {
+  return {{"auto_pad", "NOTSET"}, {"kernel_shape", kInts}, {"pads", kInts}, {"strides", kInts}};
+}
+inline AttributeSchemas convolution_attributes() {
+  return window_attributes() + AttributeSchemas{{"dilations", kInts}, {"group", 1}};
+}
+inline AttributeSchemas product_attributes() { return {{"alpha", 1.0}, {"transA", 0}, {"transB", 0}}; }
 
 }  // namespace sardonyx::ops

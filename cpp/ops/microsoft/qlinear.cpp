@@ -92,21 +92,53 @@ Results qlinear_gemm(Node& node) {
                   node.input(8).dtype());
 }
 
-// The same as the standard ones, which took in their extra types later.
-Results standard(Node& node) { return find_operator("", node.op_type())->lower(node); }
+Results qlinear_where(Node& node) {
+  require(node.input(0).dtype() == DType::Bool, "the condition must be bool, got ", node.input(0));
+  const Value y = where(node.input(0), dequantized_input(node, 1), dequantized_input(node, 4));
+  return quantize(y / scale_at(node, 7), zero_point_at(node, 8), node.input(1).dtype());
+}
 
-const Family kMicrosoftQlinearFamily(kMicrosoft,
-                                     {{"QLinearAdd", add, kAllInputs},
-                                      {"QLinearMul", multiply, kAllInputs},
-                                      {"QLinearSigmoid", logistic, kAllInputs},
-                                      {"QLinearLeakyRelu", qlinear_leaky_relu, kAllInputs},
-                                      {"QLinearSoftmax", qlinear_soft_max, kAllInputs},
-                                      {"QLinearConcat", concatenate_inputs, kAllInputs},
-                                      {"QLinearGlobalAveragePool", qlinear_global_average_pool, kAllInputs},
-                                      {"QLinearAveragePool", qlinear_average_pool, kAllInputs},
-                                      {"QGemm", qlinear_gemm, kAllInputs},
-                                      {"QuantizeLinear", standard, kAllInputs},
-                                      {"DequantizeLinear", standard, kAllInputs}});
+// A standard operator on a first input that may have its channels last.
+Value with_channels_first(const Node& node, std::string_view op_type, bool channels_last) {
+  const int channels = channels_last ? -1 : 1;
+  Values inputs = node.inputs();
+  inputs.at(0) = move_axis(with_rank_at_least(bytes(node.input(0), "x"), "x", 3), channels, 1);
+  return move_axis(node.lower_as(op_type, 12, inputs)[0], 1, channels);
+}
+
+Results microsoft_qlinear_conv(Node& node) {
+  for (const int index : {2, 3, 5, 7}) bytes(node.input(index), "the weights and each zero point");
+  for (const int index : {1, 4, 6}) floats(node.input(index), "a scale");
+  indices(node.optional_input(8), "B");
+  return with_channels_first(node, "QLinearConv", node.flag("channels_last"));
+}
+
+Results nhwc_max_pool(Node& node) { return with_channels_first(node, "MaxPool", true); }
+
+// The same as the standard ones, which took in their extra types later.
+Results standard(Node& node) { return node.lower_as(node.op_type(), 21, node.inputs()); }
+
+const VendorFamily kMicrosoftQlinearFamily(
+    kMicrosoft,
+    {{"QLinearAdd", add, {}, kAllInputs},
+     {"QLinearMul", multiply, {}, kAllInputs},
+     {"QLinearSigmoid", logistic, {}, kAllInputs},
+     {"QLinearLeakyRelu", qlinear_leaky_relu, {{"alpha", 0.01}}, kAllInputs},
+     {"QLinearSoftmax", qlinear_soft_max, {{"axis", -1}, {"opset", kInt, kRequired}}, kAllInputs},
+     {"QLinearConcat", concatenate_inputs, {{"axis", kInt, kRequired}}, kAllInputs},
+     {"QLinearWhere", qlinear_where, {}, kAllInputs},
+     {"QLinearGlobalAveragePool", qlinear_global_average_pool, {{"channels_last", 0}}, kAllInputs},
+     {"QLinearAveragePool", qlinear_average_pool,
+      window_attributes() +
+          AttributeSchemas{{"ceil_mode", 0}, {"channels_last", 0}, {"count_include_pad", 0}},
+      kAllInputs},
+     {"QLinearConv", microsoft_qlinear_conv,
+      convolution_attributes() + AttributeSchemas{{"channels_last", 0}}, kAllInputs},
+     {"NhwcMaxPool", nhwc_max_pool,
+      window_attributes() + AttributeSchemas{{"ceil_mode", 0}, {"dilations", kInts}}},
+     {"QGemm", qlinear_gemm, product_attributes(), kAllInputs},
+     {"QuantizeLinear", standard, {{"axis", 1}}, kAllInputs},
+     {"DequantizeLinear", standard, {{"axis", 1}}, kAllInputs}});
 
 }  // namespace
 }  // namespace sardonyx::ops

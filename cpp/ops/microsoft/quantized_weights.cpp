@@ -1,22 +1,27 @@
 // Operators whose weights are quantized while their activations are floats.
 #include "ir/fused/quantized_matmul.h"
-#include "ops/microsoft/inputs.h"
-#include "ops/nn/quantization.h"
+#include "ops/microsoft/products.h"
 #include "ops/nn/recurrent.h"
 
 namespace sardonyx::ops {
+
+Value scaled_product(const Quantized& a, const Quantized& b, Value bias) {
+  const Value a_zero = row_parameter(bytes(a.zero_point, "a_zero_point"), "a_zero_point", a.codes, b.codes);
+  const Value b_zero =
+      column_parameter(bytes(b.zero_point, "b_zero_point"), "b_zero_point", a.codes, b.codes);
+  const Value sums = cast(centred_matmul(a.codes, a_zero, b.codes, b_zero), DType::Float32);
+  const Value factor =
+      cast(row_parameter(floats(a.scale, "a_scale"), "a_scale", a.codes, b.codes), DType::Float32) *
+      cast(column_parameter(floats(b.scale, "b_scale"), "b_scale", a.codes, b.codes), DType::Float32);
+  return plus_bias(sums * factor, bias);
+}
+
 namespace {
 
 int code_bits(const Node& node) {
   const int64_t bits = node.integer("bits");
   require(bits == 2 || bits == 4 || bits == 8, "bits must be 2, 4 or 8, got ", bits);
   return static_cast<int>(bits);
-}
-
-// Older exporters flatten their parameters.
-Value shaped(Value value, std::string_view name, const Dims& shape) {
-  require(value.size() == product(shape), name, " must have shape ", shape, ", got ", value);
-  return reshape(value, shape);
 }
 
 // MatMulNBits without its bias. accuracy_level is the least precision that A may be reduced to, so keeping
@@ -58,8 +63,11 @@ Value block_quantized_product(const Node& node, Value a, int64_t columns, int64_
   return times(rows(dequantize(codes, unsqueeze(scales, 2), unsqueeze(zero_points, 2))));
 }
 
-Results matmul_n_bits(Node& node) {
+void check_matmul_n_bits(const Declaration& node) {
   refuse_if(node.flag("weight_prepacked"), "weight_prepacked");
+}
+
+Results matmul_n_bits(Node& node) {
   const int64_t level = node.integer("accuracy_level");
   require(level >= 0 && level <= 4, "accuracy_level must be from 0 to 4, got ", level);
   const int64_t depth = positive_integer(node, "K");
@@ -116,14 +124,28 @@ Results gather_block_quantized(Node& node) {
   return unflatten(cast(found, node.working_type(scales.dtype())), axis, given.shape());
 }
 
-Value scaled_product(const Quantized& a, Value b, Value b_scale, Value b_zero, Value bias) {
-  const Value a_zero = row_parameter(bytes(a.zero_point, "a_zero_point"), "a_zero_point", a.codes, b);
-  b_zero = column_parameter(bytes(b_zero, "b_zero_point"), "b_zero_point", a.codes, b);
-  const Value sums = cast(centred_matmul(a.codes, a_zero, b, b_zero), DType::Float32);
-  const Value factor =
-      cast(row_parameter(floats(a.scale, "a_scale"), "a_scale", a.codes, b), DType::Float32) *
-      cast(column_parameter(floats(b_scale, "b_scale"), "b_scale", a.codes, b), DType::Float32);
-  return plus_bias(sums * factor, bias);
+// bitsandbytes' two formats: a code picks one of 16 levels, which a block's largest magnitude scales.
+Results matmul_bnb4(Node& node) {
+  const std::vector<float> levels[] = {
+      {0, 1 / 192.f, 2 / 3.f, 1, 1 / 3.f, 0.5, 1 / 6.f, 0.25, -0.f, -1 / 192.f, -2 / 3.f, -1, -1 / 3.f, -0.5,
+       -1 / 6.f, -0.25},
+      {-1, -0.6961928f, -0.52507305f, -0.39491749f, -0.28444138f, -0.18477343f, -0.091050036f, 0, 0.0795803f,
+       0.1609302f, 0.2461123f, 0.33791524f, 0.44070983f, 0.562617f, 0.72295684f, 1}};
+  const int64_t format = node.integer("quant_type");
+  require(format == 0 || format == 1, "quant_type must be 0 for FP4 or 1 for NF4, got ", format);
+  const int64_t depth = positive_integer(node, "K"), columns = positive_integer(node, "N");
+  const int64_t block = positive_integer(node, "block_size"), count = depth * columns;
+  const Value a = floats(node.input(0), "A");
+  require(node.input(1).dtype() == DType::UInt8, "B must be uint8, got ", node.input(1));
+  const Value pairs = unsqueeze(shaped(node.input(1), "B", {(count + 1) / 2}), 1);
+  const Value codes =
+      slice(flatten(flip(regroup_bits(pairs, 8, 4, 2), 1), 0, 1), 0, 0, count);  // high half first
+  const Value weights = in_blocks(
+      take(constant(Tensor::of(DType::Float32, {16}, levels[format])), cast(codes, DType::Int32), 0),
+      shaped(floats(node.input(2), "absmax"), "absmax", {ceil_divide(count, block)}), {}, 0, block,
+      dequantize);
+  const Value b = cast(reshape(weights, {columns, depth}), compute_type(a.dtype()));
+  return cast(matmul(a, node.flag("transB") ? swap_axes(b, 0, 1) : b), a.dtype());
 }
 
 Value byte_matrix(const Node& node, int index, std::string_view name) {
@@ -132,14 +154,15 @@ Value byte_matrix(const Node& node, int index, std::string_view name) {
 
 Results dynamic_quantize_matmul(Node& node) {
   const Value a = with_rank_at_least(floats(node.input(0), "A"), "A", 1);
-  const Value y = scaled_product(quantize_dynamically(cast(a, DType::Float32)), byte_matrix(node, 1, "B"),
-                                 node.input(2), node.optional_input(3), node.optional_input(4));
+  const Value y = scaled_product(quantize_dynamically(cast(a, DType::Float32)),
+                                 {byte_matrix(node, 1, "B"), node.input(2), node.optional_input(3)},
+                                 node.optional_input(4));
   return cast(y, node.working_type(a.dtype()));
 }
 
 Results matmul_integer_to_float(Node& node) {
   const Quantized a{byte_matrix(node, 0, "A"), node.input(2), node.optional_input(4)};
-  const Value y = scaled_product(a, byte_matrix(node, 1, "B"), node.input(3), node.optional_input(5),
+  const Value y = scaled_product(a, {byte_matrix(node, 1, "B"), node.input(3), node.optional_input(5)},
                                  node.optional_input(6));
   return cast(y, node.working_type(a.scale.dtype()));
 }
@@ -160,13 +183,34 @@ Results dynamic_quantize_lstm(Node& node) {
   return recurrent_layer(node, Cell::LongShortTerm, input_weights, weights(2, "R", 10));
 }
 
-const Family kMicrosoftQuantizedWeightsFamily(kMicrosoft,
-                                              {{"MatMulNBits", matmul_n_bits, 1 << 2 | 1 << 3},
-                                               {"GatherBlockQuantized", gather_block_quantized, kAllInputs},
-                                               {"DynamicQuantizeMatMul", dynamic_quantize_matmul, kAllInputs},
-                                               {"MatMulIntegerToFloat", matmul_integer_to_float, kAllInputs},
-                                               {"DynamicQuantizeLSTM", dynamic_quantize_lstm,
-                                                kAllInputs << 8}});
+const AttributeSchemas kBlockAttributes = {
+    {"K", kInt, kRequired}, {"N", kInt, kRequired}, {"block_size", kInt, kRequired}};
+
+const VendorFamily kMicrosoftQuantizedWeightsFamily(
+    kMicrosoft,
+    {{"MatMulNBits", matmul_n_bits,
+      kBlockAttributes + AttributeSchemas{{"accuracy_level", 0}, {"bits", 4}, {"weight_prepacked", 0}},
+      1 << 2 | 1 << 3, check_matmul_n_bits},
+     {"MatMulBnb4", matmul_bnb4,
+      kBlockAttributes +
+          AttributeSchemas{{"quant_type", kInt, kRequired}, {"training_mode", 0}, {"transB", 1}},
+      1 << 2},
+     {"GatherBlockQuantized",
+      gather_block_quantized,
+      {{"bits", 4}, {"block_size", 128}, {"gather_axis", 0}, {"quantize_axis", 1}},
+      kAllInputs},
+     {"DynamicQuantizeMatMul", dynamic_quantize_matmul, {}, kAllInputs},
+     {"MatMulIntegerToFloat", matmul_integer_to_float, {}, kAllInputs},
+     {"DynamicQuantizeLSTM",
+      dynamic_quantize_lstm,
+      {{"activation_alpha", kFloats},
+       {"activation_beta", kFloats},
+       {"activations", kTexts},
+       {"clip", kFloat},
+       {"direction", "forward"},
+       {"hidden_size", kInt},
+       {"input_forget", 0}},
+      kAllInputs << 8}});
 
 }  // namespace
 }  // namespace sardonyx::ops

@@ -24,6 +24,16 @@ struct Scoring {
   std::function<Value(ScoreStage, Value)> visit;
 };
 
+inline Dims score_shape(Value query, Dim keys) { return {query.dim(0), query.dim(1), query.dim(2), keys}; }
+
+// Has `attend` leave the scores of one stage in `result`.
+inline void show_scores(Scoring& scoring, ScoreStage shown, Value& result) {
+  scoring.visit = [&result, shown](ScoreStage stage, Value scores) {
+    if (stage == shown) result = scores;
+    return scores;
+  };
+}
+
 // Gives [B, H, S, E] in compute_type. A query that may see no key gives zeros.
 Value attend(Value query, Value key, Value value, const Scoring& scoring);
 

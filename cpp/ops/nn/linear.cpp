@@ -1,7 +1,7 @@
 // Matrix products: MatMul, Gemm and GroupedMatMul.
 #include <cmath>
 
-#include "ops/nn/operands.h"
+#include "ops/nn/routing.h"
 
 namespace sardonyx::ops {
 namespace {
@@ -37,30 +37,6 @@ Results gemm(Node& node) {
   return cast(y, a.dtype());
 }
 
-// The rows of input[M, K] that choose each of weights[G, K, N] are brought together, so that a matrix is read
-// once, and only if it is chosen. Gives [M * S, N], for the flattened choices[M, S].
-Value multiply_by_choice(const Node& node, Value input, Value weights, Value choices, Dim per_row) {
-  const Dim count = choices.dim(0);
-  const int64_t groups = weights.dim(0).pin();
-  const auto whole = [](Value x) { return x; };
-  const Value tally = scatter(full({groups}, 0, DType::Int64), whole, {choices},
-                              full({count}, 1, DType::Int64), Reduction::Sum);
-  const Dims sizes =
-      node.read_dims(concat({tally, reduce(Reduction::Min, choices, {0}, /*keep_axes=*/true)}, 0));
-  if (sizes.back() < 0)
-    fail(ErrorKind::Input, "group_indices must be from 0 to ", groups - 1, ", got ", sizes.back());
-
-  const Value order = top_k(choices, 0, count, /*largest=*/false).second;
-  const Value rows = take(input, order / per_row, 0);
-  Values products;
-  Dim start = 0;
-  for (int64_t group = 0; group < groups; ++group) {
-    products.push_back(matmul(slice(rows, 0, start, sizes[group]), select(weights, 0, group)));
-    start = start + sizes[group];
-  }
-  return take(concat(products, 0), scatter(full({count}, 0, DType::Int64), whole, {order}, arange(count)), 0);
-}
-
 Results grouped_matrix_product(Node& node) {
   const Value input = with_rank(node.input(0), "the input", 2);
   Value weights = with_rank(node.input(1), "the weights", 3);
@@ -74,8 +50,12 @@ Results grouped_matrix_product(Node& node) {
 
   const Dims shape = {input.dim(0), per_row, weights.dim(2)};
   Value y = full(shape, 0, compute_type(input.dtype()));
-  if (weights.size() != 0)
-    y = reshape(multiply_by_choice(node, input, weights, flatten(choices, 0, 1), per_row), shape);
+  if (weights.size() != 0) {
+    const Routing routing(node, choices, weights.dim(0).pin());
+    y = routing.collect(routing.by_group(routing.dispatch(input), [&](Value rows, int64_t group) {
+      return matmul(rows, select(weights, 0, group));
+    }));
+  }
   return cast(bias ? y + widen(take(bias, choices, 0)) : y, input.dtype());
 }
 

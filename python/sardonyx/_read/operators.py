@@ -15,7 +15,7 @@ from sardonyx._errors import UnsupportedError
 from sardonyx._read.experimental_operators import experimental_schemas
 from sardonyx._read.gradient import GRADIENT
 from sardonyx._read.python_operators import PYTHON_OPERATORS
-from sardonyx._read.vendor_operators import VENDOR_OPERATORS
+from sardonyx._read.vendor_operators import VENDOR_OPERATORS, advice_for
 
 # The newest operator versions whose meaning the lowerings follow.
 NEWEST_LOWERED = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1}
@@ -28,7 +28,6 @@ _ADOPTED_EARLY = {("", "LayerNormalization"): 17}
 _TAKES_MIXED_FLOATS = {"LayerNormalization"}
 _ANY_COUNT = range(2**31)
 _SINGLE = defs.OpSchema.FormalParameterOption.Single
-_KINDS = {int: AttributeProto.INT, float: AttributeProto.FLOAT, str: AttributeProto.STRING}
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,9 @@ def find_operator(domain: str, op_type: str, opset: int) -> Operator:
             f"onnx {onnx.__version__} knows opsets up to {_NEWEST_KNOWN[domain]}. Run `pip install -U onnx`"
         )
     if (domain, op_type) in VENDOR_OPERATORS:
-        return _from_table(domain, op_type, opset)
+        return _vendor_operator(domain, op_type, opset)
+    if advice := advice_for(domain, op_type):
+        raise UnsupportedError(advice)
     schema = _find_schema(domain, op_type, opset)
     is_lowered = is_implemented(domain, op_type) and schema.since_version <= NEWEST_LOWERED.get(domain, 0)
     if not (is_lowered or schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
@@ -103,17 +104,15 @@ def _find_schema(domain: str, op_type: str, opset: int) -> defs.OpSchema:
     raise UnsupportedError(f"this operator first appears in opset {min(s.since_version for s in history)}")
 
 
-def _from_table(domain: str, op_type: str, opset: int) -> Operator:
-    kinds, defaults = {}, {}
-    for name, entry in VENDOR_OPERATORS[domain, op_type].items():
-        if isinstance(entry, list):
-            kinds[name] = _KINDS[entry[0]] + AttributeProto.FLOATS - AttributeProto.FLOAT
-        elif isinstance(entry, type):
-            kinds[name] = _KINDS[entry]
-        else:
-            kinds[name] = _KINDS[type(entry)]
-            defaults[name] = (kinds[name], entry)
-    return Operator(_core.Definition(domain, op_type, opset, 1, []), 1, kinds, defaults)
+def _vendor_operator(domain: str, op_type: str, opset: int) -> Operator:
+    attributes = VENDOR_OPERATORS[domain, op_type]
+    return Operator(
+        _core.Definition(domain, op_type, opset, 1, []),
+        1,
+        {name: kind for name, kind, _, _ in attributes},
+        {name: (kind, default) for name, kind, default, _ in attributes if default is not None},
+        frozenset(name for name, _, _, is_required in attributes if is_required),
+    )
 
 
 def _signature(schema: defs.OpSchema) -> list[tuple[str, int, int, int, bool]]:

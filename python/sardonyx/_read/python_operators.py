@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from onnx import AttributeProto
 
 from sardonyx._errors import ModelError, UnsupportedError
 from sardonyx._imports import importing
@@ -76,6 +77,15 @@ def _regex_full_match(attributes: Mapping[str, Any]) -> Function:
         ]
 
     return match
+
+
+TOKENIZER_ATTRIBUTES: list[tuple[str, int, Any, bool]] = [
+    ("mark", AttributeProto.INT, 0, False),
+    ("mincharnum", AttributeProto.INT, 1, False),
+    ("pad_value", AttributeProto.STRING, "", False),
+    ("separators", AttributeProto.STRINGS, None, False),
+    ("tokenexp", AttributeProto.STRING, None, False),
+]
 
 
 def _tokenizer(attributes: Mapping[str, Any]) -> Function:

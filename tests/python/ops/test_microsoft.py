@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from onnx import helper
+from support.microsoft import DOMAIN, case, check, grouped_inputs, i32, quantized, scales
 from support.one_node import NODE, one_node, run_node
 from support.peers import assert_agrees, codes, normal
 
@@ -11,12 +12,6 @@ import sardonyx as sx
 from sardonyx.testing import assert_close, get_target
 
 pytestmark = pytest.mark.targets("cpu", "cuda*")
-
-DOMAIN = "com.microsoft"
-
-
-def check(target, op_type, inputs, outputs=1, **attributes):
-    assert_agrees(target, "onnxruntime", op_type, inputs, outputs, domain=DOMAIN, **attributes)
 
 
 def check_outputs(target, op_type, inputs, kept, **attributes):
@@ -26,22 +21,6 @@ def check_outputs(target, op_type, inputs, kept, **attributes):
     got, want = target.run(model, feeds), get_target("onnxruntime").run(model, feeds)
     for index in kept:
         assert_close(got[f"y{index}"], want[f"y{index}"], rtol=1e-5, atol=1e-5)
-
-
-def case(op_type, *inputs, outputs=1, **attributes):
-    return pytest.param(op_type, list(inputs), outputs, attributes, id=op_type)
-
-
-def i32(values):
-    return np.array(values, np.int32)
-
-
-def scales(*shape):
-    return np.asarray(abs(normal(*shape, scale=0.01)) + np.float32(0.01))
-
-
-def quantized(*shape, dtype=np.uint8, seed=0):
-    return codes(*shape, dtype=dtype, seed=seed), scales(), codes(dtype=dtype, low=60, high=120, seed=seed)
 
 
 X, IMAGE, FILTERS = normal(2, 3, 8), normal(2, 3, 5, 5), normal(4, 3, 3, 3)
@@ -227,15 +206,6 @@ def test_packed_heads_mean_the_same_as_separate_ones(target, count):
         run_node(target, "MultiHeadAttention", [*parts[: 3 - count], packed], domain=DOMAIN, num_heads=2),
         want,
     )
-
-
-def grouped_inputs(tokens, past, lengths, packed=False):
-    batch = len(lengths)
-    parts = [normal(batch, tokens, 16 * heads, seed=seed) for seed, heads in enumerate([4, 2, 2])]
-    if packed:
-        parts = [np.concatenate(parts, axis=2), None, None]
-    cache = [None, None] if past is None else [normal(batch, 2, past, 16, seed=seed) for seed in range(2)]
-    return [*parts, *cache, i32(lengths) - 1, i32(max(lengths))]
 
 
 STEPS = {
