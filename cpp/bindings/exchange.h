@@ -26,6 +26,7 @@ std::shared_ptr<Buffer> buffer_holding(py::handle object);
 
 // These are called with the GIL, and release it while they copy.
 Device device_of(const std::string& target);
+void copy_into(const Tensor& from, const Tensor& to);  // of one dtype and shape
 Tensor dense_copy(const Tensor& tensor, Device device);
 Tensor dense_on_host(const Tensor& tensor);  // the tensor itself, if it is that already
 

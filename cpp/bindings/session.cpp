@@ -21,9 +21,22 @@ InputType input_type(py::handle fields) {
   return type;
 }
 
-void check_signals() {
+// `watch` is None, or a function that stops the run by raising.
+void check_interrupt(py::handle watch) {
   const WithGil locked;
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  if (!watch.is_none()) watch();
+}
+
+py::list events_of(const runtime::Profile& profile) {
+  py::list events;
+  for (const runtime::Event& event : profile.events) {
+    events.append(py::make_tuple(event.identity, event.kernel, event.detail, event.device, event.inputs,
+                                 event.outputs, py::tuple(py::cast(event.functions)),
+                                 py::tuple(py::cast(event.origins)), event.start, event.duration,
+                                 event.flops));
+  }
+  return events;
 }
 
 class PythonSession {
@@ -44,33 +57,29 @@ class PythonSession {
   }
 
   py::dict run(py::handle feeds, py::handle outputs, bool as_tensors) {
-    runtime::RunOptions options{.leave_on_target = as_tensors};
+    return run_with(feeds, outputs, as_tensors, py::none(), {}, py::none());
+  }
+
+  // `events` is None, or a list that gets the profile of this run.
+  py::dict run_with(py::handle feeds, py::handle outputs, bool as_tensors, py::handle watch,
+                    std::optional<uint64_t> seed, py::handle events) {
+    runtime::RunOptions options{.leave_on_target = as_tensors, .seed = seed};
+    std::optional<runtime::Profile> profile;
+    if (!events.is_none()) options.profile = &profile.emplace();
     py::list names = output_names_;
     if (!outputs.is_none()) {
       names = py::list(py::reinterpret_borrow<py::object>(outputs));
       options.outputs.emplace();
       for (const py::handle name : names) options.outputs->push_back(value_named(name));
     }
-    const std::vector<Object> results = execute(feeds, options);
+    const std::vector<Object> results = execute(feeds, options, watch);
+    if (profile) events.attr("extend")(events_of(*profile));
     py::dict by_name;
     for (size_t i = 0; i < results.size(); ++i) by_name[names[i]] = to_python(results[i], as_tensors);
     return by_name;
   }
 
   void prepare(py::handle feeds) { execute(feeds, {.plan_only = true}); }
-
-  py::list profile(py::handle feeds) {
-    runtime::Profile profile;
-    execute(feeds, {.profile = &profile});
-    py::list events;
-    for (const runtime::Event& event : profile.events) {
-      events.append(py::make_tuple(event.identity, event.kernel, event.detail, event.device, event.inputs,
-                                   event.outputs, py::tuple(py::cast(event.functions)),
-                                   py::tuple(py::cast(event.origins)), event.start, event.duration,
-                                   event.flops));
-    }
-    return events;
-  }
 
   runtime::Session& session() { return session_; }
 
@@ -139,9 +148,10 @@ class PythonSession {
     return feeds;
   }
 
-  std::vector<Object> execute(py::handle given, runtime::RunOptions options) {
+  std::vector<Object> execute(py::handle given, runtime::RunOptions options, py::handle watch = Py_None) {
     const std::vector<runtime::Feed> feeds = convert(given);
-    options.check_interrupt = check_signals;
+    options.check_interrupt = [watch] { check_interrupt(watch); };
+    options.is_watched = !watch.is_none();
     std::vector<std::string> warnings;
     options.warnings = &warnings;
     std::vector<Object> results = [&] {
@@ -171,8 +181,8 @@ void bind_session(py::module_& module) {
       .def(py::init<const std::shared_ptr<ir::OperatorGraph>&, const py::list&, std::string, int, bool, int,
                     int64_t, int>())
       .def("run", &PythonSession::run)
+      .def("run_with", &PythonSession::run_with)
       .def("prepare", &PythonSession::prepare)
-      .def("profile", &PythonSession::profile)
       .def("trim", [](PythonSession& self) { self.session().trim(); })
       .def("lowerings", [](PythonSession& self) { return self.session().lowerings(); })
       .def("threads", [](PythonSession& self) { return self.session().target().threads(); })

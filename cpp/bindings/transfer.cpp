@@ -27,25 +27,36 @@ class ActiveStream {
   std::unique_ptr<runtime::Stream> stream_;
 };
 
+// Copies to the tensor on `device` that `place` gives.
+Tensor transfer(const Tensor& tensor, Device device, const std::function<Tensor(runtime::Target&)>& place) {
+  const Device source = tensor.device();
+  if (source != device && !source.is_host() && !device.is_host())
+    return transfer(dense_copy(tensor, Device{}), device, place);
+  runtime::Target& target = shared_target(to_text(device.is_host() ? source : device));
+  const WithoutGil unlocked;
+  const ActiveStream stream(target);
+  Tensor copy = place(target);
+  if (tensor.size() > 0) stream->copy(tensor, copy);
+  stream->synchronize();
+  return copy;
+}
+
 }  // namespace
 
 Device device_of(const std::string& target) { return shared_target(target).device(); }
 
+void copy_into(const Tensor& from, const Tensor& to) {
+  transfer(from, to.device(), [&](runtime::Target&) { return to; });
+}
+
 Tensor dense_copy(const Tensor& tensor, Device device) {
-  const Device source = tensor.device();
-  if (source != device && !source.is_host() && !device.is_host()) {
-    return dense_copy(dense_copy(tensor, Device{}), device);
-  }
-  runtime::Target& target = shared_target(to_text(device.is_host() ? source : device));
-  const WithoutGil unlocked;
-  const ActiveStream stream(target);
-  Tensor copy =
-      Tensor::over(device.is_host() ? allocate_host(tensor.bytes()) : target.allocate(tensor.bytes()),
-                   tensor.dtype, tensor.shape);
-  copy.buffer->strings = tensor.buffer->strings;
-  if (tensor.size() > 0) stream->copy(tensor, copy);
-  stream->synchronize();
-  return copy;
+  return transfer(tensor, device, [&](runtime::Target& target) {
+    Tensor copy =
+        Tensor::over(device.is_host() ? allocate_host(tensor.bytes()) : target.allocate(tensor.bytes()),
+                     tensor.dtype, tensor.shape);
+    copy.buffer->strings = tensor.buffer->strings;
+    return copy;
+  });
 }
 
 Tensor dense_on_host(const Tensor& tensor) {

@@ -20,6 +20,12 @@ struct Room {
   void operator()(Buffer*) { buffer.reset(); }
 };
 
+// The deleter of a buffer that a run may overwrite.
+struct Donation {
+  std::shared_ptr<Buffer> lender;
+  void operator()(Buffer* view) const { delete view; }
+};
+
 // The axis along which `result` is a whole input followed by other things, or -1.
 int appended_axis(Value result) {
   const ir::Storage& storage = result.storage();
@@ -74,6 +80,32 @@ bool relocate(Plan& plan, size_t index, int axis) {
   return true;
 }
 
+// The input that `result` is a copy of, with parts replaced; and the copy without the parts that stay.
+// Nothing else may read that input, in this plan or in a later one.
+std::optional<std::pair<int, ir::Node>> replacement_of(const Plan& plan, Value result) {
+  const ir::Storage& storage = result.storage();
+  const ir::Node* node = storage.kind == ir::Storage::Kind::Computed ? storage.producer : nullptr;
+  if (!node || !node->as<ir::Copy>() || !is_real(result.dtype()) || storage.has_several_writers) return {};
+  const ir::Storage& input = node->inputs[0].storage();
+  if (input.kind != ir::Storage::Kind::Input || input.dtype != result.dtype()) return {};
+  if (!same(input.shape, result.shape()) || !ir::is_whole(result)) return {};
+  const Source source = plan.imports[input.input].source;
+  if (source.step >= 0 || std::ranges::find(plan.dead_slots, source.index) == plan.dead_slots.end())
+    return {};
+
+  ir::Node rest{.primitive = node->primitive, .origins = node->origins};
+  for (size_t i = 0; i < node->inputs.size(); ++i) {
+    const Value piece = node->inputs[i], place = node->outputs[i];
+    if (&piece.storage() == &input && piece.dtype() == input.dtype &&
+        same(piece.strides(), place.strides()) && same(piece.offset(), place.offset()))
+      continue;
+    rest.inputs.push_back(piece);
+    rest.outputs.push_back(place);
+  }
+  if (rest.inputs.empty() || input.reads.size() != node->inputs.size() - rest.inputs.size()) return {};
+  return std::pair(input.input, std::move(rest));
+}
+
 bool is_exported_once(const ir::Storage& storage) {
   return storage.reads.size() == 1 || std::next(storage.reads.begin())->node;
 }
@@ -84,8 +116,16 @@ bool plan_appending(Plan& plan, bool apply) {
   bool found = false;
   for (size_t i = 0; i < plan.exports.size(); ++i) {
     const Value result = plan.graph.outputs()[i];
-    const int axis = is_exported_once(result.storage()) ? appended_axis(result) : -1;
-    if (axis >= 0) found |= !apply || relocate(plan, i, axis);
+    if (!is_exported_once(result.storage())) continue;
+    if (const int axis = appended_axis(result); axis >= 0) {
+      found |= !apply || relocate(plan, i, axis);
+    } else if (auto replacement = replacement_of(plan, result)) {
+      found = true;
+      if (!apply) continue;
+      plan.exports[i].extends = replacement->first;
+      plan.exports[i].grown_axis = 0;  // which leaves it row-major
+      plan.graph.update(*result.storage().producer, std::move(replacement->second));
+    }
   }
   return found;
 }
@@ -99,7 +139,15 @@ bool has_spare_room(const std::shared_ptr<Buffer>& buffer) {
   return std::get_deleter<Room>(buffer) != nullptr;
 }
 
+Tensor donated(Tensor tensor) {
+  if (!tensor.is_dense() || tensor.buffer->read_only) return tensor;
+  auto* const view = new Buffer{.data = tensor.data, .bytes = tensor.bytes(), .device = tensor.device()};
+  tensor.buffer = {view, Donation{tensor.buffer}};
+  return tensor;
+}
+
 bool claim_growth(const Tensor& tensor, int axis, size_t bytes) {
+  if (bytes == tensor.bytes()) return axis == 0 && std::get_deleter<Donation>(tensor.buffer);
   const Room* room = std::get_deleter<Room>(tensor.buffer);
   if (!room || bytes > tensor.buffer->bytes || tensor.data != tensor.buffer->data) return false;
   if (tensor.strides != grown_view(tensor.buffer, tensor.dtype, tensor.shape, axis).strides) return false;

@@ -12,10 +12,11 @@
 namespace sardonyx::runtime {
 namespace {
 
-// Soon enough for a person; rare enough that taking Python's lock costs nothing.
-constexpr std::chrono::milliseconds kInterruptInterval(50);
-
-Number fresh_entropy() {
+Number fresh_entropy(std::optional<uint64_t> seed, int64_t draw) {
+  if (seed) {
+    const Number key_and_counter[] = {{DType::UInt64, static_cast<int64_t>(*seed)}, {DType::UInt64, draw}};
+    return evaluate(ScalarOp::Random, key_and_counter);
+  }
   // Not a generator of our own, whose state a forked worker would share with its siblings.
   thread_local std::random_device source;
   return {DType::UInt64, static_cast<int64_t>(uint64_t{source()} << 32 | source())};
@@ -192,7 +193,7 @@ std::unique_ptr<Binding> Executor::bind(const Plan& plan, Position position, con
   int on_host_import = -1;
   for (const Symbol& symbol : plan.symbols) {
     if (symbol.kind == Symbol::Kind::Entropy) {
-      symbols.push_back(fresh_entropy());
+      symbols.push_back(fresh_entropy(options_.seed, draws_++));
       continue;
     }
     const Tensor& tensor = frame.at(plan.imports[symbol.import].source).object.tensor();
@@ -263,15 +264,6 @@ Object Executor::deliver(Object object) {
     return fresh;
   }
   return object;
-}
-
-void Executor::notice_interrupt() {
-  if (!options_.check_interrupt) return;
-  const auto now = Profile::Clock::now();
-  if (now < next_interrupt_check_) return;
-  const bool is_first = next_interrupt_check_ == Profile::Clock::time_point();
-  next_interrupt_check_ = now + kInterruptInterval;
-  if (!is_first) options_.check_interrupt();
 }
 
 }  // namespace sardonyx::runtime

@@ -1,6 +1,7 @@
 // One run: finds or builds each plan, launches its kernels, and takes the steps between plans.
 #pragma once
 
+#include "core/interruption.h"
 #include "core/strings.h"
 #include "runtime/binding.h"
 #include "runtime/profile.h"
@@ -39,7 +40,7 @@ class Executor final : public ops::Run {
   std::vector<Slot> take_step(const Plan& plan, const ir::OperatorNode& node,
                               const std::vector<Slot>& exports);
   Object deliver(Object object);
-  void notice_interrupt();
+  void notice_interrupt() { interruption_.notice(); }
 
   // executor_launch.cpp: one plan.
   void set_addresses(const Plan& plan, Binding& binding, const Frame& frame);
@@ -60,7 +61,8 @@ class Executor final : public ops::Run {
   const RunOptions& options_;
   Caller caller_;
   int64_t arena_in_use_ = 0;
-  Profile::Clock::time_point next_interrupt_check_;
+  Interruption interruption_{options_.check_interrupt};
+  int64_t draws_ = 0;
   std::shared_ptr<std::atomic<int64_t>> counted_bytes_;  // only under a memory limit
   StringMeter string_meter_;
 };

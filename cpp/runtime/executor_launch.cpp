@@ -155,7 +155,7 @@ void Executor::launch_kernels(const Plan& plan, const Binding& binding, StringPo
   std::byte* const scratch = workspace_.arena->data + binding.scratch_offset;
   for (size_t i = 0; i < plan.kernels.size(); ++i) {
     if (binding.is_empty[i]) continue;
-    if (i % kLaunchesPerCheck == kLaunchesPerCheck - 1) notice_interrupt();
+    if (options_.is_watched || i % kLaunchesPerCheck == kLaunchesPerCheck - 1) notice_interrupt();
     const ir::Node& node = *plan.graph.nodes()[i];
     Command* const command = binding.commands[i].get();
     const auto start = options_.profile ? Profile::Clock::now() : Profile::Clock::time_point();

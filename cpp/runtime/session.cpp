@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/interruption.h"
 #include "runtime/binding.h"
 #include "runtime/executor.h"
 
@@ -19,6 +20,7 @@ std::vector<Tensor> evaluate_on(Target& cpu, const ir::Node& node) {
   if (std::all_of(results.begin(), results.end(), [](const Tensor& result) { return result.size() == 0; }))
     return results;
 
+  const Interruption none;  // a pass may hold locks
   std::vector<Tensor> sources;
   const Launch launch = static_launch(node, [&](const ir::Storage& storage) {
     if (storage.constant) return sources.emplace_back(storage.constant->tensor()).data;

@@ -34,7 +34,9 @@ struct RunOptions {
   bool plan_only = false;  // builds the first plan, and runs nothing
   Profile* profile = nullptr;
   std::vector<std::string>* warnings = nullptr;  // gets one for each pass that a new plan had to do without
-  void (*check_interrupt)() = nullptr;           // called now and then; it stops the run by throwing
+  std::function<void()> check_interrupt;         // called now and then; it stops the run by throwing
+  bool is_watched = false;                       // whether an interruption is looked for before every kernel
+  std::optional<uint64_t> seed;                  // of the random operators that have none of their own
 };
 
 struct Feed {

@@ -1,5 +1,7 @@
 """The errors that Sardonyx raises."""
 
+import builtins
+
 
 class Error(Exception):
     """The base of every error that Sardonyx raises."""
@@ -33,5 +35,11 @@ class TargetError(Error):
 
 class OutOfMemoryError(Error, MemoryError):
     """Memory ran out, or a run needed more than its `memory_limit`."""
+
+    __module__ = "sardonyx"
+
+
+class TimeoutError(Error, builtins.TimeoutError):
+    """A run took longer than its `timeout`."""
 
     __module__ = "sardonyx"

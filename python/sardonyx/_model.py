@@ -2,8 +2,10 @@
 
 import contextlib
 import html
+import numbers
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -11,7 +13,7 @@ import onnx
 from sardonyx import _core, _inputs
 from sardonyx._custom import CustomOp
 from sardonyx._dtypes import DType, DTypeLike
-from sardonyx._errors import InputError, UnsupportedError
+from sardonyx._errors import InputError, TimeoutError, UnsupportedError
 from sardonyx._profile import Event, Profile, explanation
 from sardonyx._read import types
 from sardonyx._read.graph import opsets_of, read_graph
@@ -52,6 +54,23 @@ def load(
     matmul_precision: "tf32" or "bfloat16", to let the factors of float32 MatMul and Conv be rounded that far
         where the target is then quicker. Sums and all else stay float32.
     """
+    options = checked_options(
+        target, threads, optimize, precision, memory_limit, custom_ops, matmul_precision
+    )
+    with open_model(source, base_dir, revision) as opened:
+        return Model(opened, {}, options)
+
+
+def checked_options(
+    target: str,
+    threads: int | None,
+    optimize: bool,
+    precision: DTypeLike = None,
+    memory_limit: int | None = None,
+    custom_ops: Iterable[CustomOp] = (),
+    matmul_precision: str | None = None,
+) -> dict[str, Any]:
+    """Those of `load`, as a Model keeps them."""
     if not isinstance(target, str):
         raise InputError(f"target must be a name such as 'cpu', got {target!r}.")
     if threads is not None and not (hasattr(threads, "__index__") and 1 <= threads <= MAX_THREADS):
@@ -69,7 +88,7 @@ def load(
     if not all(isinstance(op, CustomOp) for op in custom_ops):
         raise InputError(f"custom_ops must hold sardonyx.CustomOp objects, got {custom_ops!r}.")
 
-    options = {
+    return {
         "target": str(target),
         "threads": threads,
         "optimize": bool(optimize),
@@ -78,8 +97,6 @@ def load(
         "custom_ops": custom_ops,
         "matmul_precision": matmul_precision,
     }
-    with open_model(source, base_dir, revision) as opened:
-        return Model(opened, {}, options)
 
 
 class Model:
@@ -138,20 +155,23 @@ class Model:
         feeds: Mapping[str, Any] | None = None,
         outputs: Sequence[str] | None = None,
         as_tensors: bool = False,
+        timeout: float | None = None,
     ) -> dict[str, Any]:
         """Run the model, and return its outputs by name, in the graph's order.
 
         feeds: by input name, arrays, scalars, nested lists, `Tensor`s or anything with `__dlpack__`.
         outputs: names of any values in the graph, to return instead of its outputs.
         as_tensors: return `Tensor`s, left on the target, instead of NumPy arrays.
+        timeout: seconds after which the run is stopped, and raises `TimeoutError`.
         """
         if isinstance(outputs, dict):
             raise InputError(
                 "run takes the feeds first: run(feeds, outputs). ONNX Runtime has them the other way."
             )
-        return self._run(
-            {} if feeds is None else feeds, [outputs] if type(outputs) is str else outputs, as_tensors
-        )
+        feeds, outputs = {} if feeds is None else feeds, [outputs] if type(outputs) is str else outputs
+        if timeout is None:
+            return self._run(feeds, outputs, as_tensors)
+        return self._session.run_with(feeds, outputs, as_tensors, _deadline(timeout), None, None)
 
     def __call__(self, /, *positional: Any, **feeds: Any) -> Any:
         """Run on inputs given by position or keyword. Returns the one output, or a tuple."""
@@ -206,7 +226,9 @@ class Model:
         return Model(OpenModel(self._skeleton), self._weights, {**self._options, "target": target})
 
     def _events(self, feeds: Mapping[str, Any]) -> list[Event]:
-        return [Event(*fields) for fields in self._session.profile(feeds)]
+        events: list[Any] = []
+        self._session.run_with(feeds, None, False, None, None, events)
+        return [Event(*fields) for fields in events]
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, values)) for values in (self.inputs, self.outputs))
@@ -224,6 +246,20 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         weights = {key: constant.tensor() for key, constant in self._weights.items()}
         return _unpickle, (_PICKLE_VERSION, self._skeleton.SerializeToString(), weights, dict(self._options))
+
+
+def _deadline(timeout: float) -> Callable[[], None]:
+    """A function that raises once so many seconds have passed."""
+    if not (isinstance(timeout, numbers.Real) and timeout >= 0):
+        raise InputError(f"timeout must be None or a number of seconds, got {timeout!r}.")
+    end = time.monotonic() + timeout
+
+    def watch() -> None:
+        if time.monotonic() >= end:
+            raise TimeoutError(f"the run was stopped after its timeout of {timeout} seconds.")
+
+    watch()
+    return watch
 
 
 def _unpickle(

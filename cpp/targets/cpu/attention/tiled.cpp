@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/interruption.h"
 #include "targets/cpu/attention/attention.h"
 #include "targets/cpu/gemm/packing.h"
 #include "targets/cpu/reduce/isa/rows.h"
@@ -57,12 +58,15 @@ class TiledAttention final : public Command, AttentionSizes {
     epilogue_.take_addresses();
     for (int thread = 0; thread < threads_; ++thread) *packed_group_.in(scratch, thread) = -1;
     const int64_t block_cost = std::min(kBlockQueries, queries) * keys * (depth + width);
+    const InterruptionPoll run_poll;
     kernel_.machine_.pool->split(
         blocks_, kTiledGrain / (block_cost + 1) + 1, [&](int64_t begin, int64_t end, int thread) {
+          InterruptionPoll poll = run_poll;
           Panels key_panels = keys_, value_panels = values_;
           key_panels.data = key_memory_.in(scratch, thread);
           value_panels.data = value_memory_.in(scratch, thread);
           for (int64_t index = begin; index < end; ++index) {
+            poll.after(block_cost);
             const int64_t head = index / blocks_per_head_, first = index % blocks_per_head_ * kBlockQueries;
             const int64_t count = std::min(kBlockQueries, queries - first);
             const int64_t seen = std::clamp<int64_t>(seen_by(first + count - 1), 1, keys);

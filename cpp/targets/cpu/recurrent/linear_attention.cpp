@@ -1,6 +1,7 @@
 // The LinearAttention kernel: a task for each block of the columns of each head's state.
 #include "ir/fused/linear_attention.h"
 
+#include "core/interruption.h"
 #include "targets/cpu/kernel.h"
 #include "targets/cpu/nest.h"
 #include "targets/cpu/recurrent/isa/recurrent.h"
@@ -23,13 +24,16 @@ class LinearAttentionKernel final : public Kernel {
     const Shape& state = launch.inputs[kState].shape;
     const int64_t heads = state[1], blocks = divide_up(state[3], loops_.state_block),
                   tasks = state[0] * heads * blocks;
-    const int64_t grain =
-        kLinearAttentionGrain / (state[2] * loops_.state_block * launch.inputs[kQuery].shape[2] + 1) + 1;
+    const int64_t cost = state[2] * loops_.state_block * launch.inputs[kQuery].shape[2];
+    const int64_t grain = kLinearAttentionGrain / (cost + 1) + 1;
     ScratchLayout layout;
     const auto states = layout.add<float>(state[2] * loops_.state_block, machine_.threads());
     return make_command(layout, [=, this, &launch](const ScratchMemory& scratch) {
+      const InterruptionPoll run_poll;
       machine_.pool->split(tasks, grain, [&](int64_t begin, int64_t end, int thread) {
+        InterruptionPoll poll = run_poll;
         for (int64_t task = begin; task < end; ++task) {
+          poll.after(cost);
           run_block(launch, task / blocks / heads, task / blocks % heads, task % blocks * loops_.state_block,
                     states.in(scratch, thread));
         }

@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "core/interruption.h"
 #include "targets/cpu/elementwise/copy.h"
 #include "targets/cpu/gemm/packing.h"
 #include "targets/cpu/recurrent/isa/recurrent.h"
@@ -121,9 +122,10 @@ class Recurrence final : public Command {
 
   void run_steps(const ScratchMemory& scratch) const {
     const int64_t panels = weights_.per_matrix;
+    const InterruptionPoll poll;
     if (divides_steps_) {
       // Each thread keeps its part of the weights in its own cache.
-      return for_each_stage([&](int64_t turn, CellStage stage) {
+      return for_each_stage(poll, [&](int64_t turn, CellStage stage) {
         machine_.pool->run(directions_ * parts_, [&](int64_t task, int thread) {
           const int64_t part = task % parts_;
           step(turn, stage, {task / parts_, panels * part / parts_, panels * (part + 1) / parts_, 0, batch_},
@@ -135,7 +137,7 @@ class Recurrence final : public Command {
       const int64_t band = task % bands_;
       const Share share{task / bands_, 0, panels, batch_ * band / bands_, batch_ * (band + 1) / bands_};
       for_each_stage(
-          [&](int64_t turn, CellStage stage) { step(turn, stage, share, sums_.in(scratch, thread)); });
+          poll, [&](int64_t turn, CellStage stage) { step(turn, stage, share, sums_.in(scratch, thread)); });
     });
   }
 
@@ -158,7 +160,7 @@ class Recurrence final : public Command {
   float* state(int64_t index) const { return states_ + index * state_size_; }
 
   template <class Body>
-  void for_each_stage(const Body& body) const {
+  void for_each_stage(InterruptionPoll poll, const Body& body) const {
     using enum CellStage;
     const bool staged = layer_.cell == ir::Cell::Gated && !layer_.reset_last;
     const CellStage last = layer_.cell == ir::Cell::Simple          ? Simple
@@ -166,6 +168,7 @@ class Recurrence final : public Command {
                            : staged                                 ? CandidateAlone
                                                                     : Gated;
     for (int64_t turn = 0; turn < steps_; ++turn) {
+      poll.after(ir::gate_count(layer_.cell) * state_size_ * pitch_);
       if (staged) body(turn, GatesAlone);
       body(turn, last);
     }
