@@ -68,7 +68,7 @@ def test_rapidocr(tmp_path):
         runs, run = [], onnxruntime.InferenceSession.run
         def recorded(session, names, feeds):
             outputs = run(session, names, feeds)
-            explanation = session._model.explain(feeds) if hasattr(session, "_model") else None
+            explanation = session._sess.model.explain(feeds) if hasattr(session._sess, "model") else None
             runs.append((outputs[0].copy(), explanation))
             return outputs
         onnxruntime.InferenceSession.run = recorded
@@ -106,3 +106,19 @@ def test_kokoro_onnx(tmp_path):
     assert got.shape == want.shape
     loudness = np.log(np.stack([got, want]).reshape(2, -1, 600).std(axis=2) + 1e-3)
     assert np.corrcoef(loudness)[0, 1] > 0.95
+
+
+@pytest.mark.large
+def test_an_exported_program_of_pytorch_runs_in_bfloat16():
+    code = """
+        import sys, sardonyx.ort
+        sys.modules["onnxruntime"] = sardonyx.ort
+        import torch
+        torch.manual_seed(0)
+        for dtype in (torch.float32, torch.bfloat16):
+            layer, x = torch.nn.Linear(4, 3).to(dtype).eval(), torch.randn(2, 4).to(dtype)
+            program = torch.onnx.export(layer, (x,), verbose=False)
+            torch.testing.assert_close(program(x)[0], layer(x).detach())
+            assert isinstance(program._inference_session, sardonyx.ort.InferenceSession)
+    """
+    run_python(code)

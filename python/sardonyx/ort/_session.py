@@ -1,86 +1,71 @@
-"""InferenceSession, and the providers that it can run on."""
+"""InferenceSession."""
 
+import functools
 import os
-import re
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from sardonyx._dtypes import DType
-from sardonyx._errors import Error, InputError, TargetError
-from sardonyx._model import load
+from sardonyx._errors import InputError
 from sardonyx._read.sources import Source
-from sardonyx._read.types import ValueInfo
-from sardonyx._targets import targets
-from sardonyx.ort._options import GraphOptimizationLevel, RunOptions, SessionOptions
-from sardonyx.ort._values import IOBinding, OrtValue, element_name
-
-_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-
-_Provider = str | tuple[str, Mapping[str, Any]]
-
-
-@dataclass(frozen=True)
-class NodeArg:
-    """An input or output, with its type as ONNX spells it: "tensor(float)"."""
-
-    name: str
-    type: str
-    shape: list[int | str | None]
-
-
-@dataclass(frozen=True)
-class ModelMetadata:
-    """What the file says about itself."""
-
-    producer_name: str
-    graph_name: str
-    domain: str
-    description: str
-    graph_description: str
-    version: int
-    custom_metadata_map: dict[str, str]
-
-
-def get_available_providers() -> list[str]:
-    """The providers that can run on this machine, the fastest first."""
-    has_cuda = any(target.name == "cuda" and target.available for target in targets())
-    return [_CUDA, _CPU] if has_cuda else [_CPU]
-
-
-def get_all_providers() -> list[str]:
-    """The providers that Sardonyx has, whether or not they can run here."""
-    return [_CUDA, _CPU]
-
-
-def get_device() -> str:
-    """GPU if CUDA can be used, and otherwise CPU."""
-    return "GPU" if _CUDA in get_available_providers() else "CPU"
+from sardonyx.ort._binding import IOBinding
+from sardonyx.ort._devices import OrtAllocatorType, OrtMemoryInfo, OrtMemType
+from sardonyx.ort._metadata import ModelMetadata, NodeArg, inferred_outputs, metadata_of, node_arg
+from sardonyx.ort._options import RunOptions, SessionOptions
+from sardonyx.ort._providers import CPU, CUDA, Provider, choices_for
+from sardonyx.ort._runner import Runner
+from sardonyx.ort._values import OrtValue
 
 
 class InferenceSession:
-    """A loaded model. The first provider that Sardonyx has is used; CUDA raises if it cannot be."""
+    """A loaded model, on the first of the providers that can be used.
+
+    Its private attributes all have ONNX Runtime's names: packages read them, and subclasses avoid them.
+    """
 
     def __init__(
         self,
         path_or_bytes: Source,
         sess_options: SessionOptions | None = None,
-        providers: Sequence[_Provider] | None = None,
+        providers: Sequence[Provider] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        disabled_optimizers: Iterable[str] | None = None,
+        enable_fallback: bool = True,
+        read_config_from_model: bool = True,
         **kwargs: Any,
     ) -> None:
-        self._options = sess_options or SessionOptions()
-        self._model = load(
-            path_or_bytes,
-            target=_target_for(providers, provider_options),
-            threads=self._options.intra_op_num_threads or None,
-            optimize=int(self._options.graph_optimization_level) != GraphOptimizationLevel.ORT_DISABLE_ALL,
+        """`disabled_optimizers` names rewrites of ONNX Runtime's, none of which is made here."""
+        if kwargs:  # ONNX Runtime drops them, so programs have them.
+            warnings.warn(
+                f"InferenceSession has no argument {min(kwargs)!r}, which is ignored.", stacklevel=2
+            )
+        reads_config = (
+            os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1" and int(read_config_from_model) == 1
         )
-        # Private in ONNX Runtime too, but optimum and kokoro-onnx read it.
+        options = sess_options or SessionOptions()
+        choices = choices_for(providers or options._providers, provider_options)
+        self._sess = Runner(path_or_bytes, options, choices, reads_config)
+        self._sess_options = self._sess.options
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
-        self._names = [value.name for value in self._model.outputs]
+        self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
+        self._enable_fallback = bool(int(enable_fallback))
+        self._inputs_meta = [*map(node_arg, self._sess.model.inputs)]
+        self._overridable_initializers = [*map(node_arg, self._sess.model.overridable_inputs)]
+        self._model_meta = metadata_of(self._sess.model)
+        self.__describe_providers()
+
+    def __describe_providers(self) -> None:
+        kind, _, device = self._sess.model.target.partition(":")
+        self._provider_options: dict[str, dict[str, str]] = (
+            {CPU: {}} if kind == "cpu" else {CUDA: {"device_id": device}, CPU: {}}
+        )
+        self._providers = [*self._provider_options]
+
+    @functools.cached_property
+    def _outputs_meta(self) -> list[NodeArg]:
+        return [*map(node_arg, inferred_outputs(self._sess.model))]
 
     def run(
         self,
@@ -88,8 +73,8 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
     ) -> list[Any]:
-        """The named outputs, or all of them, as a list."""
-        return self._run(output_names, input_feed, as_tensors=False)
+        """The named outputs, or all of them, as a list. None leaves an input at its default."""
+        return self._sess.run(output_names, input_feed, run_options)
 
     def run_with_ort_values(
         self,
@@ -98,7 +83,9 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
         """As `run`, but the results stay on the target, where a key/value cache grows in place."""
-        return [*map(OrtValue, self._run(output_names, input_dict_ort_values, as_tensors=True))]
+        return [
+            *map(OrtValue, self._sess.run(output_names, input_dict_ort_values, run_options, as_tensors=True))
+        ]
 
     def run_async(
         self,
@@ -109,12 +96,13 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> None:
         """Runs on another thread, and calls `callback(results, user_data, error)`. No error is ""."""
+        feeds = dict(input_feed)
 
         def work() -> None:
             try:
-                results, message = self.run(output_names, input_feed), ""
-            except Error as error:
-                results, message = [], str(error)
+                results, message = self._sess.run(output_names, feeds, run_options), ""
+            except Exception as error:  # The caller is waiting, whatever went wrong.
+                results, message = [], str(error) or repr(error)
             callback(results, user_data, message)
 
         threading.Thread(target=work).start()
@@ -127,93 +115,86 @@ class InferenceSession:
         """Runs on the bound inputs, and fills the bound outputs."""
         if not iobinding._places:
             raise InputError("the binding has no outputs. Call bind_output first.")
-        iobinding._fill(self.run_with_ort_values([*iobinding._places], iobinding._feeds))
+        shared = iobinding._shared_buffers()
+        results = self._sess.run(
+            [*iobinding._places], iobinding._feeds, run_options, as_tensors=True, shared=shared
+        )
+        iobinding._fill([*map(OrtValue, results)])
 
-    def _run(self, names: Sequence[str] | None, feeds: Mapping[str, Any], as_tensors: bool) -> list[Any]:
-        feeds = {name: feed._value if type(feed) is OrtValue else feed for name, feed in feeds.items()}
-        results = self._model.run(feeds, names or None, as_tensors)
-        return [results[name] for name in names or self._names]
+    def create_ortvalue_from_shape_and_type(
+        self,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str,
+        device_id: int = 0,
+        vendor_id: int = -1,
+    ) -> OrtValue:
+        """As OrtValue's own."""
+        return OrtValue.ortvalue_from_shape_and_type(shape, element_type, device_type, device_id)
+
+    def end_profiling(self) -> str:
+        """Writes the profile and gives the file's name, or "" if `enable_profiling` was not set."""
+        return self._sess.end_profiling()
+
+    def get_profiling_start_time_ns(self) -> int:
+        """The time since the epoch from which the profile counts."""
+        return self._sess.profile_start_ns
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that must be fed."""
-        return [*map(_node_arg, self._model.inputs)]
+        return self._inputs_meta
 
     def get_outputs(self) -> list[NodeArg]:
         """The outputs, in the order in which `run` gives them."""
-        return [*map(_node_arg, self._model.outputs)]
+        return self._outputs_meta
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that have a default."""
-        return [*map(_node_arg, self._model.overridable_inputs)]
+        return self._overridable_initializers
+
+    def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
+        """Where each input is best kept."""
+        return [self.__memory_info()] * len(self._inputs_meta)
+
+    def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
+        """Where each output is made."""
+        return [self.__memory_info()] * len(self._sess.model.outputs)
+
+    def __memory_info(self) -> OrtMemoryInfo:
+        kind, _, device = self._sess.model.target.partition(":")
+        return OrtMemoryInfo(
+            kind.title(), OrtAllocatorType.ORT_ARENA_ALLOCATOR, int(device or 0), OrtMemType.DEFAULT
+        )
 
     def get_modelmeta(self) -> ModelMetadata:
         """The producer, the version and the `metadata_props`."""
-        proto = self._model._skeleton
-        return ModelMetadata(
-            proto.producer_name,
-            proto.graph.name,
-            proto.domain,
-            proto.doc_string,
-            proto.graph.doc_string,
-            proto.model_version if proto.HasField("model_version") else 2**63 - 1,
-            dict(self._model.metadata),
-        )
+        return self._model_meta
 
     def get_providers(self) -> list[str]:
         """The provider in use comes first."""
-        return [_CPU] if self._model.target == "cpu" else [_CUDA, _CPU]
+        return self._providers
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         """By provider. CUDA's has the `device_id`."""
-        device = self._model.target.partition(":")[2]
-        return {name: {"device_id": device} if name == _CUDA else {} for name in self.get_providers()}
+        return self._provider_options
 
     def get_session_options(self) -> SessionOptions:
         """The options that the session was made with."""
-        return self._options
+        return self._sess_options
 
     def set_providers(
         self,
-        providers: Sequence[_Provider] | None = None,
+        providers: Sequence[Provider] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
         """Moves the model to another target."""
-        target = _target_for(providers, provider_options)
-        if target != self._model.target:
-            self._model = self._model._on(target)
+        self._sess.move(choices_for(providers, provider_options))
+        self.__describe_providers()
 
     def disable_fallback(self) -> None:
-        """Accepted: Sardonyx never falls back."""
+        """Accepted: a run that fails is never tried again on another provider."""
+        self._enable_fallback = False
 
     def enable_fallback(self) -> None:
-        """Accepted: Sardonyx never falls back."""
-
-
-def _target_for(providers: Sequence[_Provider] | None, options: Sequence[Mapping[str, Any]] | None) -> str:
-    providers = [providers] if isinstance(providers, str) else providers or []
-    if options and len(options) != len(providers):
-        raise InputError(f"{len(providers)} providers need as many provider_options, got {len(options)}.")
-    chosen = []
-    for index, provider in enumerate(providers):
-        name, settings = (
-            (provider, options[index] if options else {}) if isinstance(provider, str) else provider
-        )
-        if name in (_CPU, _CUDA):
-            chosen.append("cpu" if name == _CPU else f"cuda:{settings.get('device_id', 0)}")
-        else:
-            available = ", ".join(get_available_providers())
-            message = f"Specified provider '{name}' is not in available provider names."
-            warnings.warn(f"{message} Available providers: '{available}'", stacklevel=3)
-    if chosen and chosen[0] != "cpu" and _CUDA not in get_available_providers():
-        reason = next(target.detail for target in targets() if target.name == "cuda")
-        raise TargetError(f"{_CUDA} cannot be used: {reason}")
-    return chosen[0] if chosen else "cpu"
-
-
-def _node_arg(value: ValueInfo) -> NodeArg:
-    def element(name: str) -> str:
-        return element_name(DType(name)) if name != "tensor" else "undefined"
-
-    text = re.sub(r"(\w+)\[.*\]", lambda match: f"tensor({element(match[1])})", value.type)
-    text = text.replace("sequence<", "seq<").replace(", ", ",").translate(str.maketrans("<>", "()"))
-    return NodeArg(value.name, text, [] if "<" in value.type else list(value.shape or ()))
+        """Accepted, and without effect."""
+        self._enable_fallback = True

@@ -1,8 +1,7 @@
-"""OrtValue and IOBinding: values that stay on the target between runs."""
+"""OrtValue: a value that stays on the target between runs."""
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto
 
+from sardonyx import _core
 from sardonyx._core import Tensor
 from sardonyx._dtypes import DTYPES_BY_ONNX_CODE, DType
-from sardonyx._errors import InputError, UnsupportedError
+from sardonyx._errors import InputError
+from sardonyx.ort._devices import OrtMemoryInfo, target_of
 
 
 def element_name(dtype: DType) -> str:
@@ -21,60 +22,114 @@ def element_name(dtype: DType) -> str:
     return str(TensorProto.DataType.Name(dtype.onnx)).lower()
 
 
-def _dtype(element_type: Any) -> DType:
+def dtype_of(element_type: Any) -> DType:
+    """From NumPy's type, or a TensorProto code."""
     return DType(DTYPES_BY_ONNX_CODE.get(element_type, element_type))
 
 
-def _target(device_type: str, device_id: int) -> str:
-    return "cpu" if device_type == "cpu" else f"{device_type}:{device_id}"
+def _packed_size(shape: Sequence[int], dtype: DType) -> int:
+    return (math.prod(shape) * dtype.bits + 7) // 8
 
 
 class OrtValue:
-    """An input or a result. On the CPU it shares the memory of the array that it was made from."""
+    """An input or a result. Once its memory has been seen, it is its own, and stays where it is.
 
-    def __init__(self, value: Any) -> None:
-        self._value = value
+    Until then a result may share its memory with others, as a key/value cache that grows in place does.
+    """
+
+    def __init__(self, ortvalue: Any, numpy_obj: object = None) -> None:
+        self._value: Any = ortvalue._memory() if isinstance(ortvalue, OrtValue) else ortvalue
+        self._is_settled = isinstance(ortvalue, OrtValue)
+
+    @classmethod
+    def _over(cls, memory: Tensor) -> OrtValue:
+        value = cls(memory)
+        value._is_settled = True
+        return value
 
     @classmethod
     def ortvalue_from_numpy(
-        cls, numpy_obj: NDArray[Any], /, device_type: str = "cpu", device_id: int = 0
+        cls, numpy_obj: NDArray[Any], /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
-        """The array itself on the CPU, or a copy of it on a GPU."""
-        return cls(numpy_obj)._on(_target(device_type, device_id))
+        """A contiguous array's own memory on the CPU, or else a copy."""
+        return cls._over(Tensor(np.asarray(numpy_obj, order="C")))._on(target_of(device_type, device_id))
+
+    @classmethod
+    def ortvalue_from_numpy_with_onnx_type(cls, data: NDArray[Any], /, onnx_element_type: int) -> OrtValue:
+        """The array's bits as another type, such as uint16 as bfloat16. Sub-byte types come packed."""
+        dtype, data = dtype_of(onnx_element_type), np.asarray(data, order="C")
+        if (
+            dtype is DType.string
+            or data.dtype.hasobject
+            or (dtype.bits >= 8 and dtype.bits != data.itemsize * 8)
+        ):
+            raise InputError(f"an array of {data.dtype} cannot hold the bits of {dtype}.")
+        if dtype.bits >= 8:
+            return cls.ortvalue_from_numpy(data.view(dtype.numpy))
+        packed = data.tobytes()[: _packed_size(data.shape, dtype)]
+        return cls(_core.tensor_from_raw_data(dtype.onnx, list(data.shape), packed))
 
     @classmethod
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
+        cls,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
+        memory_info: OrtMemoryInfo | None = None,
     ) -> OrtValue:
         """Zeros. The type is NumPy's, or a TensorProto code."""
-        return cls.ortvalue_from_numpy(np.zeros(shape, _dtype(element_type).numpy), device_type, device_id)
+        device = (memory_info.name, memory_info.device_id) if memory_info else (device_type, device_id)
+        return cls.ortvalue_from_numpy(np.zeros(shape, dtype_of(element_type).numpy), *device)
+
+    @classmethod
+    def from_dlpack(cls, data: Any, /) -> OrtValue:
+        """The memory of a contiguous tensor that has `__dlpack__`, or of a capsule."""
+        tensor = Tensor(data)
+        if not _core.is_dense(tensor):
+            raise InputError("an OrtValue can share the memory of a contiguous tensor only.")
+        return cls._over(tensor)
 
     def numpy(self) -> NDArray[Any]:
         """The elements on the host, without a copy if they are there."""
-        return np.asarray(self._tensor())
+        return (self._memory() if self._target() == "cpu" else self._tensor()).numpy()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return self._memory().__array__(dtype, copy)
+
+    def __dlpack__(self, **options: Any) -> object:
+        return self._memory().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._tensor().__dlpack_device__()
 
     def shape(self) -> list[int]:
         """The tensor's extents."""
         return list(self._tensor().shape)
 
     def data_type(self) -> str:
-        """The tensor's type as ONNX spells it: "tensor(float)"."""
-        return f"tensor({element_name(DType(self._tensor().dtype))})"
+        """The type as ONNX spells it: "tensor(float)"."""
+        if self.is_tensor_sequence() and self._value:
+            return f"seq({OrtValue(self._value[0]).data_type()})"
+        return f"tensor({element_name(self._tensor().dtype)})"
 
     def element_type(self) -> int:
-        """The tensor's TensorProto code."""
-        return DType(self._tensor().dtype).onnx
+        """The TensorProto code of the tensor, or of a sequence's tensors."""
+        tensor: Tensor = self._value[0] if self.is_tensor_sequence() and self._value else self._tensor()
+        return tensor.dtype.onnx
+
+    def tensor_size_in_bytes(self) -> int:
+        """As in a file, where sub-byte types are packed."""
+        return _packed_size(self.shape(), self._tensor().dtype)
 
     def device_name(self) -> str:
         """Where it is: "cpu" or "cuda"."""
         return self._target().partition(":")[0]
 
     def data_ptr(self) -> int:
-        """The address of a CPU tensor's elements, in row-major order."""
-        if self._target() != "cpu":
-            raise UnsupportedError("only a value on the CPU has a data_ptr. Use bind_ortvalue_input.")
-        self._value = np.asarray(self.numpy(), order="C")  # A cache that grew in place has another order.
-        return int(self._value.ctypes.data)
+        """The address of the elements on their device, in row-major order."""
+        return _core.address_of(self._memory())
 
     def has_value(self) -> bool:
         """False for an empty optional."""
@@ -82,25 +137,42 @@ class OrtValue:
 
     def is_tensor(self) -> bool:
         """False for a sequence, a map or an empty optional."""
-        return isinstance(self._value, np.ndarray | Tensor)
+        return isinstance(self._value, Tensor)
+
+    def is_tensor_sequence(self) -> bool:
+        """False for a sequence of maps."""
+        return isinstance(self._value, list) and all(isinstance(item, Tensor) for item in self._value)
+
+    def is_sparse_tensor(self) -> bool:
+        """Never: sparse initializers are read as dense ones."""
+        return False
 
     def update_inplace(self, data: NDArray[Any] | OrtValue) -> None:
-        """Takes on other elements of the same shape and type."""
-        source = data if isinstance(data, OrtValue) else OrtValue(data)
-        if (source.data_type(), source.shape()) != (self.data_type(), self.shape()):
+        """Overwrites the elements with others of the same shape and type."""
+        source, place = data._tensor() if isinstance(data, OrtValue) else Tensor(data), self._memory()
+        if (source.dtype, source.shape) != (place.dtype, place.shape):
             raise InputError(
                 f"expected {self.data_type()} of shape {self.shape()}, "
-                f"got {source.data_type()} of shape {source.shape()}."
+                f"got {OrtValue(source).data_type()} of shape {list(source.shape)}."
             )
-        if isinstance(self._value, np.ndarray):
-            self._value[...] = source.numpy()
-        else:  # A Tensor never changes: a cache that grew from it may share its memory.
-            self._value = Tensor(source.numpy().copy(), target=self._target())
+        if place.dtype is DType.string:  # No view of strings can exist.
+            self._value = source
+        else:
+            _core.overwrite(place, source)
 
-    def _tensor(self) -> Any:
-        if not self.is_tensor():
+    def _get_c_value(self) -> OrtValue:
+        """Private in ONNX Runtime too, but PyTorch hands it to `from_dlpack`."""
+        return self
+
+    def _tensor(self) -> Tensor:
+        if not isinstance(self._value, Tensor):
             raise InputError(f"expected an OrtValue that holds a tensor, got {type(self._value).__name__}.")
         return self._value
+
+    def _memory(self) -> Tensor:
+        if not self._is_settled:
+            self._value, self._is_settled = _core.unshared(self._tensor()), True
+        return self._tensor()
 
     def _target(self) -> str:
         return self._value.target if isinstance(self._value, Tensor) else "cpu"
@@ -108,105 +180,12 @@ class OrtValue:
     def _on(self, target: str) -> OrtValue:
         if not self.is_tensor() or self._target() == target:
             return self
-        return OrtValue(Tensor(self._value).to(target))
+        return OrtValue(self._tensor().to(target))
 
 
-def _at_address(device_type: str, element_type: Any, shape: Sequence[int], address: int) -> OrtValue:
-    if device_type != "cpu":
-        raise UnsupportedError(
-            f"only CPU memory can be bound by address, got {device_type}. Bind an OrtValue."
-        )
-    dtype = _dtype(element_type)
-    if dtype is DType.string or dtype.bits < 8:
-        raise UnsupportedError(f"elements of {dtype} cannot be bound by address. Bind an OrtValue.")
-    size = math.prod(shape) * dtype.numpy.itemsize
-    if size == 0:
-        return OrtValue.ortvalue_from_shape_and_type(shape, dtype)
-    if not address:
-        raise InputError(f"expected the address of {size} bytes, got {address!r}.")
-    memory = np.ctypeslib.as_array((ctypes.c_byte * size).from_address(address))
-    return OrtValue(memory.view(dtype.numpy).reshape(shape))
-
-
-class IOBinding:
-    """The inputs and outputs of `run_with_iobinding`. Results are copied into bound memory."""
-
-    def __init__(self, session: object) -> None:
-        self._feeds: dict[str, OrtValue] = {}
-        self._places: dict[str, OrtValue | str] = {}  # A value to fill, or the target for a new one.
-        self._results: list[OrtValue] = []
-
-    def bind_cpu_input(self, name: str, arr_on_cpu: NDArray[Any]) -> None:
-        """Each run reads the array as it then is."""
-        self._feeds[name] = OrtValue(arr_on_cpu)
-
-    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        """Each run reads the value as it then is."""
-        self._feeds[name] = ortvalue
-
-    def bind_input(
-        self,
-        name: str,
-        device_type: str,
-        device_id: int,
-        element_type: Any,
-        shape: Sequence[int],
-        buffer_ptr: int,
-    ) -> None:
-        """Binds CPU memory, which the caller keeps alive."""
-        self._feeds[name] = _at_address(device_type, element_type, shape, buffer_ptr)
-
-    def bind_output(
-        self,
-        name: str,
-        device_type: str = "cpu",
-        device_id: int = 0,
-        element_type: Any = None,
-        shape: Sequence[int] | None = None,
-        buffer_ptr: int | None = None,
-    ) -> None:
-        """Asks for an output: in new memory on that device, or in the CPU memory at `buffer_ptr`."""
-        if buffer_ptr is None:
-            self._places[name] = _target(device_type, device_id)
-        elif element_type is None or shape is None:
-            raise InputError(f"output {name!r} is bound by address, so it needs an element_type and a shape.")
-        else:
-            self._places[name] = _at_address(device_type, element_type, shape, buffer_ptr)
-
-    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        """Asks for an output in this value, which must have its shape and type."""
-        self._places[name] = ortvalue
-
-    def get_outputs(self) -> list[OrtValue]:
-        """The last run's results, in the order in which they were bound."""
-        return list(self._results)
-
-    def copy_outputs_to_cpu(self) -> list[NDArray[Any]]:
-        """The same as new arrays."""
-        return [result.numpy().copy() for result in self._results]
-
-    def clear_binding_inputs(self) -> None:
-        """Forgets every input."""
-        self._feeds = {}
-
-    def clear_binding_outputs(self) -> None:
-        """Forgets every output."""
-        self._places, self._results = {}, []
-
-    def synchronize_inputs(self) -> None:
-        """Accepted: a run waits for its inputs."""
-
-    def synchronize_outputs(self) -> None:
-        """Accepted: a run has finished when it returns."""
-
-    def _fill(self, results: Sequence[OrtValue]) -> None:
-        self._results = []
-        for (name, place), result in zip(self._places.items(), results, strict=True):
-            if isinstance(place, str):
-                self._results.append(result._on(place))
-                continue
-            try:
-                place.update_inplace(result)
-            except InputError as error:
-                raise InputError(f"output {name!r} does not fit the memory bound to it: {error}") from None
-            self._results.append(place)
+def copy_tensors(src: Sequence[OrtValue], dst: Sequence[OrtValue], stream: None = None) -> None:
+    """Overwrites each value of `dst` with its counterpart, on any devices."""
+    if len(src) != len(dst):
+        raise InputError(f"{len(src)} sources need as many destinations, got {len(dst)}.")
+    for source, place in zip(src, dst, strict=True):
+        place.update_inplace(source)

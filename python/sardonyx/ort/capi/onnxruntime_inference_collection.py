@@ -1,5 +1,10 @@
 """Where ONNX Runtime defines these classes, and where some packages import them from."""
 
-from sardonyx.ort import InferenceSession, IOBinding, OrtValue
+from sardonyx.ort._binding import IOBinding
+from sardonyx.ort._devices import OrtDevice
+from sardonyx.ort._session import InferenceSession
+from sardonyx.ort._values import OrtValue
 
-__all__ = ["IOBinding", "InferenceSession", "OrtValue"]
+Session = InferenceSession
+
+__all__ = ["IOBinding", "InferenceSession", "OrtDevice", "OrtValue", "Session"]
