@@ -3,6 +3,7 @@
 
 #include <unordered_set>
 
+#include "core/interruption.h"
 #include "core/strings.h"
 #include "runtime/binding.h"
 #include "runtime/profile.h"
@@ -41,7 +42,7 @@ class Executor final : public ops::Run {
   std::vector<Slot> take_step(const Plan& plan, const ir::OperatorNode& node,
                               const std::vector<Slot>& exports);
   Object deliver(Object object);
-  void notice_interrupt();
+  void notice_interrupt() { interruption_.notice(); }
 
   // executor_launch.cpp: one plan.
   void set_addresses(const Plan& plan, Binding& binding, const Frame& frame);
@@ -65,7 +66,8 @@ class Executor final : public ops::Run {
   // Queued work reads their constants, and another thread may drop them from the cache.
   std::unordered_set<std::shared_ptr<const Plan>> launched_;
   int64_t arena_in_use_ = 0;
-  Profile::Clock::time_point next_interrupt_check_;
+  Interruption interruption_{options_.check_interrupt};
+  int64_t draws_ = 0;
   std::shared_ptr<std::atomic<int64_t>> counted_bytes_;  // only under a memory limit
   StringMeter string_meter_;
 };

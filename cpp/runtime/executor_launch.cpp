@@ -156,7 +156,7 @@ void Executor::launch_kernels(const Plan& plan, Binding& binding, StringPool& st
   size_t stretch = 0;
   for (size_t i = 0; i < plan.kernels.size(); ++i) {
     if (binding.is_empty[i]) continue;
-    if (i % kLaunchesPerCheck == kLaunchesPerCheck - 1) notice_interrupt();
+    if (options_.is_watched || i % kLaunchesPerCheck == kLaunchesPerCheck - 1) notice_interrupt();
     const ir::Node& node = *plan.graph.nodes()[i];
     Command* const command = binding.commands[i].get();
     if (!command) end_stretch(binding, stretch++);
