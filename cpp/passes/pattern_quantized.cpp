@@ -119,12 +119,13 @@ Value match_float8(const Node& node) {
 // Weights that DequantizeLinear itself rounded to 16 bits keep their full precision instead.
 Value match_weights(const Node& node) {
   Value b = node.inputs[1];
-  if (!producer_of<Map>(b) || b.size() == 0 || (is_narrow_float(b.dtype()) && !is_rounded_result(b)))
-    return {};
+  if (!producer_of<Map>(b) || (is_narrow_float(b.dtype()) && !is_rounded_result(b))) return {};
   while (b.rank() > 2) {
-    if (!is_broadcast(b, 0)) return {};
+    if (!is_broadcast(b, 0) || b.dim(0) == 0) return {};
     b = select(b, 0, 0);
   }
+  // Only now: the guard would give each choice of a mixture's experts a plan of its own.
+  if (b.size() == 0) return {};
   b = swap_axes(b, 0, 1);
   const Dequantized weights = in_blocks(b, 1);
   if (!weights) return {};

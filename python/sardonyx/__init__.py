@@ -18,6 +18,7 @@ from sardonyx._errors import InputError as InputError
 from sardonyx._errors import ModelError as ModelError
 from sardonyx._errors import OutOfMemoryError as OutOfMemoryError
 from sardonyx._errors import TargetError as TargetError
+from sardonyx._errors import TimeoutError as TimeoutError
 from sardonyx._errors import UnsupportedError as UnsupportedError
 from sardonyx._generate.language_model import LanguageModel as LanguageModel
 from sardonyx._model import Model as Model
