@@ -51,16 +51,21 @@ def _writing(path: Path) -> Iterator[BinaryIO]:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from None
 
 
-@contextlib.contextmanager
-def _draft_of(path: Path) -> Iterator[Path]:
-    """Where to write: a new file beside the one that `path` leads to, or else the stream that it names."""
+def is_stream(path: Path) -> bool:
+    """Whether it is written in place, as a pipe or a device is, and cannot be replaced."""
     chain = link_chain(path)
     # /dev/stdout may lead to a regular file, but whoever opened that would not see one put in its place.
     is_descriptor = any(link.parent.name == "fd" and link.parts[1] in ("dev", "proc") for link in chain)
-    if is_descriptor or (os.path.lexists(chain[-1]) and not os.path.isfile(chain[-1])):
+    return is_descriptor or (os.path.lexists(chain[-1]) and not os.path.isfile(chain[-1]))
+
+
+@contextlib.contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    """Where to write: a new file beside the one that `path` leads to, or else the stream that it names."""
+    if is_stream(path):
         yield path
         return
-    final = chain[-1]
+    final = link_chain(path)[-1]
     draft = final.with_name(f".sardonyx-{os.urandom(8).hex()}.part")
     try:
         earlier = final.stat() if final.exists() else None

@@ -1,28 +1,40 @@
 """Made-up feeds, from a model's declared inputs."""
 
+import contextlib
+import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
-from numpy.random import default_rng
+from numpy.random import Generator, default_rng
 from numpy.typing import NDArray
 
 from sardonyx import _core
 from sardonyx._dtypes import DType
-from sardonyx._errors import InputError, OutOfMemoryError
+from sardonyx._errors import InputError, ModelError, OutOfMemoryError
 from sardonyx._read.types import ValueInfo
 
 _LARGEST_EXTENT = 1 << 48
 
 
-def random_feeds(inputs: Sequence[ValueInfo], dims: Mapping[str, int] | None, seed: int) -> dict[str, Any]:
-    generator = default_rng(seed)
+# The least and the greatest value of some inputs, by name, or of all float inputs but masks.
+Ranges = Sequence[float] | Mapping[str, Sequence[float]]
+
+
+def random_feeds(
+    inputs: Sequence[ValueInfo], dims: Mapping[str, int] | None, seed: int, ranges: Ranges | None = None
+) -> dict[str, Any]:
+    generator, bounds = default_rng(seed), _bounds(inputs, ranges)
 
     def draw(value: ValueInfo, shape: list[int], dtype: DType) -> NDArray[Any]:
         if dtype is DType.string:
             return np.array(generator.choice(["a", "b", "c"], shape), dtype=object)
-        if "mask" in value.name.lower():  # A random one could hide every position.
+        if value.name in bounds:
+            return _uniform(generator, value.name, shape, dtype, *bounds[value.name])
+        if _is_mask(value):
             return np.ones(shape, dtype.numpy)
         if dtype.startswith(("int", "uint", "bool")):
             # Wider integers are most often indices, and no table has fewer than two rows.
@@ -33,6 +45,64 @@ def random_feeds(inputs: Sequence[ValueInfo], dims: Mapping[str, int] | None, se
         return np.asarray(abs(numbers) if dtype is DType.float8_e8m0fnu else numbers).astype(dtype.numpy)
 
     return _feeds(inputs, dims, draw)
+
+
+def _is_mask(value: ValueInfo) -> bool:
+    """A random one could hide every position."""
+    return "mask" in value.name.lower()
+
+
+def _bounds(inputs: Sequence[ValueInfo], ranges: Ranges | None) -> dict[str, Sequence[float]]:
+    if ranges is None:
+        return {}
+    if not isinstance(ranges, Mapping):
+        plain = [value for value in inputs if not _is_mask(value)]
+        floats = [value for value in plain if "float" in value.type]
+        ranges = {value.name: ranges for value in floats or plain}
+    names = [value.name for value in inputs]
+    for name, bounds in ranges.items():
+        if name not in names:
+            raise InputError(f"the model has no input named {name!r}; it has {', '.join(names)}.")
+        if np.shape(bounds) != (2,) or not -math.inf < bounds[0] <= bounds[1] < math.inf:
+            raise InputError(f"a range must be two finite numbers, the lower first, got {bounds!r}.")
+    return dict(ranges)
+
+
+def _uniform(
+    generator: Generator, name: str, shape: list[int], dtype: DType, low: float, high: float
+) -> NDArray[Any]:
+    if dtype.startswith(("int", "uint", "bool")):
+        least, most = (
+            (0, 1)
+            if dtype == "bool"
+            else (ml_dtypes.iinfo(dtype.numpy).min, ml_dtypes.iinfo(dtype.numpy).max)
+        )
+        if not least <= math.ceil(low) <= math.floor(high) <= min(most, 2**63 - 1):
+            raise InputError(
+                f"input {name!r} is {dtype}, which does not hold the range from {low:g} to {high:g}."
+            )
+        return np.asarray(generator.integers(math.ceil(low), math.floor(high), shape, endpoint=True)).astype(
+            dtype.numpy
+        )
+    return np.asarray(generator.uniform(low, high, shape)).astype(dtype.numpy)
+
+
+@contextlib.contextmanager
+def explaining_default_dims(
+    inputs: Sequence[ValueInfo], dims: Mapping[str, int] | None, *refusals: type[Exception]
+) -> Iterator[None]:
+    """Around a run on made-up feeds: a model that fails at sizes of 1 may be valid at others."""
+    try:
+        yield
+    except (ModelError, InputError, *refusals) as error:
+        labels = (label for value in inputs for label in _labels(value) if isinstance(label, str))
+        if not (unset := [label for label in dict.fromkeys(labels) if label not in (dims or {})]):
+            raise
+        options = " ".join(f"--dim {shlex.quote(f'{label}=N')}" for label in unset)
+        raise InputError(
+            f"the model does not run on random inputs whose dynamic dims are 1. Give sizes with {options}, "
+            f"or real inputs with --input.\nAt these sizes: {error}"
+        ) from error
 
 
 def blank_feeds(inputs: Sequence[ValueInfo], dims: Mapping[str, int] | None) -> dict[str, Any]:

@@ -1,8 +1,12 @@
 """`sardonyx conformance`: run a suite of cases on test targets."""
 
+import contextlib
 import json
 import re
+import signal
 import sys
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,11 +14,9 @@ import typer
 
 from sardonyx._cli import options
 from sardonyx._errors import InputError
-from sardonyx._files import write_files, write_text
 
 if TYPE_CHECKING:
     from sardonyx.testing._conformance.suites import Case
-    from sardonyx.testing._conformance.verdicts import Run
 
 
 def conformance(
@@ -28,6 +30,11 @@ def conformance(
     cases: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Run the cases in a folder with ONNX's test layout.")
     ] = None,
+    random: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Run this many random graphs, and shrink those that fail."),
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, help="For the random graphs.")] = 0,
     pattern: Annotated[
         str | None, typer.Option("-k", metavar="PATTERN", help="Only names in which this regex is found.")
     ] = None,
@@ -39,6 +46,10 @@ def conformance(
     update_expectations: Annotated[
         bool, typer.Option("--update-expectations", help="Make that file describe this run.")
     ] = False,
+    save_failures: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Write each unexpected failure as a folder for --cases."),
+    ] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with a heat map.")] = None,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
     as_json: options.AsJson = False,
@@ -49,46 +60,55 @@ def conformance(
     threads: options.Threads = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="List every case, in full.")] = False,
 ) -> None:
-    """Run onnx's test suite, or the operator matrix, on Sardonyx or on another engine."""
+    """Run onnx's test suite, the operator matrix or random graphs, on Sardonyx or on another engine."""
     from rich.console import Console
 
     from sardonyx.testing._conformance import reports, suites
+    from sardonyx.testing._conformance.session import Session
     from sardonyx.testing._conformance.verdicts import Run
     from sardonyx.testing._expectations import read_expectations
     from sardonyx.testing._targets import parse_targets
 
-    if matrix and cases:
-        raise InputError("--matrix and --cases each name a suite: give one of them")
+    if sum(map(bool, (matrix, cases, random))) > 1:
+        raise InputError("--matrix, --cases and --random each name a suite: give one of them")
     if update_expectations and not expectations:
         raise InputError("--update-expectations needs --expectations FILE")
     for file in filter(None, (html, junit, expectations if update_expectations else None)):
         file.parent.mkdir(parents=True, exist_ok=True)  # Now, and not after a long run.
         if file.is_dir():
             raise InputError(f"{file} is a folder, and a file is to be written there")
+    if save_failures:
+        save_failures.mkdir(parents=True, exist_ok=True)
     sys.path.append(str(Path.cwd()))  # For backend:some.module
     try:
         targets = parse_targets(target or ["cpu"])
         is_new = update_expectations and expectations and not expectations.exists()
         known = read_expectations(expectations) if expectations and not is_new else []
-        suite = "matrix" if matrix else "folder" if cases else "onnx"
-        if suite == "onnx" and not suites.archive_path().exists():
-            typer.echo("Generating onnx's cases; later runs reuse them.", err=True)
-        everything = (
-            suites.matrix_cases() if matrix else suites.folder_cases(cases) if cases else suites.onnx_cases()
-        )
+        if matrix:
+            suite, everything = "matrix", suites.matrix_cases()
+        elif cases:
+            suite, everything = "folder", suites.folder_cases(cases)
+        elif random:
+            suite, everything = "random", suites.random_cases(random, seed)
+        else:
+            if not suites.archive_path().exists():
+                typer.echo("Generating onnx's cases; later runs reuse them.", err=True)
+            suite, everything = "onnx", suites.onnx_cases()
         selected = _select(everything, pattern, op, dtype)
     except ValueError as error:
         raise InputError(str(error)) from None
 
-    run = Run(suite, everything, targets, known)
-    _execute(run, selected, jobs, timeout, threads, listed=None if as_json else "all" if verbose else "bad")
+    run = Run(suite, everything, targets, known, is_complete=False)
+    session = Session(
+        run, html, junit, save_failures, listed=None if as_json else "all" if verbose else "bad"
+    )
+    with _until_stopped():
+        session.execute(selected, jobs, timeout, threads)
     if update_expectations and expectations:
         run.update_expectations(expectations)
-        run = Run(suite, everything, targets, read_expectations(expectations), run.results)
-    if html:
-        write_text(html, reports.html(run))
-    if junit:
-        write_files({junit: reports.junit(run)})
+        known = read_expectations(expectations)
+        run = session.run = Run(suite, everything, targets, known, run.results, run.is_complete)
+    session.write_reports()
     if as_json:
         typer.echo(json.dumps(run.to_dict(), indent=1))
     else:
@@ -96,8 +116,21 @@ def conformance(
             Console(soft_wrap=True).print(reports.summary_line(run, each))
         for entry in run.unmatched:
             typer.secho(f"The expectation {entry} matches no case.", fg="yellow")
+    if not run.is_complete:
+        typer.echo(f"Stopped after {len(run.results)} of {len(selected) * len(targets)} cases.", err=True)
+        raise typer.Exit(128 + signal.SIGINT)
     if not run.ok:
         raise typer.Exit(1)
+
+
+@contextlib.contextmanager
+def _until_stopped() -> Iterator[None]:
+    """Ctrl-C and SIGTERM end the block, and not the program."""
+    with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
+        if threading.current_thread() is threading.main_thread():
+            earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, earlier)
+        yield
 
 
 def _select(cases: list["Case"], pattern: str | None, ops: str | None, dtypes: str | None) -> list["Case"]:
@@ -122,29 +155,3 @@ def _select(cases: list["Case"], pattern: str | None, ops: str | None, dtypes: s
         given = {"-k": pattern, "--op": ops, "--dtype": dtypes}
         raise ValueError("no case matches " + " ".join(f"{k} {v!r}" for k, v in given.items() if v))
     return cases
-
-
-def _execute(
-    run: "Run", cases: list["Case"], jobs: int, timeout: float, threads: int | None, listed: str | None
-) -> None:
-    """Fill in the run's results under a progress bar, printing `listed` ones as they come."""
-    from rich.console import Console
-
-    from sardonyx._progress import progress_bar
-    from sardonyx.testing._conformance.reports import result_line
-    from sardonyx.testing._conformance.workers import check_available, run_cases
-
-    for target in run.targets[1:]:  # The first shows at once whether it is available.
-        check_available(target)
-    out, bar = Console(soft_wrap=True), progress_bar()
-    if out.is_terminal and bar.console.is_terminal:
-        out = bar.console  # Lines then scroll above the bar.
-    with bar:
-        for target in run.targets:
-            task = bar.add_task(target.name, total=len(cases))
-            for result in run_cases(cases, target, jobs=jobs, timeout=timeout, threads=threads):
-                run.results.append(result)
-                bar.advance(task)
-                if listed == "all" or (listed == "bad" and not run.is_good(result)):
-                    out.print(result_line(run, result, verbose=listed == "all"), soft_wrap=True)
-    run.results.sort(key=lambda result: (result.case.name, run.targets.index(result.target)))

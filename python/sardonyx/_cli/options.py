@@ -1,5 +1,6 @@
 """The options that several commands take, and the feeds that they describe."""
 
+import itertools
 import math
 import zipfile
 from collections.abc import Sequence
@@ -59,14 +60,22 @@ def parse_dims(entries: Sequence[str] | None) -> dict[str, int]:
 
 
 def read_feeds(
-    declared: Sequence[ValueInfo], inputs: Sequence[str] | None, dims: Sequence[str] | None, seed: int = 0
+    declared: Sequence[ValueInfo], inputs: Sequence[str] | None, dims: Sequence[str] | None
 ) -> dict[str, Any]:
     """The arrays in the files of --input; without any, random ones with the sizes of --dim."""
     if not inputs:
-        return _inputs.random_feeds(declared, parse_dims(dims), seed)
+        return _inputs.random_feeds(declared, parse_dims(dims), seed=0)
     if dims:
         raise InputError("--dim sizes random inputs, so it cannot be used with --input.")
-    feeds: dict[str, Any] = {}
+    first, *others = read_feed_sets(declared, inputs)
+    if others:
+        raise InputError(f"input {min(first.keys() & others[0].keys())!r} is given twice.")
+    return first
+
+
+def read_feed_sets(declared: Sequence[ValueInfo], inputs: Sequence[str]) -> list[dict[str, Any]]:
+    """The arrays in the files of --input. A name that comes again starts another set."""
+    sets: list[dict[str, Any]] = [{}]
     for entry in inputs:
         name, _, file = ("", "", entry) if Path(entry).is_file() or "=" not in entry else entry.partition("=")
         contents = _load(Path(file.strip()).expanduser())
@@ -76,16 +85,33 @@ def read_feeds(
             if not name and len(declared) != 1:
                 raise InputError(f"the model has {len(declared)} inputs: pass --input NAME={file}")
             contents = {name.strip() or declared[0].name: contents}
-        if repeated := feeds.keys() & contents.keys():
-            raise InputError(f"input {min(repeated)!r} is given twice.")
-        feeds |= contents
-    for value in declared:
+        if sets[-1].keys() & contents.keys():
+            sets.append({})
+        sets[-1] |= contents
+    for feeds, value in itertools.product(sets, declared):
         # NumPy's files do not record the types of ml_dtypes, only their width.
         array = feeds.get(value.name)
         is_opaque = array is not None and array.dtype.kind == "V"
         if is_opaque and value.dtype and feeds[value.name].itemsize == value.dtype.numpy.itemsize:
             feeds[value.name] = feeds[value.name].view(value.dtype.numpy)
-    return feeds
+    return sets
+
+
+def parse_ranges(entries: Sequence[str] | None) -> _inputs.Ranges | None:
+    """Each is LOW:HIGH or NAME=LOW:HIGH, and a comma may stand for the colon."""
+    ranges = {}
+    for entry in entries or ():
+        name, _, bounds = entry.rpartition("=")
+        try:
+            low, high = map(float, bounds.replace(",", ":").split(":"))
+        except ValueError:
+            raise InputError(
+                f"--range takes LOW:HIGH or NAME=LOW:HIGH, such as 0:255, got {entry!r}."
+            ) from None
+        ranges[name.strip()] = low, high
+    if "" in ranges and len(ranges) > 1:
+        raise InputError("--range with no name is for all inputs, so it cannot be used with named ones.")
+    return ranges.get("") or ranges or None
 
 
 def _load(path: Path) -> Any:

@@ -13,6 +13,7 @@ from sardonyx._cli import options
 from sardonyx._dtypes import DType
 from sardonyx._errors import InputError
 from sardonyx._files import replacing
+from sardonyx._inputs import explaining_default_dims
 from sardonyx._model import load
 from sardonyx._self_check import SelfCheck
 
@@ -48,7 +49,9 @@ def run(
     load_seconds = time.perf_counter() - start
     feeds = check.feeds if check else options.read_feeds(loaded.inputs, inputs, dims)
     start = time.perf_counter()
-    results = loaded.run(feeds)
+    made_up = [] if check or inputs else loaded.inputs
+    with explaining_default_dims(made_up, options.parse_dims(dims)):
+        results = loaded.run(feeds)
     report: dict[str, Any] = {
         "model": "self-check" if check else model,
         "target": loaded.target,

@@ -8,42 +8,77 @@ from typing import Annotated
 import typer
 
 from sardonyx._cli import options
+from sardonyx._errors import InputError
 from sardonyx._read.types import value_info
 
 
 def verify(
-    model: Annotated[str, typer.Argument(help="A file, an hf:// address, or a folder that --repro wrote.")],
+    model: Annotated[
+        str, typer.Argument(help="A file, an hf:// address, or a folder in ONNX's test layout.")
+    ],
     target: Annotated[str, typer.Option(help="The test target to check.")] = "cpu",
     against: Annotated[
-        str, typer.Option(help="A test target, or a precision such as float64.")
-    ] = "reference",
+        str | None, typer.Option(help="A test target, or a precision such as float64. Default: reference.")
+    ] = None,
+    original: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE", help="The model that this one was made from. --against defaults to --target."
+        ),
+    ] = None,
     precision: options.Precision = None,
     inputs: options.Inputs = None,
     dims: options.Dims = None,
     seed: Annotated[int, typer.Option(min=0, help="For random inputs.")] = 0,
+    runs: Annotated[int, typer.Option(min=1, help="How many sets of random inputs.")] = 1,
+    ranges: Annotated[
+        list[str] | None, typer.Option("--range", metavar="[NAME=]LOW:HIGH", help="For random inputs.")
+    ] = None,
     rtol: Annotated[float | None, typer.Option(help="The relative error allowed. Default: by dtype.")] = None,
     atol: Annotated[float | None, typer.Option(help="Differences up to this do not count.")] = None,
     repro: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write the smallest failing subgraph, with its data.")
     ] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report as a page.")] = None,
+    timeout: Annotated[
+        float | None,
+        typer.Option(help="Seconds after which a run has hung. Default: 60, and 2 for each node."),
+    ] = None,
     threads: options.Threads = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Compare every value of a model with another engine's, and name the first node that diverges."""
+    """Compare a model with another engine or with its original, and name the first node that diverges."""
     from sardonyx import testing
     from sardonyx.testing._graphs import fed_inputs, read_model
-    from sardonyx.testing._layout import read_values
+    from sardonyx.testing._layout import is_case_folder
 
     sys.path.append(str(Path.cwd()))  # For backend:some.module
-    data_set = Path(model, "test_data_set_0")
-    proto = read_model(Path(model, "model.onnx") if data_set.is_dir() else model)
-    declared = fed_inputs(proto.graph)
-    if data_set.is_dir() and not (inputs or dims):
-        feeds = read_values(data_set, "input", declared)
-    else:
-        feeds = options.read_feeds([value_info(value) for value in declared], inputs, dims, seed)
-    report = testing.verify(proto, feeds, target, against, precision, rtol=rtol, atol=atol, threads=threads)
+    feeds = None
+    if inputs:
+        if dims or ranges or runs > 1:
+            raise InputError(
+                "--dim, --range and --runs are for random inputs, so they cannot be used with --input."
+            )
+        graph = read_model(
+            Path(model, "model.onnx") if is_case_folder(Path(model)) else model, weights=False
+        ).graph
+        feeds = options.read_feed_sets([value_info(value) for value in fed_inputs(graph)], inputs)
+    report = testing.verify(
+        model,
+        feeds,
+        target,
+        against,
+        precision,
+        original=original,
+        rtol=rtol,
+        atol=atol,
+        dims=options.parse_dims(dims),
+        seed=seed,
+        runs=runs,
+        input_range=options.parse_ranges(ranges),
+        threads=threads,
+        timeout=timeout,
+    )
     typer.echo(json.dumps(report.to_dict(), indent=1) if as_json else str(report))
     if html:
         report.save_html(html)

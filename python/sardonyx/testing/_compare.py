@@ -60,12 +60,16 @@ def assert_close(
 
 @dataclass(frozen=True)
 class Comparison:
-    """The rules of `assert_close`, for callers that want the mismatch as a value."""
+    """The rules of `assert_close`, for callers that want the mismatch as a value.
+
+    `bound` is a further error that each element of a tensor may have. Where it is infinite, anything passes.
+    """
 
     rtol: float | None = None
     atol: float | None = None
     equal_nan: bool = True
     check_dtype: bool = True
+    bound: Array | None = None
 
     def of(self, actual: Any, expected: Any, path: str = "") -> Mismatch | None:
         """The first difference between two values, if there is one."""
@@ -109,7 +113,7 @@ class Comparison:
         coarsest = max(floats, key=lambda dtype: float(ml_dtypes.finfo(dtype).eps), default=None)
         rtol, atol = TOLERANCES.get("" if coarsest is None else coarsest.name, (0.0, 0.0))
         rtol, atol = rtol if self.rtol is None else self.rtol, atol if self.atol is None else self.atol
-        return _compare_numbers(got, want, rtol, atol, self.equal_nan, coarsest, where)
+        return _compare_numbers(got, want, rtol, atol, self.bound, self.equal_nan, coarsest, where)
 
 
 def to_numpy(value: Any) -> Array:
@@ -198,6 +202,7 @@ def _compare_numbers(
     want: Array,
     rtol: float,
     atol: float,
+    bound: Array | None,
     equal_nan: bool,
     float_type: np.dtype[Any] | None,
     where: str,
@@ -209,6 +214,9 @@ def _compare_numbers(
         allowed = atol + rtol * np.where(np.isfinite(size), size, 0.0)
         if equal_nan:
             error[np.isnan(widen(got)) & np.isnan(widen(want))] = 0.0
+        if bound is not None:
+            allowed = allowed + bound.ravel()
+            error[allowed == math.inf] = 0.0
         wrong = ~(error <= allowed)
         if not wrong.any():
             return None
@@ -224,7 +232,8 @@ def _compare_numbers(
         message += f", off by {error[worst]:.3g}"
         if float_type is not None:
             message += f" ({float(error[worst]) / _unit_in_last_place(size[worst], float_type):.4g} ULPs)"
-    return Mismatch(f"{message}; rtol={rtol:.3g}, atol={atol:.3g}", float(error.max()), float(relative.max()))
+    rule = f"rtol={rtol:.3g}, atol={atol:.3g}" if bound is None else f"it may be off by {allowed[worst]:.3g}"
+    return Mismatch(f"{message}; {rule}", float(error.max()), float(relative.max()))
 
 
 def _unit_in_last_place(size: float, dtype: np.dtype[Any]) -> float:

@@ -12,7 +12,7 @@ from sardonyx.testing._axes import glob_matches, select_dtypes, select_opsets
 from sardonyx.testing._targets import get_target, target_matches
 
 FORMAT_VERSION = 1
-SUITES = ("onnx", "matrix", "folder", "pytest")
+SUITES = ("onnx", "matrix", "random", "folder", "pytest")
 FAILURES = ("wrong", "refused", "crashed", "timeout")
 
 

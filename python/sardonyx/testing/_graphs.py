@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import onnx
 from google.protobuf.message import Message
 
-from sardonyx._read.sources import open_model
+from sardonyx._dtypes import DTYPES_BY_ONNX_CODE
+from sardonyx._read.sources import OpenModel, open_model
 from sardonyx._read.weights import Weights
 
 
@@ -18,9 +20,12 @@ def read_model(source: Any, weights: bool = True) -> onnx.ModelProto:
     """Whatever `sardonyx.load` takes, as a proto. A proto is not copied, so do not change the result."""
     if isinstance(source, onnx.ModelProto):
         return source
-    with open_model(source) as opened, contextlib.ExitStack() as files:
-        if not weights:
-            return opened.skeleton
+    with open_model(source) as opened:
+        return whole_model(opened) if weights else opened.skeleton
+
+
+def whole_model(opened: OpenModel) -> onnx.ModelProto:
+    with contextlib.ExitStack() as files:
         if isinstance(opened.data, bytes):
             model = onnx.ModelProto.FromString(opened.data)
         else:
@@ -28,14 +33,14 @@ def read_model(source: Any, weights: bool = True) -> onnx.ModelProto:
                 file.seek(0)
                 model = onnx.ModelProto.FromString(file.read())
         external = Weights(opened, files, {})
-        for tensor in _external_tensors(model):
+        for tensor in external_tensors(model):
             tensor.raw_data = external.dense(tensor).tensor().tobytes()
             tensor.ClearField("data_location")
             tensor.ClearField("external_data")
     return model
 
 
-def _external_tensors(message: Message) -> Iterator[onnx.TensorProto]:
+def external_tensors(message: Message) -> Iterator[onnx.TensorProto]:
     if isinstance(message, onnx.TensorProto):
         if message.data_location == onnx.TensorProto.EXTERNAL:
             yield message
@@ -43,7 +48,39 @@ def _external_tensors(message: Message) -> Iterator[onnx.TensorProto]:
     for field, value in message.ListFields():
         if field.message_type and not isinstance(message, onnx.ValueInfoProto):
             for item in [value] if isinstance(value, Message) else value:
-                yield from _external_tensors(item)
+                yield from external_tensors(item)
+
+
+def stored_bytes(tensor: onnx.TensorProto) -> int:
+    """About how much memory its elements take, wherever they lie."""
+    dtype = DTYPES_BY_ONNX_CODE.get(tensor.data_type)
+    return math.prod(tensor.dims) * (dtype.bits if dtype else 8) // 8
+
+
+def refer_to(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> onnx.TensorProto:
+    """The tensor with its elements in a file beside the model."""
+    entries = {"location": location, "offset": offset, "length": length}
+    return onnx.TensorProto(
+        name=tensor.name,
+        data_type=tensor.data_type,
+        dims=tensor.dims,
+        data_location=onnx.TensorProto.EXTERNAL,
+        external_data=[onnx.StringStringEntryProto(key=k, value=str(v)) for k, v in entries.items()],
+    )
+
+
+def with_initializers(model: onnx.ModelProto, tensors: Iterable[onnx.TensorProto]) -> onnx.ModelProto:
+    """A copy that has these initializers. The model's own are not copied on the way."""
+
+    def fields(message: Message, left_out: str) -> dict[str, Any]:
+        return {field.name: value for field, value in message.ListFields() if field.name != left_out}
+
+    graph = onnx.GraphProto(**fields(model.graph, "initializer"), initializer=tensors)
+    return onnx.ModelProto(**fields(model, "graph"), graph=graph)
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [graph for each in node.attribute for graph in ([each.g] if each.HasField("g") else each.graphs)]
 
 
 def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:

@@ -6,7 +6,7 @@ import ctypes
 import importlib
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -25,7 +25,34 @@ _WIDELY_READ_IR_VERSION = 10
 _NARROW_TYPES = ("(bfloat16", "(float8", "(float6", "(float4", "int4)", "int2)")
 
 
-def _path_or_bytes(source: Any) -> str | bytes:
+# OpenVINO's own arrays hold the bits of these as some other type.
+_OPENVINO_NARROW_TYPES = {
+    "bf16": onnx.TensorProto.BFLOAT16,
+    "f8e4m3": onnx.TensorProto.FLOAT8E4M3FN,
+    "f8e5m2": onnx.TensorProto.FLOAT8E5M2,
+    "f8e8m0": onnx.TensorProto.FLOAT8E8M0,
+    "f4e2m1": onnx.TensorProto.FLOAT4E2M1,
+    "i4": onnx.TensorProto.INT4,
+    "u4": onnx.TensorProto.UINT4,
+    "u2": onnx.TensorProto.UINT2,
+}
+
+
+class OutputCountError(AssertionError):
+    """The engine ran, and gave more or fewer outputs than the model has."""
+
+
+def _named(names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
+    if len(values) != len(names):
+        raise OutputCountError(f"expected {len(names)} outputs, got {len(values)}")
+    return dict(zip(names, values, strict=True))
+
+
+def _from_raw(data_type: int, shape: Sequence[int], data: bytes) -> Any:
+    return onnx.numpy_helper.to_array(onnx.TensorProto(data_type=data_type, dims=shape, raw_data=data))
+
+
+def path_or_bytes(source: Any) -> str | bytes:
     """A file stays a file, so that the peer finds its external data and is not held to protobuf's 2 GB."""
     if isinstance(source, str | os.PathLike) and os.path.isfile(source):
         return os.fspath(source)
@@ -53,7 +80,7 @@ class Reference:
     def run(self, feeds: Values) -> dict[str, Any]:
         with np.errstate(all="ignore"):
             values = self._evaluator.run(None, _as_arrays(feeds))
-        outputs = zip(self._evaluator.output_names, values, strict=True)
+        outputs = _named(self._evaluator.output_names, values).items()
         return _as_arrays({name: self._unwrap(value, self._types[name]) for name, value in outputs})
 
     @staticmethod
@@ -79,7 +106,7 @@ class OnnxRuntime:
         options.log_severity_level = 4  # Errors arrive as exceptions.
         options.intra_op_num_threads = threads or 0
         self._session = onnxruntime.InferenceSession(
-            _path_or_bytes(source), options, providers=[(provider, {"use_tf32": "0"} if cuda else {})]
+            path_or_bytes(source), options, providers=[(provider, {"use_tf32": "0"} if cuda else {})]
         )
         self._session.disable_fallback()
         if (chosen := self._session.get_providers()[0]) != provider:
@@ -96,7 +123,7 @@ class OnnxRuntime:
             values = [self._unwrap(value) for value in self._session.run_with_ort_values(None, wrapped)]
         else:
             values = self._session.run(None, _as_arrays(feeds))
-        return dict(zip(self._names, values, strict=True))
+        return _named(self._names, values)
 
     def bare_run(self, feeds: Values) -> Any:
         """The call that a user would make, without this class's own work: for timing."""
@@ -118,9 +145,7 @@ class OnnxRuntime:
         if not any(narrow in value.data_type() for narrow in _NARROW_TYPES):
             return value.numpy()
         data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
-        return onnx.numpy_helper.to_array(
-            onnx.TensorProto(data_type=value.element_type(), dims=value.shape(), raw_data=data)
-        )
+        return _from_raw(value.element_type(), value.shape(), data)
 
 
 def _import_openvino() -> ModuleType:
@@ -147,20 +172,36 @@ class OpenVino:
         }
         if threads:
             config["INFERENCE_NUM_THREADS"] = threads
-        model = _path_or_bytes(source)
+        model = path_or_bytes(source)
         compiled = core.compile_model(core.read_model(model), "CPU", config)
         self._request = compiled.create_infer_request()
-        self._inputs = {name for port in compiled.inputs for name in port.names}
+        types = {name: port.element_type for port in compiled.inputs for name in port.names}
+        self._narrow_inputs = {n: t for n, t in types.items() if t.get_type_name() in _OPENVINO_NARROW_TYPES}
+        self._output_types = [
+            _OPENVINO_NARROW_TYPES.get(port.element_type.get_type_name()) for port in compiled.outputs
+        ]
         # OpenVINO keeps the outputs' order, but merges their names with those of values it removed.
         with open_model(model) as opened:  # Not onnx.load, whose time and memory would count as OpenVINO's.
             graph = opened.skeleton.graph
-        self._unused = {value.name for value in fed_inputs(graph)} - self._inputs
+        self._unused = {value.name for value in fed_inputs(graph)} - types.keys()
         self._names = [output.name for output in graph.output]
 
     def run(self, feeds: Values) -> dict[str, Any]:
         used = {name: value for name, value in _as_arrays(feeds).items() if name not in self._unused}
-        values = self._request.infer(used, share_inputs=True).to_tuple()
-        return dict(zip(self._names, values, strict=True))
+        for name in self._narrow_inputs.keys() & used.keys():
+            tensor = _import_openvino().Tensor(self._narrow_inputs[name], list(used[name].shape))
+            if data := onnx.numpy_helper.from_array(used[name]).raw_data:
+                ctypes.memmove(tensor.data.ctypes.data, data, min(len(data), tensor.byte_size))
+            used[name] = tensor
+        results = self._request.infer(used, share_inputs=True)
+        # By position: the results' own keys merge two outputs that are one value.
+        values = [
+            results[port]
+            if narrow is None
+            else _from_raw(narrow, list(self._request.get_tensor(port).shape), results[port].tobytes())
+            for port, narrow in zip(self._request.model_outputs, self._output_types, strict=True)
+        ]
+        return _named(self._names, values)
 
 
 class Backend:
@@ -187,7 +228,7 @@ class Backend:
         feeds = _as_arrays(feeds)
         values = self._prepared.run([feeds[name] for name in self._inputs])
         if isinstance(values, Mapping):
+            if set(values) != set(self._names):
+                raise OutputCountError(f"expected the outputs {self._names}, got {list(values)}")
             return dict(values)
-        if len(values) != len(self._names):
-            raise AssertionError(f"expected {len(self._names)} outputs, got {len(values)}")
-        return _as_arrays(dict(zip(self._names, values, strict=True)))
+        return _as_arrays(_named(self._names, values))

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -50,6 +51,13 @@ class Target(str):
         if backend := re.fullmatch(_BACKEND, self):
             return (backend["device"] or "cpu").lower()
         return "cuda" if self == "onnxruntime:cuda" else "cpu"
+
+    @property
+    def is_importable(self) -> bool:
+        """False for a back end that only this process has, such as one written in a notebook."""
+        backend = re.fullmatch(_BACKEND, self)
+        module = sys.modules.get(backend["module"]) if backend else None
+        return module is None or getattr(getattr(module, "__spec__", None), "has_location", False)
 
     @property
     def unavailable(self) -> str | None:

@@ -1,5 +1,6 @@
 """verify: planted faults are named, sound models are not blamed, and repros fail alone."""
 
+import functools
 import json
 
 import numpy as np
@@ -10,10 +11,12 @@ from typer.testing import CliRunner
 
 import sardonyx as sx
 from sardonyx._cli import app
-from sardonyx.testing import assert_close, get_target, verify
+from sardonyx.testing import assert_close, get_target
 from sardonyx.testing._layout import StoredCase
 
 FAULTY = "backend:support.faulty_backend"
+# A process for each engine costs a second, and only the tests of crashes and hangs need one.
+verify = functools.partial(sx.verify, isolate=False)
 X = {"x": np.random.default_rng(0).standard_normal((4, 8), np.float32)}
 
 

@@ -61,6 +61,12 @@ def junit(run: Run) -> bytes:
                 ).text = message
         for total, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
             suite.set(total, str(len(suite.findall(f"testcase/{tag}"))))
+    if not run.is_complete:  # Or the cases that did run might pass for all of them.
+        suite = ElementTree.SubElement(root, "testsuite", name="the run", tests="1", errors="1")
+        case = ElementTree.SubElement(suite, "testcase", classname="the run", name="finishes")
+        ElementTree.SubElement(
+            case, "error", type="unfinished", message="The run did not reach its last case."
+        )
     ElementTree.indent(root)
     return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
 

@@ -1,4 +1,4 @@
-"""The suites: onnx's own cases, the operator x opset x dtype matrix, and folders in ONNX's test layout."""
+"""The suites: onnx's own cases, the operator x opset x dtype matrix, random graphs, and folders."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import math
 import os
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import ml_dtypes
 import numpy as np
@@ -20,13 +20,31 @@ import onnx
 
 from sardonyx._files import replacing
 from sardonyx.testing._axes import DTYPE_GROUPS, DTYPE_NAMES
-from sardonyx.testing._compare import TOLERANCES, assert_close
 from sardonyx.testing._graphs import fed_inputs, read_model
-from sardonyx.testing._layout import StoredCase
+from sardonyx.testing._layout import DataSet, StoredCase
+
+if TYPE_CHECKING:
+    from sardonyx.testing._random.generator import Outline
 
 _ARCHIVE_FORMAT = 1
 _MODELS = "(whole models)"
 _ONNX_DATA = Path(onnx.__file__).parent / "backend" / "test" / "data"
+
+
+class Runnable(Protocol):
+    """A case that has been built."""
+
+    @property
+    def model(self) -> onnx.ModelProto: ...
+    @property
+    def data_sets(self) -> Sequence[DataSet]: ...
+    def check(self, results: Sequence[Mapping[str, Any]]) -> None: ...
+
+
+# Runs a part of a failed case, and gives its message if it fails in the same way.
+Probe = Callable[[Runnable], str | None]
+# From a failure's outcome and message, a more exact message and the least that fails.
+Reducer = Callable[[str, str, Probe], tuple[str, StoredCase]]
 
 
 @dataclass(frozen=True)
@@ -37,21 +55,8 @@ class Case:
     op: str
     opset: int
     dtypes: tuple[str, ...]  # The first is the one that the case is about.
-    build: Callable[[], Any] = dataclasses.field(compare=False)  # Gives .model, .feeds and .check(outputs).
-
-
-class _CheckedCase(StoredCase):
-    def check(self, outputs: dict[str, Any]) -> None:
-        assert_close(dict.fromkeys(outputs), dict.fromkeys(self.expected), name="outputs")
-        for name, want in self.expected.items():
-            rtol, atol = self.rtol, self.atol
-            if getattr(want, "dtype", None) == "bfloat16":  # onnx's runner allows it two ULPs as well.
-                rtol = max(rtol, TOLERANCES["bfloat16"][0])
-            assert_close(outputs[name], want, rtol=rtol, atol=atol, name=repr(name))
-
-
-def _read_folder(folder: Any) -> _CheckedCase:
-    return _CheckedCase(**vars(StoredCase.read(folder)))
+    build: Callable[[], Any] = dataclasses.field(compare=False)  # A StoredCase, unless there is a reducer.
+    reduce: Reducer | None = dataclasses.field(default=None, compare=False)
 
 
 def _op_label(domain: str, op_type: str) -> str:
@@ -60,6 +65,7 @@ def _op_label(domain: str, op_type: str) -> str:
 
 def matrix_cases() -> list[Case]:
     from sardonyx.testing import _matrix
+    from sardonyx.testing._conformance.cells import CellCase, reduce_cell
 
     return [
         Case(
@@ -67,10 +73,52 @@ def matrix_cases() -> list[Case]:
             _op_label(cell.domain, cell.op_type),
             cell.version,
             (cell.dtype,),
-            functools.partial(_matrix.build, cell),
+            functools.partial(CellCase, cell),
+            functools.partial(reduce_cell, cell),
         )
         for cell in _matrix.cells()
     ]
+
+
+def random_cases(count: int, seed: int) -> list[Case]:
+    """A graph depends on the seed and its number alone, so a longer run starts with a shorter one's."""
+    from sardonyx.testing import _random
+
+    outlines = [_random.outline(seed, number) for number in range(count)]
+    return [
+        Case(
+            f"random-{seed}-{number:05}",
+            outline.opening.__name__,
+            outline.opset,
+            (outline.dtype.name,),
+            functools.partial(_build_random, outline),
+            functools.partial(_reduce_random, outline),
+        )
+        for number, outline in enumerate(outlines)
+    ]
+
+
+def _build_random(outline: Outline) -> StoredCase:
+    from sardonyx.testing import _random
+
+    return _random.draw(outline).case()
+
+
+def _reduce_random(outline: Outline, _: str, message: str, probe: Probe) -> tuple[str, StoredCase]:
+    from sardonyx.testing import _random
+
+    messages = [message]
+
+    def fails(case: StoredCase) -> bool:
+        messages.append(probe(case) or "")
+        return bool(messages[-1])
+
+    graph = _random.draw(outline)
+    whole, least = graph.case().model.graph, _random.shrink(graph, fails).case()
+    operators = " > ".join(node.op_type for node in least.model.graph.node)
+    shrunk = f"Shrunk from {len(whole.node)} nodes to {len(least.model.graph.node)}:"
+    last = next(filter(None, reversed(messages)))
+    return f"{operators}: {last}\n{shrunk}\n{onnx.printer.to_text(least.model.graph)}", least
 
 
 def folder_cases(root: Path) -> list[Case]:
@@ -82,7 +130,7 @@ def folder_cases(root: Path) -> list[Case]:
         Case(
             folder.relative_to(root.resolve()).as_posix() if folder != root.resolve() else folder.name,
             *_classify(read_model(folder / "model.onnx", weights=False)),
-            functools.partial(_read_folder, folder),
+            functools.partial(StoredCase.read, folder),
         )
         for folder in folders
     ]
@@ -113,8 +161,8 @@ def _open_archive(path: Path) -> zipfile.ZipFile:
     return zipfile.ZipFile(path)
 
 
-def _read_archived(archive: Path, name: str) -> _CheckedCase:
-    return _read_folder(zipfile.Path(_open_archive(archive)) / name)
+def _read_archived(archive: Path, name: str) -> StoredCase:
+    return StoredCase.read(zipfile.Path(_open_archive(archive)) / name)
 
 
 def _write_archive(path: Path) -> None:
@@ -146,7 +194,7 @@ def _generate() -> Iterator[tuple[str, StoredCase]]:
         tests = [test for kind in sorted(kinds) for test in load_model_tests(kind=kind)]
     for test in tests:
         if test.model is not None and test.data_sets:
-            model, (inputs, outputs) = test.model, test.data_sets[0]
+            model, data_sets = test.model, test.data_sets
         elif test.model_dir:
             yield test.name, StoredCase.read(Path(test.model_dir))
             continue
@@ -160,11 +208,18 @@ def _generate() -> Iterator[tuple[str, StoredCase]]:
             outputs = [
                 onnx.numpy_helper.to_array(onnx.load_tensor(file.with_name(f"{file.stem}_output_0.pb")))
             ]
+            data_sets = [(inputs, outputs)]
         else:
             continue
-        feeds = dict(zip((value.name for value in fed_inputs(model.graph)), inputs, strict=True))
-        expected = dict(zip((value.name for value in model.graph.output), outputs, strict=True))
-        yield test.name, StoredCase(model, feeds, expected, test.rtol, test.atol)
+        named = [
+            DataSet(_by_name(fed_inputs(model.graph), inputs), _by_name(model.graph.output, outputs))
+            for inputs, outputs in data_sets
+        ]
+        yield test.name, StoredCase.of(model, named, rtol=test.rtol, atol=test.atol)
+
+
+def _by_name(infos: Sequence[onnx.ValueInfoProto], values: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip((info.name for info in infos), values, strict=True))
 
 
 def _classify(model: onnx.ModelProto) -> tuple[str, int, tuple[str, ...]]:

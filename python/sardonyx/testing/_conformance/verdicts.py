@@ -32,6 +32,7 @@ class Run:
     targets: Sequence[Target]
     expectations: Sequence[Expectation]
     results: list[Result] = field(default_factory=list)
+    is_complete: bool = True  # False while cases are still to run, and for good if the run is stopped.
 
     def __post_init__(self) -> None:
         ordered = sorted(self.cases, key=lambda case: case.name)
@@ -68,7 +69,7 @@ class Run:
 
     @property
     def ok(self) -> bool:
-        return all(map(self.is_good, self.results))
+        return self.is_complete and all(map(self.is_good, self.results))
 
     @property
     def unmatched(self) -> list[Expectation]:
@@ -84,6 +85,7 @@ class Run:
             "suite": self.suite,
             "onnx": onnx.__version__,
             "ok": self.ok,
+            "complete": self.is_complete,
             "summary": {target.name: self.counts(target) for target in self.targets},
             "unmatched_expectations": [str(entry) for entry in self.unmatched],
             "results": [

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import faulthandler
-import multiprocessing
-import os
-import signal
-import tempfile
+import contextlib
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
-from typing import Any
+from multiprocessing.connection import wait
 
-from sardonyx._errors import TargetError
-from sardonyx.testing._conformance.suites import Case
-from sardonyx.testing._targets import Target, smoke_test
+from sardonyx.testing._conformance.suites import Case, Runnable
+from sardonyx.testing._isolation import Failure, Worker, attempt
+from sardonyx.testing._targets import Target
 
-# Importing an engine can take long on a cold disk, and is not charged to a case.
-_START_SECONDS = 300.0
 _MESSAGE_LENGTH = 2000
+# A part of a case that hangs is given a second, plus this many times what the slowest answer took.
+_PATIENCE = 10
 
 
 @dataclass(frozen=True)
@@ -34,132 +29,82 @@ class Result:
     seconds: float
 
 
-def run_cases(
-    cases: Sequence[Case], target: Target, *, jobs: int, timeout: float, threads: int | None
-) -> Iterator[Result]:
-    """Each case's result, in the order in which they finish."""
-    waiting, workers = deque(cases), list[_Worker]()
-    try:
-        while waiting or workers:
-            while len(workers) < min(jobs, len(waiting)):
-                workers.append(_Worker(target, threads))
-            patience = min(worker.deadline for worker in workers) - time.monotonic()
-            wait([worker.pipe for worker in workers], min(max(patience, 0.0), 1.0))
-            for worker in [worker for worker in workers if worker.has_news()]:
-                result = worker.collect()
-                if waiting and (result is None or result.outcome not in ("crashed", "timeout")):
-                    worker.assign(waiting.popleft(), timeout)
-                else:
-                    workers.remove(worker)
-                    worker.stop()
-                if result:
-                    yield result
-    finally:
-        for worker in workers:
-            worker.stop()
+class Runner:
+    """The processes in which one target runs its cases."""
 
+    def __init__(self, target: Target, jobs: int, timeout: float, threads: int | None) -> None:
+        self.target, self._jobs, self._timeout, self._threads = target, jobs, timeout, threads
+        self._workers: list[Worker] = []
+        self._busy: dict[Worker, tuple[Case, float]] = {}
+        self._slowest = 0.0
 
-def check_available(target: Target) -> None:
-    """Raise TargetError unless the target can run. Its engine stays out of this process."""
-    worker = _Worker(target, threads=1)
-    try:
-        while not worker.has_news():
-            worker.pipe.poll(1.0)
-        worker.collect()
-    finally:
-        worker.stop()
+    def check_available(self) -> None:
+        """Raise TargetError unless the target can run. Its engine stays out of this process."""
+        with contextlib.closing(Worker(self.target)) as worker:
+            worker.wait_until_ready()
 
+    def results(self, cases: Sequence[Case]) -> Iterator[Result | None]:
+        """Each case's result, in the order in which they finish, and None after a second without one."""
+        waiting = deque(cases)
+        self._workers += [Worker(self.target) for _ in range(min(self._jobs, len(cases)))]
+        while waiting or self._busy:
+            for worker in self._idle()[: len(waiting)]:
+                worker.submit(self._timeout, _build_and_judge, waiting[0], self._threads)
+                self._busy[worker] = waiting.popleft(), time.monotonic()
+            patience = min(worker.deadline for worker in self._busy) - time.monotonic()
+            wait([worker.pipe for worker in self._busy], min(max(patience, 0.0), 1.0))
+            finished = [self._collect(worker) for worker in list(self._busy) if worker.has_news()]
+            yield from finished or [None]
 
-class _Worker:
-    """The parent's end of one child process."""
+    def _idle(self) -> list[Worker]:
+        return [worker for worker in self._workers if worker not in self._busy]
 
-    def __init__(self, target: Target, threads: int | None) -> None:
-        context = multiprocessing.get_context("spawn")  # A fork would inherit an engine's threads and GPU.
-        self.target = target
-        self.case: Case | None = None
-        self.started = time.monotonic()
-        self.deadline = self.started + _START_SECONDS
-        self.log = tempfile.NamedTemporaryFile(prefix="sardonyx-worker-")  # noqa: SIM115
-        self.log_start = 0
-        self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, target, threads, self.log.name))
-        self.process.start()
-        theirs.close()
-
-    def assign(self, case: Case, timeout: float) -> None:
-        self.case, self.started = case, time.monotonic()
-        self.deadline = self.started + timeout
-        self.log_start = self.log.seek(0, os.SEEK_END)
+    def _collect(self, worker: Worker) -> Result:
+        case, started = self._busy.pop(worker)
         try:
-            self.pipe.send(case)
-        except OSError:  # It died while idle; `collect` says how.
-            self.process.join()
+            seconds = worker.collect()
+        except Failure as failure:
+            message = failure.message[:_MESSAGE_LENGTH]
+            return Result(case, self.target, failure.outcome, message, time.monotonic() - started)
+        self._slowest = max(self._slowest, seconds)
+        return Result(case, self.target, "passed", "", seconds)
 
-    def has_news(self) -> bool:
-        return self.pipe.poll() or not self.process.is_alive() or time.monotonic() >= self.deadline
+    def prober(self, result: Result) -> Callable[[Runnable], str | None]:
+        """A function that runs a part of the case, and gives its message if it fails in the same way."""
 
-    def collect(self) -> Result | None:
-        """The result of the case in hand, or None from a worker that has just started."""
-        seconds = time.monotonic() - self.started
-        try:
-            if self.pipe.poll():
-                outcome, message = self.pipe.recv()
-            elif self.process.is_alive():
-                outcome, message = "timeout", f"no answer in {self.deadline - self.started:.3g} s"
-            else:
-                outcome, message = "crashed", self._last_words()
-        except (EOFError, OSError):
-            outcome, message = "crashed", self._last_words()
-        if self.case is not None:
-            return Result(self.case, self.target, outcome, message[:_MESSAGE_LENGTH], seconds)
-        if outcome != "ready":
-            raise TargetError(f"{self.target} is not available: {message}")
-        return None
+        def probe(part: Runnable) -> str | None:
+            # While `results` waits at a result, the worker that gave it is idle.
+            seconds = self._timeout
+            if result.outcome == "timeout" and self._slowest:
+                seconds = min(seconds, 1 + _PATIENCE * self._slowest)
+            try:
+                self._slowest = max(self._slowest, self._idle()[0].call(seconds, _judge, part, self._threads))
+            except Failure as failure:
+                return failure.message[:_MESSAGE_LENGTH] if failure.outcome == result.outcome else None
+            return None
 
-    def _last_words(self) -> str:
-        self.process.join(5)
-        code = self.process.exitcode or 0
-        cause = f"{signal.strsignal(-code)} (signal {-code})" if code < 0 else f"exited with status {code}"
-        self.log.seek(self.log_start)
-        return f"{cause}\n{self.log.read(_MESSAGE_LENGTH).decode(errors='replace')}".strip()
+        return probe
 
-    def stop(self) -> None:
-        self.process.kill()
-        self.process.join()
-        self.pipe.close()
-        self.log.close()
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
 
 
-def _serve(pipe: Connection[Any, Any], target: Target, threads: int | None, log: str) -> None:
-    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
-    os.dup2(descriptor, 1)  # What an engine prints must not mix with a JSON report.
-    os.dup2(descriptor, 2)
-    faulthandler.enable(all_threads=False)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops us.
-    if reason := target.unavailable:
-        pipe.send(("unavailable", reason))
-        return
-    was_healthy = smoke_test(target) is None
-    pipe.send(("ready", ""))
-    while True:
-        outcome, message = _run(pipe.recv(), target, threads)
-        # Some errors stay, as a GPU's do, and would have every later case refused.
-        if outcome == "refused" and was_healthy and smoke_test(target):
-            outcome, message = "crashed", f"{message}\nThe engine ran nothing after this."
-        pipe.send((outcome, message))
-
-
-def _run(case: Case, target: Target, threads: int | None) -> tuple[str, str]:
+def _build_and_judge(target: Target, case: Case, threads: int | None) -> float:
     try:
         built = case.build()
     except Exception as error:
-        return "crashed", f"the case could not be built: {type(error).__name__}: {error}"
+        raise Failure("crashed", f"the case could not be built: {type(error).__name__}: {error}") from None
+    return _judge(target, built, threads)
+
+
+def _judge(target: Target, case: Runnable, threads: int | None) -> float:
+    """The seconds that the engine took. Raises a Failure."""
+    start = time.monotonic()
+    results = attempt(target, case.model, [data.feeds for data in case.data_sets], {"threads": threads})
+    seconds = time.monotonic() - start
     try:
-        outputs = target.load(built.model, threads).run(built.feeds)
-    except Exception as error:
-        return "refused", f"{type(error).__name__}: {str(error).strip()}"
-    try:
-        built.check(outputs)
+        case.check(results)
     except Exception as error:  # Outputs of the wrong kind can trip a check in any way.
-        return "wrong", str(error).strip() or type(error).__name__
-    return "passed", ""
+        raise Failure("wrong", str(error).strip() or type(error).__name__) from None
+    return seconds

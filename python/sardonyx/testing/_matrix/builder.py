@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,12 +29,14 @@ class MatrixCase:
     """A model, what to feed it and what must come out. `check(outputs)` raises AssertionError.
 
     Where the spec allows many answers, as for random operators, `expected` holds one of them.
+    `tolerances` has each output's relative one, which is infinite there.
     """
 
     model: onnx.ModelProto
     feeds: dict[str, Any]
     expected: dict[str, Any]
     check: Callable[[Mapping[str, Any]], None]
+    tolerances: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,7 @@ class Builder:
         self._feeds: dict[str, Any] = {}
         self._expected: dict[str, Any] = {}
         self._checks: dict[str, Callable[[Any], None]] = {}
+        self._tolerances: dict[str, float] = {}
 
     def has(self, name: str) -> bool:
         """Whether this version has an attribute, input or output of that name."""
@@ -163,7 +167,7 @@ class Builder:
             opsets.append(helper.make_opsetid("", _COMPANION_OPSET))
         ir_version = max(_OLDEST_IR_VERSION, helper.find_min_ir_version_for(opsets, ignore_unknown=True))
         model = helper.make_model(self._graph, opset_imports=opsets, ir_version=ir_version)
-        return MatrixCase(model, self._feeds, self._expected, self._check)
+        return MatrixCase(model, self._feeds, self._expected, self._check, self._tolerances)
 
     def _check(self, outputs: Mapping[str, Any]) -> None:
         for name, check in self._checks.items():
@@ -204,8 +208,9 @@ class Builder:
         self._graph.output.append(_declare(name, want))
         if free:
             self._checks[name] = functools.partial(_check_free, free, want.value, where)
+            self._tolerances[name] = math.inf
         else:
-            relative = slack * max(floor, tolerance(want.type.dtype))
+            relative = self._tolerances[name] = slack * max(floor, tolerance(want.type.dtype))
             self._checks[name] = lambda got: assert_matches(got, want.value, relative, where)
 
 

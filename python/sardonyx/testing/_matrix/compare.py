@@ -50,14 +50,18 @@ def assert_matches(got: Any, want: Any, relative: float, where: str) -> None:
         _assert_elements(wide(np.asarray(got)), wide(want), relative, where)
 
 
+def allowed_error(want: Array, relative: float) -> Array:
+    """For each element of a float tensor."""
+    size = np.abs(np.where(np.isfinite(want), want, 0))
+    return np.asarray(relative * np.maximum(size, size.mean() if size.size else 0))
+
+
 def _assert_elements(got: Array, want: Array, relative: float, where: str) -> None:
     with np.errstate(invalid="ignore"):  # a signalling NaN
         right = (got == want) | ((got != got) & (want != want))
     if relative and is_float(want.dtype) and not right.all():
-        finite = np.isfinite(want)
-        size = np.abs(np.where(finite, want, 0))
         with np.errstate(invalid="ignore"):
-            right |= finite & (np.abs(got - want) <= relative * np.maximum(size, size.mean()))
+            right |= np.isfinite(want) & (np.abs(got - want) <= allowed_error(want, relative))
     if not np.all(right):
         wrong = np.argwhere(~np.asarray(right))
         first = tuple(wrong[0].tolist())

@@ -1,6 +1,6 @@
-"""Compare one model between two engines or two precisions, and find the first node that diverges."""
+"""Compare a model between two engines or precisions, or with its original, and find where they diverge."""
 
-from sardonyx.testing._verify.analysis import verify
+from sardonyx.testing._verify.api import verify
 from sardonyx.testing._verify.findings import Divergence
 from sardonyx.testing._verify.report import Report
 

@@ -1,366 +1,240 @@
-"""`verify`: run a model on two sides, and work out which node is to blame for a difference."""
+"""Work out which node is to blame for a difference between the two sides."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections import ChainMap
-from collections.abc import Mapping
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
-from rich.progress import Progress
 
-from sardonyx._errors import Error, InputError
-from sardonyx._inputs import random_feeds
-from sardonyx._progress import progress_bar
-from sardonyx._read.types import value_info
-from sardonyx.testing._compare import Comparison
-from sardonyx.testing._graphs import fed_inputs, read_model
-from sardonyx.testing._layout import StoredCase
-from sardonyx.testing._verify.cutting import Cut, shortest_failing_prefix, shrink
+from sardonyx._errors import Error
+from sardonyx.testing._layout import DataSet, StoredCase
+from sardonyx.testing._verify import bodies
+from sardonyx.testing._verify.cutting import Cut, Judge, shortest_failing_prefix, shrink
 from sardonyx.testing._verify.findings import Divergence, Row
-from sardonyx.testing._verify.graph import Graph
-from sardonyx.testing._verify.measure import (
-    LIMITS,
-    Gap,
-    coarsest,
-    count_nonfinite,
-    float_types,
-    measure,
-    rounded,
-)
-from sardonyx.testing._verify.report import Report
-from sardonyx.testing._verify.sides import Side, prepare_feeds
-
-# A value that should cancel to zero is left with rounding noise, and has no scale to hold it against.
-_ATOL_PER_RTOL = 1e-3
+from sardonyx.testing._verify.inside import look_inside
+from sardonyx.testing._verify.measure import Gap, is_all_nan, top_agreement
+from sardonyx.testing._verify.nodes import NodeCheck, OwnError, makes_nonfinite, nonfinite
+from sardonyx.testing._verify.runs import Runs, detail_of, divergence
+from sardonyx.testing._verify.sensitivity import Sensitivity
+from sardonyx.testing._verify.sides import SideFailure
+from sardonyx.testing._verify.verdicts import Examination, Examine, Verdict
 
 # A value is blamed on a fusion only when it is this many times further off than it was without fusion.
 _FUSION_MARGIN = 4
 
 
-def verify(
-    model: Any,
-    feeds: Mapping[str, Any] | None = None,
-    target: str = "cpu",
-    against: str = "reference",
-    precision: Any = None,
-    *,
-    rtol: float | None = None,
-    atol: float | None = None,
-    dims: Mapping[str, int] | None = None,
-    seed: int = 0,
-    threads: int | None = None,
-) -> Report:
-    """Run a model on `target` and on `against`, compare every value, and name the first node that diverges.
+class Analysis:
+    """One model on one set of feeds. `earlier` are those that the subject ran before it gave `final`."""
 
-    Both are test targets. `against` may also be a precision such as "float64", which is our CPU target in
-    that precision and so checks rounding but not meaning. `precision` applies to `target`. Without `feeds`
-    the inputs are random, by `dims` and `seed`. `rtol` replaces the limits that follow from the dtypes, and
-    differences up to `atol` do not count.
-    """
-    if not all(tolerance is None or tolerance >= 0 for tolerance in (rtol, atol)):
-        raise InputError(f"tolerances must be zero or more, got rtol={rtol} and atol={atol}")
-    subject = Side.of(target, precision, threads)
-    by_precision = str(against).lower() in LIMITS
-    oracle = (
-        Side.of("cpu", str(against).lower(), threads) if by_precision else Side.of(against, None, threads)
-    )
-    proto = read_model(model)
-    if feeds is None:
-        feeds = random_feeds([value_info(value) for value in fed_inputs(proto.graph)], dims, seed)
-    with progress_bar() as bar:
-        return _Analysis(proto, prepare_feeds(proto.graph, feeds), subject, oracle, rtol, atol, bar).report()
+    def __init__(self, examine: Examine, runs: Runs, earlier: Sequence[Mapping[str, Any]]) -> None:
+        self.examine, self.runs, self.graph, self.earlier = examine, runs, runs.graph, earlier
+        self.own: dict[int, OwnError | None] = {}
+        self.wrong: dict[int, Verdict] = {}
+        self.origins = [index for index in runs.nodes if runs.seen and makes_nonfinite(runs, index)]
 
-
-class _Analysis:
-    """Three runs of the whole model, then small ones wherever those disagree.
-
-    `final` has the subject's outputs as a user gets them. `seen` and `truth` have every value on the subject
-    and on the oracle. Showing a value can undo a fusion, so `final` and `seen` need not agree.
-    """
-
-    def __init__(
-        self,
-        model: onnx.ModelProto,
-        feeds: dict[str, Any],
-        subject: Side,
-        oracle: Side,
-        rtol: float | None,
-        atol: float | None,
-        bar: Progress,
-    ) -> None:
-        self.subject, self.oracle, self.rtol, self.atol, self.feeds = subject, oracle, rtol, atol, feeds
-        self.notes: list[str] = []
-        self.bar = bar
-        runs = bar.add_task("running the model", total=3)
-        self.final = subject.run(model, feeds)
-        bar.advance(runs)
-        graph = self.graph = Graph(model)
-        graph.infer_types()
-        everything = list(dict.fromkeys(graph.written(graph.live) + graph.outputs))
-        self.truth = oracle.run(*graph.cut(graph.live, everything, feeds, feeds)) | feeds
-        bar.advance(runs)
-
-        random = {index for index in graph.live if graph.is_random(index, self.truth)}
-        self.nodes = [index for index in graph.live if index not in random and not graph.is_constant(index)]
-        if random:
-            self.notes.append(f"{len(random)} random nodes were not checked: both sides got the same draws.")
-            outputs = [name for name in graph.outputs if graph.producer.get(name) not in random]
-            self.final = self._run(subject, Cut(self.nodes, outputs), self.truth)
-        try:
-            self.seen = self._run(subject, Cut(self.nodes, graph.written(self.nodes)), self.truth)
-        except Error as error:
-            self.notes.append(f"Values inside the model could not be read, so it was only cut: {error}")
-            self.seen = {}
-        bar.advance(runs)
-        self.values = ChainMap(self.seen, self.truth)
-
-        # The type that a node computes in, and the coarsest that its inputs have been through.
-        self.working: dict[int, str] = {}
-        self.history: dict[str, str] = {}
-        for index in graph.live:
-            own = float_types(self.truth.get(name) for name in graph.reads[index] + graph.writes[index])
-            self.working[index] = coarsest([*own, subject.precision, oracle.precision])
-            upstream = coarsest([self.working[index], *(self.history.get(n) for n in graph.reads[index])])
-            self.history |= dict.fromkeys(graph.writes[index], upstream)
-        self.gaps = {name: self._gap(name, value, saturate=True) for name, value in self.seen.items()}
-        self.nonfinite = {name: count_nonfinite(value) for name, value in self.values.items()}
-
-    def _run(self, side: Side, cut: Cut, values: Mapping[str, Any]) -> dict[str, Any]:
-        return side.run(*self.graph.cut(cut.nodes, cut.outputs, values, self.feeds)) if cut.outputs else {}
-
-    def _node_limit(self, index: int) -> float:
-        return LIMITS[self.working[index]][0] if self.rtol is None else self.rtol
-
-    def _model_limit(self, name: str) -> float:
-        return LIMITS[self.history.get(name, "float32")][1] if self.rtol is None else self.rtol
-
-    def _gap(self, name: str, actual: Any, expected: Any = ..., *, saturate: bool, steps: int = 0) -> Gap:
-        dtype = self.history.get(name, "float32")
-        atol = LIMITS[dtype][0] * _ATOL_PER_RTOL if self.atol is None else self.atol
-        expected = self.truth[name] if expected is ... else expected
-        return measure(actual, expected, atol, dtype if saturate else None, steps)
-
-    def report(self) -> Report:
-        graph = self.graph
-        gaps = {name: self._gap(name, value, saturate=False) for name, value in self.final.items()}
-        outputs = [self._row(name, gap) for name, gap in gaps.items()]
-        outputs = [row if row.max_rel <= row.limit else row._replace(status="differs") for row in outputs]
-        bad_outputs = [row.value for row in outputs if row.status != "ok"]
-
-        rows, wrong = [], []
-        origins = [index for index in self.nodes if self.seen and self._makes_nonfinite(index)]
-        for index in self.bar.track(self.nodes if self.seen else [], description="checking its nodes"):
-            name = max(graph.writes[index], key=lambda name: self.gaps[name].max_rel)
-            row = self._row(name, self.gaps[name])
-            status = "ok" if row.max_rel <= row.limit else "accumulated"
-            if row.max_rel > self._node_limit(index) and (own := self._own_error(index)):
-                row = row._replace(own_error=own.max_rel)
-                if own.max_rel > self._node_limit(index):
-                    wrong.append(own)
-                    status = "wrong"
-            if index in origins and status != "wrong":
-                status = self._nonfinite(index).kind
-            rows.append(row._replace(status=status))
-
-        first, repro = self._blame(wrong, origins, bad_outputs) if wrong or bad_outputs else (None, None)
-        if first and first.kind == "fused":
-            rows = [row._replace(status="fused") if row.node in first.nodes else row for row in rows]
-        return Report(
-            target=str(self.subject),
-            against=str(self.oracle),
-            first_divergence=first,
-            first_nonfinite=self._nonfinite(origins[0]) if origins else None,
-            outputs=outputs,
-            nodes=rows,
-            notes=self.notes,
-            _repro=repro,
+    def examination(self) -> Examination:
+        runs = self.runs
+        outputs = [self._output_row(name, value) for name, value in runs.final.items()]
+        bad = [row.value for row in outputs if row.status != "ok"]
+        rows = list(
+            map(
+                self._check,
+                runs.setting.bar.track(runs.nodes if runs.seen else [], description="checking nodes"),
+            )
         )
 
-    def _row(self, name: str, gap: Gap) -> Row:
-        index = self.graph.producer.get(name)
-        node, op_type = (
-            ("", "") if index is None else (self.graph.labels[index], self.graph.nodes[index].op_type)
+        verdict = self._first_cause(bad)
+        if bad and not verdict:
+            sensitivity = Sensitivity(runs, self.own)
+            if runs.setting.rtol is None and runs.seen:
+                bad = sensitivity.unexplained(bad)
+            outputs = [
+                row._replace(status="sensitive") if row.value not in bad and row.status != "ok" else row
+                for row in outputs
+            ]
+            if bad:
+                verdict = (
+                    self._fused(*sensitivity.fault, runs.values) if sensitivity.fault else self._blame(bad)
+                )
+        if not verdict and (empty := [name for name, value in runs.final.items() if is_all_nan(value)]):
+            verdict = self._unproven(empty[0])
+            outputs = [row._replace(status="unproven") if row.value in empty else row for row in outputs]
+        if verdict and verdict.found.kind == "fused" and not verdict.found.inside:
+            rows = [row._replace(status="fused") if row.node in verdict.found.nodes else row for row in rows]
+        first_nonfinite = nonfinite(runs, self.origins[0]) if self.origins else None
+        if verdict and verdict.found.inside and verdict.found.kind in ("nan", "overflow"):
+            first_nonfinite = verdict.found
+        return Examination(verdict, outputs, rows, runs.notes, first_nonfinite)
+
+    def _output_row(self, name: str, value: Any) -> Row:
+        row = self.runs.row(name, self.runs.gap(name, value))
+        top_1, top_k = top_agreement(value, self.runs.truth[name])
+        return row._replace(status="ok" if row.max_rel <= row.limit else "differs", top_1=top_1, top_k=top_k)
+
+    def _check(self, index: int) -> Row:
+        runs = self.runs
+        name = max(self.graph.writes[index], key=lambda name: runs.gaps[name].max_rel)
+        row, check = runs.row(name, runs.gaps[name]), NodeCheck(runs, index)
+        if row.max_rel > check.limit:
+            self.own[index] = check.error_of(runs.seen)
+        own = self.own.get(index)
+        is_off = bool(own and own.gap.max_rel > check.limit)
+        if bodies.wrapper_of(self.graph, index):
+            if inner := self._look_inside(index, ("wrong", "fused"), is_suspect=is_off):
+                self.wrong[index] = inner
+            elif (
+                runs.setting.rtol is None
+            ):  # Its nodes are right, and their errors may add up as a model's do.
+                check.limit = runs.model_limit(name)
+        if is_off and index not in self.wrong and (alone := check.verdict()):
+            self.wrong[index] = Verdict(alone[0], lambda: alone[1])
+        status = "ok" if row.max_rel <= row.limit else "accumulated"
+        status = (
+            "wrong"
+            if index in self.wrong
+            else nonfinite(runs, index).kind
+            if index in self.origins
+            else status
         )
-        return Row(node, op_type, name, gap.max_abs, gap.max_rel, self._model_limit(name), None, "ok")
+        return row._replace(status=status, own_error=own and own.gap.max_rel)
 
-    def _divergence(self, kind: str, name: str, gap: Gap, detail: str) -> Divergence:
-        row = self._row(name, gap)
-        return Divergence(row.node, row.op_type, name, gap.max_abs, gap.max_rel, kind, detail, (row.node,))
+    def _look_inside(self, index: int, kinds: Sequence[str], is_suspect: bool) -> Verdict | None:
+        runs = self.runs
+        return look_inside(
+            self.examine, runs.setting, self.graph, index, runs.values, kinds, is_suspect=is_suspect
+        )
 
-    def _detail(self, name: str, actual: Any, expected: Any, gap: Gap, limit: float) -> str:
-        mismatch = Comparison(limit, limit * gap.scale).of(actual, expected, repr(name))
-        return mismatch.message if mismatch else f"{name!r} is off by {gap.max_abs:.3g}"
+    def _trail(self, bad: list[str]) -> tuple[list[int], set[str]]:
+        """The unbroken trail of bad values behind a bad output, and those values.
 
-    def _own_error(self, index: int) -> Divergence | None:
-        """How far a node is from what the oracle makes of the very inputs that the subject gave it."""
-        graph, limit = self.graph, self._node_limit(index)
-        if any(
-            self.nonfinite[name] != count_nonfinite(self.truth[name])
-            for name in graph.reads[index]
-            if name in self.seen
-        ):
-            return None  # Engines differ in what they make of NaN, and the harm was done earlier.
-        # Engines round a tie in a quantizer either way.
-        steps = int("Quantize" in graph.nodes[index].op_type or "QLinear" in graph.nodes[index].op_type)
-        results = []
-        # A run in a narrow precision rounds weights and inputs, but not sizes or scales: either may be right.
-        for precision in dict.fromkeys([self.subject.precision, None]):
-            try:
-                expected = self.oracle.run(*self._alone(index, precision))
-            except Error:
-                continue  # An earlier fault can leave inputs that are not valid.
-            gaps = {n: self._gap(n, self.seen[n], expected[n], saturate=True, steps=steps) for n in expected}
-            name = max(gaps, key=lambda name: gaps[name].max_rel)
-            detail = self._detail(name, self.seen[name], expected[name], gaps[name], limit)
-            results.append(self._divergence("wrong", name, gaps[name], detail))
-            if gaps[name].max_rel <= limit:
-                break
-        return min(results, key=lambda result: result.max_rel, default=None)
-
-    def _alone(self, index: int, precision: str | None) -> tuple[onnx.ModelProto, dict[str, Any]]:
-        """One node on the subject's inputs, with those and its constants rounded to a precision."""
-        graph = self.graph
-        values = {name: self.values[name] for name in graph.reads[index] if name in self.values}
-        if precision is None:
-            return graph.cut([index], graph.writes[index], self.truth | values, self.feeds)
-        for name in graph.initializers.keys() & graph.reads[index] - values.keys():
-            values[name] = onnx.numpy_helper.to_array(graph.initializers[name])
-        values = {name: rounded(value, precision) for name, value in values.items()}
-        return graph.cut([index], graph.writes[index], self.truth | values, values)
-
-    def _is_finite(self, name: str) -> bool:
-        return not any(self.nonfinite.get(name, ()))
-
-    def _makes_nonfinite(self, index: int) -> bool:
-        """Whether the node has a NaN, or else an infinity, that none of its inputs has."""
-        graph = self.graph
-        made = [sum(self.nonfinite[name][kind] for name in graph.writes[index]) for kind in (0, 1)]
-        if not any(made):
-            return False
-        given = [
-            self.nonfinite.get(name) or count_nonfinite(onnx.numpy_helper.to_array(graph.initializers[name]))
-            for name in graph.reads[index]
-            if name not in graph.sparse
-        ]
-        nans, infinities = (sum(counts[kind] for counts in given) for kind in (0, 1))
-        return not nans and bool(made[0] or not infinities)
-
-    def _nonfinite(self, index: int) -> Divergence:
-        name = max(self.graph.writes[index], key=self.nonfinite.__getitem__)
-        (nans, infinities), shared = self.nonfinite[name], any(count_nonfinite(self.truth[name]))
-        gap = self._gap(name, self.seen[name], saturate=False)
-        detail = f"{name!r} has {nans} NaNs and {infinities} infinities in {self.working[index]}"
-        if shared:
-            detail += f", and is not finite on {self.oracle} either"
-        else:
-            detail += f"; on {self.oracle} it is finite, with a root mean square of {gap.scale:.3g}"
-        return self._divergence("nan" if nans else "overflow", name, gap, detail)
-
-    def _blame(
-        self, wrong: list[Divergence], origins: list[int], bad_outputs: list[str]
-    ) -> tuple[Divergence, StoredCase]:
-        """The earliest cause of the difference, and a small model that shows it."""
-        graph = self.graph
-        # What matters is the unbroken trail of bad values behind a bad output. A mask that overflows to
-        # minus infinity is not on it, since the softmax after it is right.
+        A mask that overflows to minus infinity is not on it, since the softmax after it is right.
+        """
+        runs, graph = self.runs, self.graph
         off = {
-            n for n, gap in self.gaps.items() if gap.max_rel > self._model_limit(n) or not self._is_finite(n)
+            n for n, gap in runs.gaps.items() if gap.max_rel > runs.model_limit(n) or any(runs.nonfinite(n))
         }
-        off |= {n for n in bad_outputs if self.seen.get(n) is not None and self._differs(n, self.seen[n])}
-        trail = graph.ancestors(off.intersection(bad_outputs), within=(graph.producer[name] for name in off))
-        causes = wrong + [self._nonfinite(index) for index in origins if index in trail]
-        if causes:
-            first = min(causes, key=lambda cause: graph.producer[cause.value])
-            return first, self._repro(first, bad_outputs)
-        if trail:
-            name = next(name for name in graph.written(trail) if name in off)
-            gap = self._gap(name, self.seen[name], saturate=False)
-            detail = self._detail(name, self.seen[name], self.truth[name], gap, self._model_limit(name))
-            first = self._divergence("accumulated", name, gap, detail)
-            return first, self._repro(first, bad_outputs)
-        return self._find_hidden(bad_outputs[0])
+        ends = [name for name in bad if name in runs.seen and runs.differs(name, runs.seen[name])]
+        off.update(ends)
+        return graph.ancestors(ends, within=(graph.producer[name] for name in off)), off
 
-    def _differs(self, name: str, value: Any) -> bool:
-        return self._gap(name, value, saturate=False).max_rel > self._model_limit(name)
+    def _first_cause(self, bad: list[str]) -> Verdict | None:
+        """The first node that is wrong, or that makes the NaN or infinity that spoils an output."""
+        runs, trail = self.runs, self._trail(bad)[0]
+        spoilers = [i for i in self.origins if i in trail]
+        if (index := min([*self.wrong, *spoilers], default=None)) is None:
+            return None
+        if index in self.wrong:
+            return self.wrong[index]
+        found = nonfinite(runs, index)
+        inner = self._look_inside(index, ("nan", "overflow"), is_suspect=True)
+        return inner or Verdict(found, lambda: self._repro(found, self._parts(found.value)))
+
+    def _blame(self, bad: list[str]) -> Verdict:
+        """No node is wrong alone."""
+        runs, graph = self.runs, self.graph
+        trail, off = self._trail(bad)
+        if not trail:
+            return self._find_hidden(bad[0])
+        name = next(name for name in graph.written(trail) if name in off)
+        index, limit = graph.producer[name], runs.model_limit(name)
+        if (own := self.own.get(index)) and own.gap.max_rel > limit:  # It is wrong, but only in company.
+            before = graph.ancestors([name], within=runs.nodes)
+            cut, judge = Cut(before, graph.written(before)), self._judge(runs.truth, runs.model_limit)
+            if name in judge(cut):
+                return self._fused(shrink(graph, cut, name, judge), name, runs.truth)
+        gap = runs.gap(name, runs.seen[name])
+        detail = detail_of(name, runs.seen[name], runs.truth[name], gap, limit)
+        found = divergence(graph, "accumulated", name, gap, detail)
+        return Verdict(found, lambda: self._repro(found, self._parts(name)))
 
     def _compare(self, cut: Cut, values: Mapping[str, Any]) -> dict[str, tuple[Any, Any, Gap]]:
-        """Each output of a cut: the subject's, the oracle's, and their gap. Nothing if a side refuses it."""
+        """Each output of a cut: the subject's, the oracle's, and their gap. Nothing if a side fails on it."""
+        runs = self.runs
         # The stored values hold for a cut unless they were rounded on their way out of the oracle.
-        is_stored = values is self.truth and not self.oracle.precision
+        is_stored = values is runs.truth and not runs.oracle.precision
         try:
-            got = self._run(self.subject, cut, values)
-            want = self.truth if is_stored else self._run(self.oracle, cut, values)
-        except Error:
+            got = runs.run(runs.subject, cut, values)
+            want = runs.truth if is_stored else runs.run(runs.oracle, cut, values)
+        except SideFailure:
             return {}
-        return {n: (got[n], want[n], self._gap(n, got[n], want[n], saturate=False)) for n in got}
+        return {n: (got[n], want[n], runs.gap(n, got[n], want[n])) for n in got}
 
-    def _find_hidden(self, output: str) -> tuple[Divergence, StoredCase]:
+    def _judge(self, values: Mapping[str, Any], limit: Callable[[str], float]) -> Judge:
+        return lambda cut: [
+            n for n, (*_, gap) in self._compare(cut, values).items() if gap.max_rel > limit(n)
+        ]
+
+    def _find_hidden(self, output: str) -> Verdict:
         """Find a fault that goes away when every value is shown."""
-        graph = self.graph
+        runs, graph = self.runs, self.graph
 
         def limit(name: str) -> float:
-            if name not in self.gaps:
-                return self._model_limit(name)
-            unfused = self._gap(name, self.seen[name], saturate=False).max_rel
-            bound = max(self._node_limit(graph.producer[name]), _FUSION_MARGIN * unfused)
-            return min(bound, self._model_limit(name)) if name == output else bound
+            if name not in runs.gaps:
+                return runs.model_limit(name)
+            unfused = runs.gap(name, runs.seen[name]).max_rel
+            bound = max(runs.node_limit(graph.producer[name]), _FUSION_MARGIN * unfused)
+            return min(bound, runs.model_limit(name)) if name == output else bound
 
-        def judge(cut: Cut) -> list[str]:
-            return [
-                name
-                for name, (*_, gap) in self._compare(cut, self.truth).items()
-                if gap.max_rel > limit(name)
-            ]
-
-        cut = shortest_failing_prefix(graph, self.nodes, judge)
+        judge = self._judge(runs.truth, limit)
+        cut = shortest_failing_prefix(graph, runs.nodes, judge)
         if failing := judge(cut):
-            name = failing[-1]
-            cut = shrink(graph, cut, name, judge)
-            got, want, gap = self._compare(cut, self.truth)[name]
-        else:
-            self.notes.append("The difference did not come back when the model was run again.")
-            name, cut = output, Cut(self.nodes, list(self.final))
-            got, want, gap = (
-                self.final[name],
-                self.truth[name],
-                self._gap(name, self.final[name], saturate=False),
-            )
-        detail = self._detail(name, got, want, gap, limit(name))
-        found = self._divergence("wrong" if len(cut.nodes) == 1 else "fused", name, gap, detail)
-        found = dataclasses.replace(found, nodes=tuple(graph.labels[index] for index in cut.nodes))
-        return found, self._store(cut, self.truth, name, limit(name))
+            return self._fused(shrink(graph, cut, failing[-1], judge), failing[-1], runs.truth)
+        cause = "only after the earlier sets of inputs" if self.earlier else "only in the model as it is"
+        runs.notes.append(f"The difference shows {cause}, and in no part that was cut from it.")
+        gap = runs.gap(output, runs.final[output])
+        detail = detail_of(output, runs.final[output], runs.truth[output], gap, runs.model_limit(output))
+        found = divergence(
+            graph, "fused" if len(runs.nodes) > 1 else "wrong", output, gap, detail, runs.nodes
+        )
+        return Verdict(found, lambda: self._repro(found, iter(())))
 
-    def _repro(self, first: Divergence, bad_outputs: list[str]) -> StoredCase:
-        """The node alone if that fails, else the least that does of what comes before it or after it."""
-        graph, index = self.graph, self.graph.producer[first.value]
-        limit = self._node_limit(index) if first.kind == "wrong" else self._model_limit(first.value)
-        alone = Cut([index], graph.writes[index])
-        inputs = self.truth | {name: self.values[name] for name in graph.reads[index] if name in self.values}
-        before = graph.ancestors([first.value], within=self.nodes)
-        whole = Cut(self.nodes, graph.written(self.nodes))
-        candidates = [
-            (alone, inputs, first.value, limit),
-            (Cut(before, graph.written(before)), self.truth, first.value, limit),
-        ]
-        candidates += [
-            (Cut(self.nodes, list(self.final)), self.truth, n, self._model_limit(n)) for n in bad_outputs
-        ]
-        for cut, values, name, bound in candidates:
+    def _fused(self, cut: Cut, name: str, values: Mapping[str, Any]) -> Verdict:
+        runs = self.runs
+        got, want, gap = self._compare(cut, values).get(name, (None, None, Gap(math.inf, math.inf)))
+        limit = min(runs.model_limit(name), max(runs.node_limit(self.graph.producer[name]), gap.max_rel / 2))
+        kind, detail = "wrong" if len(cut.nodes) == 1 else "fused", detail_of(name, got, want, gap, limit)
+        found = divergence(self.graph, kind, name, gap, detail, cut.nodes)
+        parts = itertools.chain([(cut, values, name)], self._parts(name))
+        return Verdict(found, lambda: self._repro(found, parts))
 
-            def judge(cut: Cut, values: Mapping[str, Any] = values, bound: float = bound) -> list[str]:
-                return [n for n, (*_, gap) in self._compare(cut, values).items() if gap.max_rel > bound]
+    def _unproven(self, output: str) -> Verdict:
+        runs, graph = self.runs, self.graph
+        spoiled = [index for index in runs.nodes if any(runs.nonfinite(n)[0] for n in graph.writes[index])]
+        trail = graph.ancestors([output], within=spoiled)
+        name = max(graph.writes[trail[0]], key=runs.nonfinite) if trail else output
+        detail = f"output {output!r} has no finite element. Give other inputs, or a range for random ones"
+        found = divergence(graph, "unproven", name, Gap(), detail)
+        parts = [(Cut(nodes, [output]), runs.truth, output) for nodes in (trail[-1:], trail) if nodes]
+        return Verdict(found, lambda: self._repro(found, iter(parts)))
 
-            if name in judge(cut):
-                return self._store(
-                    cut if cut is alone else shrink(graph, cut, name, judge), values, name, bound
-                )
-        return self._store(whole, self.truth, first.value, limit)
+    def _parts(self, name: str) -> Iterator[tuple[Cut, Mapping[str, Any], str]]:
+        """The node alone, and then the least that fails of what comes before it or after it."""
+        runs, graph = self.runs, self.graph
+        yield Cut([graph.producer[name]], graph.writes[graph.producer[name]]), runs.values, name
+        judge, before = self._judge(runs.truth, runs.model_limit), graph.ancestors([name], within=runs.nodes)
+        for cut in (Cut(before, [name]), Cut(runs.nodes, list(runs.final))):
+            if failing := judge(cut):
+                yield shrink(graph, cut, failing[0], judge), runs.truth, failing[0]
 
-    def _store(self, cut: Cut, values: Mapping[str, Any], name: str, limit: float) -> StoredCase:
-        model, feeds = self.graph.cut(cut.nodes, cut.outputs, values, self.feeds)
-        model.doc_string = f"Output {name!r} differs between {self.subject} and {self.oracle}."
-        expected = self.oracle.run(model, feeds)
-        scale = self._gap(name, expected[name], expected[name], saturate=False).scale
-        return StoredCase(model, feeds, expected, rtol=limit, atol=limit * scale)
+    def _repro(self, found: Divergence, parts: Iterator[tuple[Cut, Mapping[str, Any], str]]) -> StoredCase:
+        """The first of these parts that is given the same verdict, or else the whole model."""
+        runs = self.runs
+        for cut, values, name in parts:
+            model, feeds = self.graph.cut(cut.nodes, cut.outputs, values, runs.feeds)
+            with contextlib.suppress(Error):
+                again = self.examine(runs.setting.quiet(), model, feeds).verdict
+                if again and (again.found.kind, again.found.value) == (found.kind, found.value):
+                    return self._stored(model, [feeds], name)
+        return self._stored(self.graph.model, [*self.earlier, runs.feeds], next(iter(runs.final)))
+
+    def _stored(
+        self, model: onnx.ModelProto, feed_sets: Sequence[Mapping[str, Any]], name: str
+    ) -> StoredCase:
+        answers = self.runs.oracle.run_all(model, feed_sets)
+        limit, scale = self.runs.model_limit(name), self.runs.gap(name, *[answers[-1][name]] * 2).scale
+        data_sets = [DataSet(dict(feeds), answer) for feeds, answer in zip(feed_sets, answers, strict=True)]
+        return StoredCase.of(model, data_sets, rtol=limit, atol=limit * scale)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from onnx import helper
 
 from sardonyx._errors import ModelError
 from sardonyx.testing._compare import dtype_name
-from sardonyx.testing._graphs import fed_inputs
+from sardonyx.testing._graphs import subgraphs
 
 _RANDOM_OPS = {
     "Bernoulli",
@@ -32,8 +32,14 @@ _INFERRED_CONSTANT_ELEMENTS = 256
 class Graph:
     """Nodes are known by their index in `nodes`, and values by name."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self.model = model
+    def __init__(
+        self, model: onnx.ModelProto, read_tensor: Callable[[Any], Any] = onnx.numpy_helper.to_array
+    ) -> None:
+        self.model, self.read_tensor = model, read_tensor
+        self.opset = max(
+            (each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0
+        )
+        self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
         self.outputs = [value.name for value in model.graph.output]
         self.initializers = {tensor.name: tensor for tensor in model.graph.initializer}
         self.sparse = {tensor.values.name: tensor for tensor in model.graph.sparse_initializer}
@@ -47,6 +53,28 @@ class Graph:
         used = {name for index in self.live for name in self.reads[index]}.union(self.outputs)
         self.writes = [[name for name in node.output if name in used] for node in self.nodes]
         self.declared = {value.name: value for value in (*model.graph.output, *model.graph.input)}
+        self._bytes: dict[str, int] = {}
+
+    def source(self, name: str) -> tuple[str, str]:
+        """The label and the operator of the node that writes a value; empty for an input or a constant."""
+        index = self.producer.get(name)
+        return ("", "") if index is None else (self.labels[index], self.nodes[index].op_type)
+
+    def constant(self, name: str) -> Any:
+        """An initializer's elements, or None if it is sparse."""
+        return None if name in self.sparse else self.read_tensor(self.initializers[name])
+
+    def function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
+        return self._functions.get((node.domain, node.op_type, node.overload))
+
+    @staticmethod
+    def captured(body: onnx.GraphProto) -> list[str]:
+        """The outer values that a subgraph uses."""
+        local = {value.name for value in body.input} | {tensor.name for tensor in body.initializer}
+        local |= {tensor.values.name for tensor in body.sparse_initializer}
+        local |= {name for inner in body.node for name in inner.output}
+        used = [*(name for inner in body.node for name in _reads(inner)), *(v.name for v in body.output)]
+        return [name for name in dict.fromkeys(used) if name not in local]
 
     def is_constant(self, index: int) -> bool:
         return self.nodes[index].op_type == "Constant"
@@ -54,9 +82,14 @@ class Graph:
     def is_random(self, index: int, values: Mapping[str, Any]) -> bool:
         node = self.nodes[index]
         if node.op_type == "Dropout" and len(node.input) > 2 and (training := node.input[2]):
-            stored = self.initializers.get(training)
-            return bool(np.all(values.get(training, stored and onnx.numpy_helper.to_array(stored))))
-        return node.op_type in _RANDOM_OPS
+            return bool(np.all(values[training] if training in values else self.constant(training)))
+        return self._draws(node)
+
+    def _draws(self, node: onnx.NodeProto) -> bool:
+        bodies = [*subgraphs(node), *filter(None, [self.function(node)])]
+        return node.op_type in _RANDOM_OPS or any(
+            self._draws(inner) for body in bodies for inner in body.node
+        )
 
     def ancestors(self, values: Iterable[str], within: Iterable[int] | None = None) -> list[int]:
         """The nodes that these values depend on, in order."""
@@ -68,6 +101,27 @@ class Graph:
                 found.add(index)
                 waiting += self.reads[index]
         return sorted(found)
+
+    def dependents(self, values: Iterable[str]) -> list[int]:
+        """The live nodes that depend on these values, in order."""
+        reached, found = set(values), []
+        for index in self.live:
+            if not reached.isdisjoint(self.reads[index]):
+                reached.update(self.writes[index])
+                found.append(index)
+        return found
+
+    def segments(self, nodes: Sequence[int], most_bytes: int) -> Iterator[list[int]]:
+        """The nodes in runs that write about this much, as far as `infer_types` can tell."""
+        segment, total = list[int](), 0
+        for index in nodes:
+            size = sum(self._bytes.get(name, 0) for name in self.writes[index])
+            if segment and total + size > most_bytes:
+                yield segment
+                segment, total = [], 0
+            segment.append(index)
+            total += size
+        yield segment
 
     def written(self, nodes: Iterable[int]) -> list[str]:
         return [name for index in nodes for name in self.writes[index]]
@@ -87,7 +141,6 @@ class Graph:
         model = onnx.ModelProto(
             ir_version=max(self.model.ir_version, 4),  # Before 4, an initializer must also be an input.
             opset_import=self.model.opset_import,
-            functions=self.model.functions,
         )
         graph, included, overridden, feeds = model.graph, set(nodes), set(fed), {}
         graph.name = self.model.graph.name or "cut"
@@ -104,12 +157,27 @@ class Graph:
             else:
                 feeds[name] = values[name]
         graph.node.extend(self.nodes[index] for index in sorted(included))
+        called = self._called(graph.node) if self._functions else set()
+        model.functions.extend(each for key, each in self._functions.items() if key in called)
         graph.input.extend(self._describe(name, values) for name in feeds)
         graph.output.extend(self._describe(name, values) for name in outputs)
         return model, feeds
 
+    def _called(self, nodes: Iterable[onnx.NodeProto]) -> set[tuple[str, str, str]]:
+        called, waiting = set(), list(nodes)
+        while waiting:
+            node = waiting.pop()
+            waiting += [inner for body in subgraphs(node) for inner in body.node]
+            if (key := (node.domain, node.op_type, node.overload)) in self._functions and key not in called:
+                called.add(key)
+                waiting += self._functions[key].node
+        return called
+
     def _describe(self, name: str, values: Mapping[str, Any]) -> onnx.ValueInfoProto:
         value, declared = values.get(name), self.declared.get(name, onnx.ValueInfoProto(name=name))
+        if value is None and name in self.initializers and not declared.HasField("type"):
+            tensor = self.initializers[name]
+            return helper.make_tensor_value_info(name, tensor.data_type, tensor.dims)
         if isinstance(value, np.ndarray) and not declared.type.HasField("optional_type"):
             return helper.make_tensor_value_info(name, _element_type(value), value.shape)
         if (
@@ -121,14 +189,15 @@ class Graph:
             return helper.make_tensor_sequence_value_info(name, _element_type(value[0]), None)
         return declared
 
-    def infer_types(self) -> None:
+    def infer_types(self, feeds: Mapping[str, Any]) -> None:
         """Declare what onnx can infer, for engines that want a type on each output before any has run."""
         large = [t for t in self.initializers.values() if math.prod(t.dims) > _INFERRED_CONSTANT_ELEMENTS]
         stand_ins = {t.name: helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in large}
+        stand_ins |= {name: self._describe(name, feeds) for name in feeds}
         graph = helper.make_graph(
             self.nodes,
             "skeleton",
-            [*fed_inputs(self.model.graph), *stand_ins.values()],
+            list(stand_ins.values()),
             [],
             [tensor for name, tensor in self.initializers.items() if name not in stand_ins],
         )
@@ -136,10 +205,29 @@ class Graph:
             graph, opset_imports=self.model.opset_import, functions=self.model.functions
         )
         try:
-            inferred = onnx.shape_inference.infer_shapes(skeleton).graph.value_info
+            inferred = onnx.shape_inference.infer_shapes(skeleton, data_prop=True).graph.value_info
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-            return  # Engines run many models that onnx refuses, and most need no declared types.
-        self.declared = {value.name: value for value in inferred} | self.declared
+            inferred = skeleton.graph.value_info  # Engines run many models that onnx refuses.
+        known = {value.name: value for value in inferred}
+        self._bytes = {name: _size(stand_ins[name]) or 0 for name in feeds}
+        for index in self.live:
+            # Most values are about as large as the largest that they are computed from.
+            guess = max((self._bytes.get(name, 0) for name in self.reads[index]), default=0)
+            self._bytes |= {name: _size(known.get(name)) or guess for name in self.writes[index]}
+        # An inferred size can be wrong, and some engines hold a value to it.
+        for value in known.values():
+            for dim in value.type.tensor_type.shape.dim:
+                dim.Clear()
+        self.declared = known | {
+            name: value for name, value in self.declared.items() if value.HasField("type")
+        }
+
+
+def _size(value: onnx.ValueInfoProto | None) -> int | None:
+    """In bytes, at four an element."""
+    if value is None or not value.type.tensor_type.HasField("shape"):
+        return None
+    return 4 * math.prod(int(dim.dim_value) for dim in value.type.tensor_type.shape.dim)
 
 
 def _element_type(array: Any) -> int:
@@ -150,16 +238,8 @@ def _element_type(array: Any) -> int:
 def _reads(node: onnx.NodeProto) -> Iterator[str]:
     """A node's inputs, and the outer values that its subgraphs use."""
     yield from filter(None, node.input)
-    for attribute in node.attribute:
-        for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-            local = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
-            local |= {tensor.values.name for tensor in graph.sparse_initializer}
-            local |= {name for inner in graph.node for name in inner.output}
-            used = [
-                *(name for inner in graph.node for name in _reads(inner)),
-                *(v.name for v in graph.output),
-            ]
-            yield from (name for name in used if name not in local)
+    for body in subgraphs(node):
+        yield from Graph.captured(body)
 
 
 def _execution_order(nodes: Sequence[onnx.NodeProto]) -> list[int]:

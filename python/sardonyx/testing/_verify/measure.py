@@ -19,10 +19,15 @@ LIMITS = {
     "float32": (1e-4, 1e-3),
     "float16": (4e-3, 2e-2),
     "bfloat16": (3e-2, 1e-1),
+    "int8": (5e-2, 1e-1),  # For nodes that quantize their inputs by themselves.
 }
+PRECISIONS = tuple(name for name in LIMITS if "float" in name)
+TOP_K = 5
 
 # Attention masks are this or lower. They say nothing about the size of the values beside them.
 _MASK = -1e4
+# Elements that are widened at a time, so that a large value is not held several times over.
+_BLOCK = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,8 @@ class Gap:
     max_abs: float = 0.0
     max_rel: float = 0.0
     scale: float = 0.0
+    cosine: float | None = None
+    rms: float = 0.0  # Of the difference, as a share of the scale.
 
 
 def coarsest(dtypes: Iterable[str | None]) -> str:
@@ -50,8 +57,10 @@ def tensors(value: Any) -> Iterator[Array]:
 
 
 def float_types(values: Iterable[Any]) -> list[str]:
+    """The dtypes' names, with a complex one as its parts' and "other" for all that are no floats."""
     names = [array.dtype.name for value in values for array in tensors(value)]
-    return ["float32" if name == "complex64" else name for name in names]
+    parts = {"complex64": "float32", "complex128": "float64"}
+    return [name if "float" in name else parts.get(name, "other") for name in names]
 
 
 def count_nonfinite(value: Any) -> tuple[int, int]:
@@ -62,7 +71,7 @@ def count_nonfinite(value: Any) -> tuple[int, int]:
 
 def rounded(value: Any, dtype: str) -> Any:
     """A float tensor as a run in this precision holds it, in its own dtype."""
-    if not isinstance(value, np.ndarray) or value.dtype.name not in LIMITS:
+    if not isinstance(value, np.ndarray) or value.dtype.name not in PRECISIONS:
         return value
     if coarsest([value.dtype.name, dtype]) == value.dtype.name:
         return value
@@ -71,15 +80,15 @@ def rounded(value: Any, dtype: str) -> Any:
     return clamped.astype(dtype).astype(value.dtype)
 
 
-def measure(actual: Any, expected: Any, atol: float, saturate: str | None = None, steps: int = 0) -> Gap:
+def measure(actual: Any, expected: Any, atol: float, saturate: str | None = None, slack: Any = 0) -> Gap:
     """The gap between two values, infinite where their structure, dtype, shape or text differs.
 
-    Differences up to `atol` do not count, nor those up to `steps` between integers. With `saturate`, all
+    Differences up to `atol` do not count, nor what `slack` allows each element. With `saturate`, all
     that lies past that dtype's range counts as equal: an overflow is not a wrong computation.
     """
     if isinstance(expected, list | tuple | dict) or expected is None:
         if Comparison().of(_skeleton(actual), _skeleton(expected)):
-            return Gap(math.inf, math.inf)
+            return Gap(math.inf, math.inf, rms=math.inf)
         if isinstance(expected, dict):
             actual = [actual[key] for key in expected]
         pairs = zip(tensors(actual), tensors(expected), strict=True)
@@ -89,9 +98,39 @@ def measure(actual: Any, expected: Any, atol: float, saturate: str | None = None
         and is_float(expected.dtype)
         and (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     ):
-        mismatch = Comparison(rtol=0, atol=steps).of(actual, expected)
-        return Gap(mismatch.max_abs, math.inf) if mismatch else Gap()
-    return _measure_floats(widen(actual).ravel(), widen(expected).ravel(), atol, saturate)
+        bound = np.broadcast_to(slack, expected.shape) if np.any(slack) else None
+        mismatch = Comparison(rtol=0, atol=0, bound=bound).of(actual, expected)
+        return Gap(mismatch.max_abs, math.inf, rms=math.inf) if mismatch else Gap()
+    with np.errstate(all="ignore"):
+        slacks = np.broadcast_to(slack, expected.shape).ravel() if np.any(slack) else None
+        return _measure_floats(actual.ravel(), expected.ravel(), atol, saturate, slacks)
+
+
+def top_agreement(actual: Any, expected: Any) -> tuple[float | None, float | None]:
+    """Along the last axis: the share of rows with the same largest element, and of their `TOP_K` largest."""
+    is_comparable = all(isinstance(x, np.ndarray) and "float" in x.dtype.name for x in (actual, expected))
+    if (
+        not is_comparable
+        or actual.shape != expected.shape
+        or not expected.size
+        or expected.shape[-1:] <= (1,)
+    ):
+        return None, None
+    length, shares = expected.shape[-1], []
+    got, want = (
+        x.reshape(-1, length)[: max(1, 16 * _BLOCK // length)].astype(np.float32) for x in (actual, expected)
+    )
+    for k in (1, min(TOP_K, length)):
+        chosen = np.argpartition(-got, k - 1)[:, :k]
+        least = -np.partition(-want, k - 1)[:, k - 1 : k]  # By value, so that a tie agrees either way.
+        shares.append(float(np.mean(np.take_along_axis(want, chosen, 1) >= least)))
+    return shares[0], shares[1]
+
+
+def is_all_nan(value: Any) -> bool:
+    """Whether it has NaNs, and no number that could be compared."""
+    nans, infinities = count_nonfinite(value)
+    return nans > 0 and nans + infinities >= sum(array.size for array in tensors(value))
 
 
 def _skeleton(value: Any) -> Any:
@@ -102,24 +141,46 @@ def _skeleton(value: Any) -> Any:
     return None if value is None else 0
 
 
-def _measure_floats(got: Array, want: Array, atol: float, saturate: str | None) -> Gap:
-    finite = np.isfinite(want)
-    if not finite.all():
-        if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
-            return Gap(math.inf, math.inf)
-        got, want = got[finite], want[finite]
-    if not want.size:
-        return Gap()
-    unmasked = want.real > _MASK
-    sizes = np.abs(want[unmasked] if unmasked.any() else want)
-    peak = float(sizes.max()) or 1.0  # Squares of large float64 values would overflow.
-    scale = peak * math.sqrt(np.mean(np.square(sizes / peak)))
-    if saturate and want.dtype.kind == "f":
-        largest = float(ml_dtypes.finfo(saturate).max)
-        got, want = np.clip(got, -largest, largest), np.clip(want, -largest, largest)
-    with np.errstate(all="ignore"):
+def _scale(want: Array) -> float:
+    """The root mean square of the finite elements, without those of a mask unless it has no others."""
+    for floor in (_MASK, -math.inf):
+        norm, count = 0.0, 0
+        for start in range(0, want.size, _BLOCK):
+            block = widen(want[start : start + _BLOCK])
+            sizes = np.abs(block[np.isfinite(block) & (block.real > floor)])
+            peak = float(sizes.max(initial=0)) or 1.0  # Squares of large float64 values would overflow.
+            norm, count = math.hypot(norm, peak * float(np.linalg.norm(sizes / peak))), count + sizes.size
+        if count:
+            return norm / math.sqrt(count)
+    return 0.0
+
+
+def _measure_floats(
+    actual: Array, expected: Array, atol: float, saturate: str | None, slacks: Array | None
+) -> Gap:
+    scale, max_abs, max_rel = _scale(expected), 0.0, 0.0
+    products = np.zeros(4)  # got·got, want·want, got·want, error·error
+    for start in range(0, expected.size, _BLOCK):
+        block = slice(start, start + _BLOCK)
+        got, want = widen(actual[block]), widen(expected[block])
+        if not (finite := np.isfinite(want)).all():
+            if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
+                return Gap(math.inf, math.inf, scale, rms=math.inf)
+            got[~finite] = want[~finite] = 0
+        if saturate in PRECISIONS and want.dtype.kind == "f":
+            largest = float(ml_dtypes.finfo(saturate).max)
+            got, want = np.clip(got, -largest, largest), np.clip(want, -largest, largest)
         error = np.abs(got - want)
-        if np.isnan(error).any():
-            return Gap(math.inf, math.inf, scale)
-        relative = np.where(error > atol, error / (np.abs(want) + scale), 0.0)
-    return Gap(float(error.max()), float(relative.max()), scale)
+        if math.isnan(peak := float(error.max())):
+            return Gap(math.inf, math.inf, scale, rms=math.inf)
+        if peak > atol:
+            excess = error if slacks is None else error - slacks[block]
+            max_rel = max(
+                max_rel, float((excess / (np.abs(want) + scale)).max(initial=0, where=excess > atol))
+            )
+        max_abs = max(max_abs, peak)
+        got, want, error = (each / (scale or 1) for each in (got, want, error))
+        products += [np.vdot(a, b).real for a, b in ((got, got), (want, want), (got, want), (error, error))]
+    cosine = float(products[2] / np.sqrt(products[0]) / np.sqrt(products[1]))
+    rms = math.sqrt(products[3] / expected.size) if max_abs > atol else 0.0
+    return Gap(max_abs, max_rel, scale, min(cosine, 1.0) if math.isfinite(cosine) else None, rms)

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from sardonyx._errors import InputError
-from sardonyx._files import write_files, write_text
+from sardonyx._files import write_text
 from sardonyx.testing._layout import StoredCase
-from sardonyx.testing._pages import fragment, page
+from sardonyx.testing._pages import fragment
 from sardonyx.testing._verify import views
 from sardonyx.testing._verify.findings import Findings
 
@@ -24,10 +24,10 @@ class Report(Findings):
     """The result of `verify`. Print it, show it in a notebook, or save it as a page.
 
     `first_nonfinite` is the first node that makes a NaN or an infinity on the target, harmless or not.
-    `outputs` and `nodes` have a row for each output and each node.
+    `outputs` and `nodes` have a row for each output and each node, in the set of inputs `input_set`.
     """
 
-    _repro: StoredCase | None = field(compare=False)
+    _repro: StoredCase | None = field(default=None, compare=False)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -36,18 +36,12 @@ class Report(Findings):
         """Write the smallest failing part of the model with its data, as ONNX's own tests are laid out."""
         if self._repro is None:
             raise InputError("there is no repro to save: the two runs agree")
-        files = {Path(folder, name): content for name, content in self._repro.files()}
-        data_set = Path(folder, "test_data_set_0")
-        data_set.mkdir(parents=True, exist_ok=True)
-        write_files(files)
-        # Runners count them, so none of an earlier repro may stay.
-        for stale in {*data_set.glob("input_*.pb"), *data_set.glob("output_*.pb")} - files.keys():
-            stale.unlink()
+        self._repro.save(Path(folder))
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the report as one page that needs nothing else."""
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        write_text(path, page(views.title(self), views.markup(self)))
+        write_text(path, views.whole_page(self))
 
     def to_dict(self) -> dict[str, Any]:
         """The report for JSON, which has no infinity: such an error is None."""
@@ -61,6 +55,7 @@ class Report(Findings):
             "outputs": [_finite(row._asdict()) for row in self.outputs],
             "nodes": [_finite(row._asdict()) for row in self.nodes],
             "notes": self.notes,
+            "input_set": self.input_set,
         }
 
     def __repr__(self) -> str:

@@ -6,19 +6,36 @@ import math
 from collections.abc import Sequence
 from html import escape
 
+from sardonyx.testing._pages import asset, page
+from sardonyx.testing._verify import picture
 from sardonyx.testing._verify.findings import Divergence, Findings, Row
+from sardonyx.testing._verify.measure import TOP_K
 
-_TONES = {"ok": "passed", "accumulated": "refused", "overflow": "crashed", "nan": "crashed"}
-_HEADINGS = ("node", "operator", "value", "max abs", "max rel", "limit", "own error", "status")
+_TONES = {"ok": "passed", "accumulated": "refused", "sensitive": "fixed", "unchecked": "expected"}
+_TONES |= {
+    "overflow": "crashed",
+    "nan": "crashed",
+    "unproven": "crashed",
+    "crashed": "crashed",
+    "timeout": "timeout",
+}
+_ERRORS = ("max abs", "max rel", "limit", "own error")
 
 # The plots span these powers of ten: from below float32's rounding to as large as the values.
 _FLOOR, _CEILING = -9, 1
 _BARS = "▁▂▃▄▅▆▇█"
 _TEXT_PLOT_WIDTH = 64
 _LISTED = 8
+# A longer table can be sorted and filtered.
+_SHORT_TABLE = 10
 
 
 def title(report: Findings) -> str:
+    kind = report.first_divergence.kind if report.first_divergence else None
+    if kind in ("unproven", "refused", "crashed", "timeout"):
+        return f"{report.target} could not be compared with {report.against}"
+    if kind == "stored":
+        return f"{report.target} differs from the stored outputs"
     return f"{report.target} {'agrees with' if report.ok else 'differs from'} {report.against}"
 
 
@@ -48,6 +65,8 @@ def text(report: Findings) -> str:
     lines += [
         f"Output {row.value!r}: {row.status}, max abs {row.max_abs:.2g}, "
         f"max rel {row.max_rel:.2g} (limit {row.limit:g})"
+        + ("" if row.cosine is None else f", cosine {row.cosine:.6g}")
+        + ("" if row.top_k is None else f", top-1 {row.top_1:.0%}, top-{TOP_K} {row.top_k:.0%}")
         for row in worst_first[:_LISTED]
     ]
     if len(worst_first) > _LISTED:
@@ -60,31 +79,69 @@ def text(report: Findings) -> str:
     return "\n".join(lines + report.notes)
 
 
-def markup(report: Findings) -> str:
+def whole_page(report: Findings) -> str:
+    is_long = len(report.nodes) > _SHORT_TABLE
+    return page(title(report), markup(report, is_long), script=asset("verify.js") if is_long else "")
+
+
+def markup(report: Findings, has_script: bool = False) -> str:
     parts = [f"<h1>{escape(title(report))}</h1>"]
     for label, found in _findings(report):
         parts.append(f"<p><b>{label}:</b> {escape(found.headline)}.</p>")
         parts.append(f'<p class="muted">{escape(found.detail)}</p>')
     parts += [f'<p class="muted">{escape(note)}</p>' for note in report.notes]
-    if report.nodes:
+    if report.around:
+        tones = [_TONES.get(box.status, "wrong") for box in report.around]
+        parts += ["<h2>Around the culprit</h2>", picture.svg(report.around, tones)]
+    if report.outputs and report.nodes:
         parts += ["<h2>Relative error along the graph</h2>", _plot(report.nodes)]
-    parts += ["<h2>Outputs</h2>", _table(report.outputs)]
+    if report.outputs:
+        parts += ["<h2>Outputs</h2>", _table(report.outputs)]
     if culprits := [row for row in report.nodes if row.status not in ("ok", "accumulated")]:
         parts += ["<h2>Nodes to look at</h2>", _table(culprits)]
-    parts.append(f"<details><summary>All {len(report.nodes)} nodes</summary>{_table(report.nodes)}</details>")
+    if has_script:
+        parts += [
+            f"<h2>All {len(report.nodes)} nodes</h2>",
+            asset("verify.html"),
+            _table(report.nodes, "nodes"),
+        ]
+    elif report.outputs:
+        parts.append(
+            f"<details><summary>All {len(report.nodes)} nodes</summary>{_table(report.nodes)}</details>"
+        )
     return "".join(parts)
 
 
-def _table(rows: Sequence[Row]) -> str:
-    lines = ["".join(f"<th>{heading}</th>" for heading in _HEADINGS)]
-    for row in rows:
-        names = "".join(f"<td>{escape(name)}</td>" for name in (row.node, row.op_type, row.value))
-        numbers = "".join(
-            f"<td>{'' if number is None else f'{number:.2g}'}</td>"
-            for number in (row.max_abs, row.max_rel, row.limit, row.own_error)
+def _table(rows: Sequence[Row], sortable_id: str = "") -> str:
+    """A sortable one numbers its rows, so that their order can be had back."""
+    has_top = any(row.top_k is not None for row in rows)
+    headings = ["#"] * bool(sortable_id) + ["node", "operator", "value", *_ERRORS, "cosine"]
+    headings += ["top-1", f"top-{TOP_K}"] * has_top + ["status"]
+    head = "".join(
+        f'<th class="error">{name}</th>' if name in _ERRORS else f"<th>{name}</th>" for name in headings
+    )
+    lines = []
+    for place, row in enumerate(rows):
+        cells = [_number(place, "d")] * bool(sortable_id)
+        cells += [f"<td>{escape(name)}</td>" for name in (row.node, row.op_type, row.value)]
+        cells += [_number(each, ".2g") for each in (row.max_abs, row.max_rel, row.limit, row.own_error)]
+        cells += [
+            _number(row.cosine, ".6g"),
+            *[_number(row.top_1, ".0%"), _number(row.top_k, ".0%")] * has_top,
+        ]
+        lines.append(
+            f'<tr>{"".join(cells)}<td class="key {_TONES.get(row.status, "wrong")}">{row.status}</td></tr>'
         )
-        lines.append(f'{names}{numbers}<td class="key {_TONES.get(row.status, "wrong")}">{row.status}</td>')
-    return '<table class="rows">' + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
+    identity = f' id="{sortable_id}"' if sortable_id else ""
+    return (
+        f'<table class="rows"{identity}><thead><tr>{head}</tr></thead><tbody>{"".join(lines)}</tbody></table>'
+    )
+
+
+def _number(value: float | None, form: str) -> str:
+    if value is None:
+        return "<td></td>"
+    return f'<td data-value="{"Infinity" if value == math.inf else value}">{value:{form}}</td>'
 
 
 def _plot(rows: Sequence[Row]) -> str:

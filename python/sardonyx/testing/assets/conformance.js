@@ -20,6 +20,7 @@ function valuesOf(axis, results) {
 
 function showSummary() {
   byId("about").textContent = `The ${run.suite} suite, with onnx ${run.onnx}. ` +
+    (run.complete ? "" : "The run did not reach its last case. ") +
     run.unmatched_expectations.map((entry) => `The expectation ${entry} matches no case.`).join(" ");
   const headings = statuses.map((status) => element("th", { className: `key ${status}` }, status));
   byId("summary").append(element("tr", {}, element("th", {}, "target"), ...headings));

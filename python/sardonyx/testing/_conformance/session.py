@@ -1,0 +1,99 @@
+"""One run of a suite, which writes what it finds as it goes: a run that is killed keeps its results."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Console
+
+from sardonyx._errors import Error
+from sardonyx._files import is_stream, write_files
+from sardonyx._progress import progress_bar
+from sardonyx.testing._conformance import reports
+from sardonyx.testing._conformance.suites import Case
+from sardonyx.testing._conformance.verdicts import Run
+from sardonyx.testing._conformance.workers import Result, Runner
+from sardonyx.testing._layout import StoredCase
+
+# The reports are written again after this many times as long as writing them took, and half a second.
+_PAUSE_PER_WRITE = 30
+
+
+@dataclass
+class Session:
+    """`listed` says which results are printed as they come: "all", "bad" or None."""
+
+    run: Run
+    html: Path | None
+    junit: Path | None
+    failures: Path | None
+    listed: str | None
+    _written: int = 0
+    _next_write: float = 0.0
+
+    def execute(self, cases: Sequence[Case], jobs: int, timeout: float, threads: int | None) -> None:
+        runners = [Runner(target, jobs, timeout, threads) for target in self.run.targets]
+        for runner in runners[1:]:  # The first shows at once whether it is available.
+            runner.check_available()
+        out, bar = Console(soft_wrap=True), progress_bar()
+        if out.is_terminal and bar.console.is_terminal:
+            out = bar.console  # Lines then scroll above the bar.
+        with bar:
+            for runner in runners:
+                task = bar.add_task(runner.target.name, total=len(cases))
+                with contextlib.closing(runner):
+                    for result in runner.results(cases):
+                        if result:
+                            self._record(result, runner, out)
+                            bar.advance(task)
+                        self._checkpoint()
+        self.run.is_complete = True
+
+    def _record(self, result: Result, runner: Runner, out: Console) -> None:
+        run = self.run
+        run.results.append(result)
+        is_good = run.is_good(result)
+        if not is_good and result.outcome != "passed":
+            self._checkpoint()
+            reduced, least = result, None
+            if result.case.reduce:
+                message, least = result.case.reduce(result.outcome, result.message, runner.prober(result))
+                reduced = dataclasses.replace(result, message=message)
+            self._save(reduced, least)
+            run.results[run.results.index(result)] = result = reduced
+            self._written = 0
+        if self.listed == "all" or (self.listed == "bad" and not is_good):
+            out.print(reports.result_line(run, result, verbose=self.listed == "all"), soft_wrap=True)
+
+    def _save(self, result: Result, least: StoredCase | None) -> None:
+        if self.failures is None:
+            return
+        try:
+            case = least or result.case.build()
+        except (Error, OSError):
+            return  # A folder that cannot be read, which its result says.
+        target = re.sub(r"[^\w.-]", "-", result.target) if len(self.run.targets) > 1 else ""
+        case.save(self.failures / target / result.case.name)
+
+    def _checkpoint(self) -> None:
+        if len(self.run.results) != self._written and (start := time.monotonic()) >= self._next_write:
+            self.write_reports(in_passing=True)
+            self._next_write = time.monotonic() + 0.5 + _PAUSE_PER_WRITE * (time.monotonic() - start)
+
+    def write_reports(self, in_passing: bool = False) -> None:
+        """`in_passing` leaves out pipes and devices, where a later report would not replace this one."""
+        run = self.run
+        run.results.sort(key=lambda result: (result.case.name, run.targets.index(result.target)))
+        for path, render in (
+            (self.html, lambda: reports.html(run).encode()),
+            (self.junit, lambda: reports.junit(run)),
+        ):
+            if path and not (in_passing and is_stream(path)):
+                write_files({path: render()})
+        self._written = len(run.results)

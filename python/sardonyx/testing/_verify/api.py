@@ -1,0 +1,188 @@
+"""`verify`: take a model and its inputs in any form, examine each set of inputs, and report."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from sardonyx._errors import InputError
+from sardonyx._inputs import Ranges, explaining_default_dims, random_feeds
+from sardonyx._progress import progress_bar
+from sardonyx._read.types import value_info
+from sardonyx.testing._graphs import fed_inputs
+from sardonyx.testing._layout import ORIGINAL, DataSet, StoredCase, is_case_folder
+from sardonyx.testing._verify.examine import examine
+from sardonyx.testing._verify.feeds import prepare_feeds
+from sardonyx.testing._verify.findings import Findings
+from sardonyx.testing._verify.graph import Graph
+from sardonyx.testing._verify.measure import LIMITS, PRECISIONS, measure
+from sardonyx.testing._verify.original import Departure
+from sardonyx.testing._verify.report import Report
+from sardonyx.testing._verify.runs import divergence
+from sardonyx.testing._verify.sides import Engines, Setting, SideFailure
+from sardonyx.testing._verify.storage import Scratch
+from sardonyx.testing._verify.verdicts import Examination, Verdict
+
+Feeds = Mapping[str, Any]
+
+
+def verify(
+    model: Any,
+    feeds: Feeds | Sequence[Feeds] | None = None,
+    target: str = "cpu",
+    against: str | None = None,
+    precision: Any = None,
+    *,
+    original: Any = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    dims: Mapping[str, int] | None = None,
+    seed: int = 0,
+    runs: int = 1,
+    input_range: Ranges | None = None,
+    threads: int | None = None,
+    timeout: float | None = None,
+    isolate: bool = True,
+) -> Report:
+    """Run a model on `target` and on `against`, compare every value, and name the first node that diverges.
+
+    model: whatever `sardonyx.load` takes, or a folder in ONNX's test layout, whose stored outputs count too.
+    feeds: a dict, or a list of them. The report is of the first set that diverges, or else of the worst.
+    target, against: test targets. `against` may also be a precision such as "float64", which is our CPU
+        target in that precision and so checks rounding but not meaning. It defaults to "reference".
+    precision: applies to `target`.
+    original: the model that this one was made from. It runs on `against`, which then defaults to `target`.
+    rtol, atol: `rtol` replaces the limits that follow from the dtypes; differences up to `atol` do not count.
+    dims, seed, runs, input_range: for random inputs, of which there are `runs` sets. The range is
+        `(low, high)`, or a dict of those by input.
+    timeout: seconds after which one run has hung. By default 60, and 2 more for each node.
+    isolate: False runs the engines in this process, where a debugger sees them and a crash ends it.
+    """
+    if not all(tolerance is None or tolerance >= 0 for tolerance in (rtol, atol)):
+        raise InputError(f"tolerances must be zero or more, got rtol={rtol} and atol={atol}")
+    if runs < 1 or not (timeout is None or timeout > 0):
+        raise InputError(f"runs and timeout must be positive, got runs={runs} and timeout={timeout}")
+    is_made_up = bool(dims) or runs > 1 or input_range is not None
+    if feeds is not None and (runs > 1 or input_range is not None):
+        raise InputError("runs and a range are for random inputs, so they cannot be used with given ones")
+    stored = None
+    if isinstance(model, str | os.PathLike) and is_case_folder(folder := Path(model)):
+        model, stored = folder / "model.onnx", StoredCase.read(folder, weights=False)
+        original = folder / ORIGINAL if original is None and (folder / ORIGINAL).exists() else original
+        rtol = stored.verify_options.get("rtol") if rtol is None else rtol
+        atol = stored.verify_options.get("atol") if atol is None else atol
+        stored = stored if feeds is None and not is_made_up else None
+        feeds = [data.feeds for data in stored.data_sets] if stored else feeds
+
+    with contextlib.ExitStack() as stack:
+        scratch = Scratch(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sardonyx-"))))
+        engines = Engines(stack, scratch, threads, timeout, isolate)
+        against = ("reference" if original is None else target) if against is None else against
+        by_precision = str(against).lower() in PRECISIONS
+        setting = Setting(
+            engines.side(target, precision),
+            engines.side("cpu", str(against).lower()) if by_precision else engines.side(against),
+            functools.cache(lambda: engines.side("cpu", "float64", optimize=False)),
+            rtol,
+            atol,
+            scratch,
+            stack.enter_context(progress_bar()),
+        )
+        proto, source = scratch.open(model), None if original is None else scratch.open(original)
+        if feeds is None:
+            inputs = [value_info(value) for value in fed_inputs(proto.graph)]
+            feeds = [random_feeds(inputs, dims, seed + run, input_range) for run in range(runs)]
+            stack.enter_context(explaining_default_dims(inputs, dims, SideFailure))
+        listed = (
+            feeds if isinstance(feeds, list | tuple) and feeds and isinstance(feeds[0], Mapping) else [feeds]
+        )
+        feed_sets = [prepare_feeds(proto.graph, each) for each in listed]
+        return _report(setting, proto, source, feed_sets, stored)
+
+
+def _report(
+    setting: Setting,
+    model: onnx.ModelProto,
+    original: onnx.ModelProto | None,
+    feed_sets: Sequence[Feeds],
+    stored: StoredCase | None,
+) -> Report:
+    finals, examinations = _run_in_turn(setting, model, feed_sets), list[Examination]()
+    for number, (feeds, final) in enumerate(zip(feed_sets, finals, strict=False)):
+        if original is None or isinstance(final, SideFailure):
+            examination = examine(setting, model, feeds, final, feed_sets[:number])
+        else:
+            examination = Departure(setting, model, original, feeds).examination(final)
+        if stored and not examination.verdict and not isinstance(final, SideFailure):
+            examination.verdict = _against_stored(setting, model, stored, stored.data_sets[number], final)
+        examinations.append(examination)
+        if examination.verdict:
+            break
+
+    def badness(number: int) -> tuple[bool, float]:
+        each = examinations[number]
+        return bool(each.verdict), max((row.max_rel for row in each.outputs), default=0.0)
+
+    worst = max(range(len(examinations)), key=badness)
+    examination, verdict = examinations[worst], examinations[worst].verdict
+    notes = [f"This is set {worst} of {len(feed_sets)} sets of inputs, counted from 0."] * (
+        len(feed_sets) > 1
+    )
+    findings = Findings(
+        target=str(setting.subject),
+        against=str(setting.oracle) if original is None else f"the original on {setting.oracle}",
+        first_divergence=verdict.found if verdict else None,
+        first_nonfinite=examination.first_nonfinite,
+        outputs=examination.outputs,
+        nodes=examination.nodes,
+        notes=examination.notes + notes,
+        around=list(verdict.around) if verdict else [],
+        input_set=worst,
+    )
+    return Report(**vars(findings), _repro=_standalone(setting, verdict.repro()) if verdict else None)
+
+
+def _run_in_turn(
+    setting: Setting, model: onnx.ModelProto, feed_sets: Sequence[Feeds]
+) -> Sequence[dict[str, Any] | SideFailure]:
+    """The subject's outputs from one loaded model, up to the set at which it fails."""
+    try:
+        return setting.subject.run_all(model, feed_sets)
+    except SideFailure as failure:
+        finals: list[dict[str, Any]] = []
+        for count in range(1, len(feed_sets)):
+            try:
+                finals = setting.subject.run_all(model, feed_sets[:count])
+            except SideFailure as sooner:
+                return [*finals, sooner]
+        return [*finals, failure]
+
+
+def _against_stored(
+    setting: Setting, model: onnx.ModelProto, stored: StoredCase, data: DataSet, final: Feeds
+) -> Verdict | None:
+    precision = setting.subject.precision
+    for name, want in data.expected.items():
+        gap = measure(final[name], want, setting.atol or 0)
+        # The folder's tolerance gives way to one that is asked for, and to a narrower precision's.
+        limit = setting.rtol if setting.rtol is not None else LIMITS[precision][1] if precision else -1
+        if gap.max_rel > limit and (message := stored.mismatch(data, name, final[name])):
+            detail = f"{message}. {setting.oracle} agrees with {setting.subject}, so the folder may be wrong"
+            found = divergence(Graph(model), "stored", name, gap, detail)
+            return Verdict(found, lambda: dataclasses.replace(stored, model=model))
+    return None
+
+
+def _standalone(setting: Setting, case: StoredCase) -> StoredCase:
+    """With all that its verdict needs, since the scratch folder is about to go."""
+    options = {name: value for name in ("rtol", "atol") if (value := getattr(setting, name)) is not None}
+    model, original = (each and setting.scratch.standalone(each) for each in (case.model, case.original))
+    return dataclasses.replace(case, model=model or case.model, original=original, verify_options=options)

@@ -1,0 +1,43 @@
+"""Feeds in any form that `Model.run` takes, as the NumPy arrays that every engine takes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+
+from sardonyx._errors import InputError
+from sardonyx.testing._compare import describe, dtype_name, to_numpy
+from sardonyx.testing._graphs import fed_inputs
+
+
+def prepare_feeds(graph: onnx.GraphProto, feeds: Any) -> dict[str, Any]:
+    declared = {value.name: value.type for value in graph.input}
+    required = [value.name for value in fed_inputs(graph)]
+    if not isinstance(feeds, Mapping):
+        raise InputError(f"feeds must be a dict with the keys {required}, got a {type(feeds).__name__}")
+    if not set(required) <= set(feeds) <= set(declared):
+        raise InputError(f"expected the inputs {required}, got {list(feeds)}")
+    return {name: _prepare(name, value, declared[name]) for name, value in feeds.items()}
+
+
+def _prepare(name: str, value: Any, declared: onnx.TypeProto) -> Any:
+    match declared.WhichOneof("value"):
+        case "optional_type" if value is not None:
+            return _prepare(name, value, declared.optional_type.elem_type)
+        case "sequence_type":
+            return [_prepare(name, item, declared.sequence_type.elem_type) for item in value]
+        case "tensor_type" if declared.tensor_type.elem_type:
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.tensor_type.elem_type)
+        case _:
+            return value
+    given, wanted = to_numpy(value), dtype_name(np.empty(0, dtype))
+    if dtype_name(given) == wanted:
+        return given.astype(dtype, copy=False)
+    if not hasattr(value, "dtype") and "string" not in (wanted, dtype_name(given)):
+        converted = given.astype(dtype)
+        if "float" in wanted or np.array_equal(converted, given):
+            return converted
+    raise InputError(f'input {name!r} must be {wanted}, got {describe(given)}. Use .astype("{wanted}").')

@@ -1,0 +1,309 @@
+"""Find where an edited, optimized or quantized model leaves its original.
+
+Names prove nothing, so each value of the edited model is paired with the original's that it is nearest to.
+A new intermediate value may be near to none, or to the wrong one; but the values after it agree again.
+The culprit is where the error jumps, and stays high all the way to an output that is off.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+
+from sardonyx._errors import Error, InputError
+from sardonyx.testing._compare import describe, is_float, widen
+from sardonyx.testing._graphs import fed_inputs
+from sardonyx.testing._layout import StoredCase
+from sardonyx.testing._verify import operators
+from sardonyx.testing._verify.findings import Row
+from sardonyx.testing._verify.graph import Graph
+from sardonyx.testing._verify.measure import (
+    LIMITS,
+    Gap,
+    coarsest,
+    float_types,
+    is_all_nan,
+    measure,
+    top_agreement,
+)
+from sardonyx.testing._verify.picture import with_picture
+from sardonyx.testing._verify.runs import ATOL_PER_RTOL, all_values, divergence, row_of
+from sardonyx.testing._verify.sides import Setting
+from sardonyx.testing._verify.verdicts import Examination, Verdict
+
+# Quantization is judged by the root mean square of its error. This much is a cosine of about 0.97.
+_QUANTIZED_LIMIT = 0.25
+# An error has jumped when it is this many times what the node's inputs had.
+_JUMP = 3
+# Values are paired on this many of their elements. From this distance on, two are not alike at all.
+_SKETCH, _UNLIKE = 512, 0.5
+
+
+class Pair(NamedTuple):
+    original: str
+    gap: Gap
+
+
+def matched(edited: list[str], original: list[str], kind: str) -> dict[str, str]:
+    """The original's name for each input or output: the same one, or the one in the same place."""
+    if set(edited) <= set(original) and (kind == "outputs" or len(edited) == len(original)):
+        return {name: name for name in edited}
+    if set(original) <= set(edited):
+        return {name: name for name in original}
+    if len(edited) != len(original):
+        raise InputError(f"the model's {kind} {edited} cannot be matched with the original's, {original}")
+    return dict(zip(edited, original, strict=True))
+
+
+class Departure:
+    """The subject runs the edited model, and the oracle the original."""
+
+    def __init__(
+        self, setting: Setting, model: onnx.ModelProto, original: onnx.ModelProto, feeds: Mapping[str, Any]
+    ) -> None:
+        self.setting, self.feeds = setting, feeds
+        self.graph, self.source = (Graph(each, setting.scratch.array) for each in (model, original))
+        self.inputs = matched(
+            *([v.name for v in fed_inputs(m.graph)] for m in (model, original)), kind="inputs"
+        )
+        self.outputs = matched(self.graph.outputs, self.source.outputs, "outputs")
+        self.source_feeds = {
+            to: _as_declared(feeds[name], self.source.declared[to]) for name, to in self.inputs.items()
+        }
+        self.is_quantized = any(map(operators.is_quantized, (*self.graph.nodes, *self.source.nodes)))
+
+    def examination(self, final: dict[str, Any] | None = None) -> Examination:
+        setting, graph = self.setting, self.graph
+        final = final or setting.subject.run(graph.model, self.feeds)
+        self.wanted = setting.oracle.run(self.source.model, self.source_feeds)
+        self.values = all_values(setting.subject, graph, self.feeds)
+        self.source_values = all_values(setting.oracle, self.source, self.source_feeds)
+        types = [t for each in (self.values, self.source_values) for t in float_types(each.values())]
+        stored = [_stored_type(each) for g in (graph, self.source) for each in g.initializers.values()]
+        dtype = coarsest([*types, *stored, setting.subject.precision, setting.oracle.precision])
+        self.atol = LIMITS[dtype][0] * ATOL_PER_RTOL if setting.atol is None else setting.atol
+        self.limit = _QUANTIZED_LIMIT if self.is_quantized else LIMITS[dtype][1]
+        self.limit = self.limit if setting.rtol is None else setting.rtol
+        self._pair()
+
+        outputs = [self._output_row(name, final[name], self.wanted[to]) for name, to in self.outputs.items()]
+        verdict = None
+        if bad := [row.value for row in outputs if row.status == "differs"]:
+            verdict = self._blame(bad, final)
+        elif empty := [row.value for row in outputs if row.status == "unproven"]:
+            found = divergence(
+                graph, "unproven", empty[0], Gap(), f"output {empty[0]!r} has no finite element"
+            )
+            verdict = Verdict(found, self._whole)
+        blamed = verdict.found if verdict else None
+        rows = [
+            row_of(graph, name, pair.gap, self.limit)._replace(
+                max_rel=self._error(pair.gap),
+                status=blamed.kind
+                if blamed and name == blamed.value
+                else "ok"
+                if self._error(pair.gap) <= self.limit
+                else "accumulated",
+            )
+            for name, pair in self.pairs.items()
+            if name in graph.producer
+        ]
+        notes = [
+            f"{len(rows)} of {len(graph.written(graph.live))} values have a counterpart in the original."
+        ]
+        if self.is_quantized:
+            notes.append(
+                "A model is quantized, so each relative error is a root mean square and not a maximum."
+            )
+        return with_picture(graph, Examination(verdict, outputs, rows, notes))
+
+    def _error(self, gap: Gap) -> float:
+        return gap.rms if self.is_quantized else gap.max_rel
+
+    def _gap(self, actual: Any, expected: Any) -> Gap:
+        if _is_float(actual) and _is_float(expected) and actual.dtype != expected.dtype:
+            actual, expected = widen(actual), widen(expected)
+        return measure(actual, expected, self.atol)
+
+    def _output_row(self, name: str, actual: Any, expected: Any) -> Row:
+        gap, (top_1, top_k) = self._gap(actual, expected), top_agreement(actual, expected)
+        status = "differs" if self._error(gap) > self.limit else "unproven" if is_all_nan(actual) else "ok"
+        row = row_of(self.graph, name, gap, self.limit)
+        return row._replace(max_rel=self._error(gap), status=status, top_1=top_1, top_k=top_k)
+
+    def _pair(self) -> None:
+        graph, source = self.graph, self.source
+        sketches: dict[int, dict[str, Any]] = defaultdict(dict)
+        self._readers = defaultdict(list)
+        for index in source.dependents(self.source_feeds):
+            for name in source.reads[index]:
+                self._readers[name].append(index)
+        for name, value in _numbers(source, self.source_values, self.source_feeds):
+            sketches[value.size][name] = _sketch(value)
+        self.pairs = {name: Pair(to, Gap()) for name, to in self.inputs.items()}
+        for name, value in _numbers(graph, self.values, self.feeds):
+            alike = sketches[value.size]
+            if name not in self.inputs and (to := self._counterpart(name, _sketch(value), alike)):
+                expected = self.source_values[to]
+                if _is_float(expected):
+                    self.pairs[name] = Pair(to, self._gap(value.reshape(expected.shape), expected))
+        for name, to in self.outputs.items():
+            self.pairs[name] = Pair(to, self._gap(self.values[name], self.source_values[to]))
+
+    def _counterpart(self, name: str, sketch: Any, alike: Mapping[str, Any]) -> str | None:
+        if not alike:
+            return None
+        names, others = list(alike), np.array(list(alike.values()))
+        distances = np.linalg.norm(others - sketch, axis=1) / np.maximum(
+            np.linalg.norm(others, axis=1), 1e-30
+        )
+        nearest, distance = names[int(distances.argmin())], float(distances.min())
+        index = self.graph.producer[name]
+        node = self.graph.nodes[index]
+        given = [self.pairs[each].original for each in self.graph.reads[index] if each in self.pairs]
+        readers = [self.source.nodes[i] for each in given for i in self._readers[each]]
+        choices = [
+            *[nearest] * (distance <= self.limit / 10),
+            *[name]
+            * (not self.is_quantized),  # A quantizer gives the original's name to what comes after it.
+            *(
+                reader.output[0]
+                for reader in readers
+                if node.op_type.endswith(reader.op_type) and not self.is_quantized
+            ),
+            *[nearest] * (distance <= _UNLIKE),
+            *given[:1] * ("uantizeLinear" in node.op_type),
+            name,
+            *(reader.output[0] for reader in readers),
+        ]
+        return next((choice for choice in choices if choice in alike), None)
+
+    def _blame(self, bad: list[str], final: Mapping[str, Any]) -> Verdict:
+        graph, errors = self.graph, {name: self._error(pair.gap) for name, pair in self.pairs.items()}
+        nodes = graph.ancestors(bad)
+        # The error that a value's inputs had, and the least that lies on its worst way to a bad output.
+        inherited: dict[str, float] = {}
+        for index in nodes:
+            worst = max((errors.get(n, inherited.get(n, 0.0)) for n in graph.reads[index]), default=0.0)
+            inherited |= dict.fromkeys(graph.writes[index], worst)
+        lasting = defaultdict(float, dict.fromkeys(bad, math.inf))
+        for index in reversed(nodes):
+            for name in graph.writes[index]:
+                lasting[name] = min(lasting[name], errors.get(name, math.inf))
+            for name in graph.reads[index]:
+                lasting[name] = max(lasting[name], *(lasting[each] for each in graph.writes[index]))
+        paired = [name for name in graph.written(nodes) if name in errors]
+        jumps = [name for name in paired if lasting[name] > max(_JUMP * inherited[name], self.limit / 10)]
+        large = [name for name in jumps if lasting[name] > self.limit / 2]
+        if not self.is_quantized and jumps:  # Else the first quantizer's own noise is a jump.
+            large.append(max(jumps, key=lasting.__getitem__))
+        name = next(iter(large or [name for name in paired if lasting[name] > self.limit] or bad))
+        return self._verdict(name, "changed" if large else "accumulated")
+
+    def _verdict(self, name: str, kind: str) -> Verdict:
+        graph, (to, gap) = self.graph, self.pairs[name]
+        unpaired = [index for index in graph.live if self.pairs.keys().isdisjoint(graph.writes[index])]
+        nodes = graph.ancestors([name], within=[*unpaired, graph.producer.get(name, -1)])
+        nodes = [index for index in nodes if not graph.is_constant(index)]
+        label, op_type = self.source.source(to)
+        detail = f"{name!r} stands for the original's {to!r}" + (
+            f", from node {label!r} ({op_type})" if label else ""
+        )
+        actual, expected = self.values[name], self.source_values[to]
+        if gap.cosine is not None:
+            detail += f": relative error {self._error(gap):.2g}, cosine {gap.cosine:.4f}"
+        elif isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray):
+            detail += f": expected {describe(expected)}, got {describe(actual)} with other elements"
+        found = dataclasses.replace(
+            divergence(graph, kind, name, gap, detail, nodes), max_rel=self._error(gap)
+        )
+        return Verdict(found, lambda: self._repro(kind, name, nodes))
+
+    def _repro(self, kind: str, name: str, region: list[int]) -> StoredCase:
+        """Both models from the last values on which they agree, else from their inputs, else whole."""
+        graph, source, to = self.graph, self.source, self.pairs[name].original
+        for nodes in (region, graph.ancestors([name])):
+            with contextlib.suppress(Error, KeyError):
+                model, feeds = graph.cut(nodes, [name], self.values, self.feeds)
+                starts = [self.pairs[each].original for each in feeds]
+                within = set(source.live).difference(source.producer.get(each) for each in starts)
+                original, needed = source.cut(
+                    source.ancestors([to], within), [to], self.source_values, self.source_feeds
+                )
+                if sorted(needed) != sorted(starts):
+                    continue
+                original.graph.input.sort(key=lambda value: starts.index(value.name))
+                part = Departure(self.setting, model, original, feeds)
+                if (again := part.examination().verdict) and again.found.kind == kind:
+                    return part._whole()
+        return self._whole()
+
+    def _whole(self) -> StoredCase:
+        expected = {
+            name: _as_declared(self.wanted[to], self.graph.declared[name])
+            for name, to in self.outputs.items()
+        }
+        scale = max(measure(value, value, 0).scale for value in expected.values())
+        return StoredCase(
+            self.graph.model,
+            dict(self.feeds),
+            expected,
+            self.limit,
+            self.limit * scale,
+            original=self.source.model,
+        )
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and is_float(value.dtype)
+
+
+def _stored_type(tensor: onnx.TensorProto) -> str:
+    return (
+        str(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name) if math.prod(tensor.dims) > 1 else ""
+    )
+
+
+def _as_declared(value: Any, declared: onnx.ValueInfoProto) -> Any:
+    """A model that was converted to another float type takes and gives that type."""
+    if _is_float(value) and (code := declared.type.tensor_type.elem_type):
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(code)
+        return value.astype(dtype) if is_float(dtype) else value
+    return value
+
+
+def _sketch(value: Any) -> Any:
+    places = (
+        np.random.default_rng(0).integers(value.size, size=_SKETCH) if value.size > _SKETCH else slice(None)
+    )
+    # A mask's huge values would drown all others.
+    return np.clip(np.nan_to_num(widen(value.reshape(-1)[places]).real), -1e4, 1e30)
+
+
+def _numbers(graph: Graph, values: Mapping[str, Any], feeds: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The float tensors that depend on the inputs, in order. Codes are among them, as what they stand for."""
+    grids: dict[str, list[Any]] = {}
+    yield from ((name, value) for name, value in feeds.items() if _is_float(value) and value.size)
+    for index in graph.dependents(feeds):
+        node = graph.nodes[index]
+        grid = [values[n] if n in values else graph.constant(n) for n in operators.output_grid(node)]
+        for name in graph.writes[index]:
+            if not isinstance(value := values[name], np.ndarray) or not value.size:
+                continue
+            if _is_float(value) and not grid:
+                yield name, value
+            elif (
+                value.itemsize <= 2
+                and (grid := grid or grids.get(node.input[0], []))
+                and np.size(grid[0]) == 1
+            ):
+                scale, zero = (float(widen(each).item()) for each in [*grid, np.zeros(())][:2])
+                grids[name] = grid  # Pools and reshapes pass codes on.
+                yield name, ((widen(value) - zero) * scale).astype(np.float32)
