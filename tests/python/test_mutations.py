@@ -11,12 +11,11 @@ import onnx
 import pytest
 from ops import test_microsoft as microsoft
 from support.one_node import freeze, one_node
-from support.patterns import OPENINGS
 from support.peers import codes, normal
-from support.random_graphs import RandomGraph
 
 import sardonyx as sx
-from sardonyx.testing import _matrix
+from sardonyx.testing import _matrix, _random
+from sardonyx.testing._random.openings import OPENINGS
 
 ROUNDS = int(os.environ.get("SARDONYX_MUTATIONS", "25"))  # For each operator.
 SEED = os.environ.get("SARDONYX_MUTATION_SEED", "")
@@ -218,14 +217,14 @@ def test_damaged_operators_of_onnxruntime(op_type):
 
 
 @pytest.mark.timeout(120 + ROUNDS)
-@pytest.mark.parametrize(
-    "opening", [None, *OPENINGS], ids=lambda opening: getattr(opening, "__name__", "any")
-)
+@pytest.mark.parametrize("opening", OPENINGS, ids=lambda opening: opening.__name__)
 @pytest.mark.parametrize("steps", [1, 4, 8])
 def test_damaged_graphs(opening, steps):
     def draw(rng):
-        graph = RandomGraph(rng.randrange(2**32), steps, opening)
-        return graph.model(graph.unused()), {value.name: value.arrays[0] for value in graph.inputs}
+        case = _random.draw(
+            _random.outline(rng.randrange(2**32), opening=opening)._replace(steps=steps)
+        ).case()
+        return case.model, case.feeds
 
     damage(f"{steps} steps", draw)
 

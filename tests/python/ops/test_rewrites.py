@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.text_models import text_model
-from support.traced_graph import TracedGraph, Unsuitable, allowed_dtypes
+from support.traced import assert_gives
 
 from sardonyx.testing._matrix import data
 from sardonyx.testing._matrix.dtypes import (
@@ -17,51 +17,47 @@ from sardonyx.testing._matrix.dtypes import (
     name_of,
     wide,
 )
-from sardonyx.testing._matrix.formulas import indexing, scalar, windows
 from sardonyx.testing._matrix.formulas.casts import cast
+from sardonyx.testing._random.rounding import Unsuitable
+from sardonyx.testing._random.traced import TracedGraph, Value, allowed_dtypes
 
 pytestmark = [
     pytest.mark.targets("cpu", "cuda*"),
     pytest.mark.parametrize("optimize", [True, False], ids=["optimised", "plain"]),
 ]
 
-ARITHMETIC = sorted(allowed_dtypes("Add", 0), key=name_of)
-CASTABLE = sorted((d for d in allowed_dtypes("Cast", 0) if is_number(d) or d == np.bool_), key=name_of)
+OPSET = 24
+ARITHMETIC = sorted(allowed_dtypes("Add", 0, OPSET), key=name_of)
+CASTABLE = sorted((d for d in allowed_dtypes("Cast", 0, OPSET) if is_number(d) or d == np.bool_), key=name_of)
 
 
 class Chain(TracedGraph):
     """A graph of one dtype and one run. A number or array among the operands stands for a constant."""
 
     def __init__(self, dtype):
-        super().__init__(runs=1)
+        super().__init__(runs=1, opset=OPSET, strict=True)
         self.dtype, self.rng = dtype, np.random.default_rng(0)
 
     def fed(self, array):
-        return self.input([None] * array.ndim, [convert(array, self.dtype)])
+        return self.input([convert(array, self.dtype)])
 
     def small(self, *shape):
         """Whole numbers, so that sums are exact in every dtype."""
         return self.rng.integers(max(-3, limits(self.dtype)[0]), 4, shape)
 
     def op(self, op_type, *operands):
-        divide = np.divide if is_float(self.dtype) else scalar.truncated_quotient
-        formulas = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": divide, "Clip": np.clip}
-        formulas |= {"Max": np.maximum, "Min": np.minimum, "Neg": np.negative, "Abs": np.abs, "Sqrt": np.sqrt}
-        formulas |= {"Relu": lambda x: np.maximum(x, 0), "MatMul": np.matmul}
-        inputs = [x if hasattr(x, "arrays") else self.constant(x, self.dtype) for x in operands]
-        return self.add(op_type, inputs, formulas[op_type])
-
-    def padded(self, x, value):
         return self.add(
-            "Pad", [x, self.constant([0, 0, 1, 2] * 2), self.constant(value, self.dtype)], indexing.pad
+            op_type, *(x if isinstance(x, Value) else self.constant(x, self.dtype) for x in operands)
         )
 
+    def padded(self, x, value):
+        return self.op("Pad", x, self.constant([0, 0, 1, 2] * 2), value)
+
     def conv(self, x, **window):
-        w = self.constant(self.small(4, 2, 3, 3), self.dtype)
-        return self.add("Conv", [x, w], lambda *each: windows.conv(*each, **window), **window)
+        return self.add("Conv", x, self.constant(self.small(4, 2, 3, 3), self.dtype), **window)
 
     def transposed(self, x, *perm):
-        return self.add("Transpose", [x], lambda a: a.transpose(perm), perm=perm)
+        return self.add("Transpose", x, perm=perm)
 
 
 # Identities of real numbers that rounding, truncation or wrapping breaks, and some that they leave alone.
@@ -86,12 +82,8 @@ ALGEBRA = {
 
 WINDOW = {"kernel_shape": [2, 2]}
 STRUCTURE = {
-    "pad, max pool": lambda g, x: g.add(
-        "MaxPool", [g.padded(x, 0)], lambda a: windows.max_pool(a, **WINDOW)[0], **WINDOW
-    ),
-    "pad, average pool": lambda g, x: g.add(
-        "AveragePool", [g.padded(x, 0)], lambda a: windows.average_pool(a, **WINDOW), **WINDOW
-    ),
+    "pad, max pool": lambda g, x: g.add("MaxPool", g.padded(x, 0), **WINDOW),
+    "pad, average pool": lambda g, x: g.add("AveragePool", g.padded(x, 0), **WINDOW),
     "pad with zero, conv": lambda g, x: g.conv(g.padded(x, 0), pads=[1, 0, 0, 1]),
     "pad with two, conv": lambda g, x: g.conv(g.padded(x, 2)),
     "pad, pad": lambda g, x: g.padded(g.padded(x, 1), 2),
@@ -118,7 +110,7 @@ def check_in_every_dtype(target, optimize, pattern, operand):
             y = pattern(graph, graph.fed(operand(graph)))
         except Unsuitable:  # an operator does not take this dtype
             continue
-        graph.check(target, [y], optimize=optimize)
+        assert_gives(target, graph, [y], optimize=optimize)
         checked += 1
     assert checked >= 4
 
@@ -152,22 +144,22 @@ def test_infinity_and_nan_are_not_simplified_away(target, optimize, dtype):
 def test_a_scale_does_not_push_half_precision_weights_out_of_range(target, optimize, x, w, scale):
     g = Chain(np.dtype(np.float16))
     inputs = [g.fed(np.full((1, 2, 3, 3), x)), g.constant(np.full((4, 2, 1, 1), w), g.dtype)]
-    g.check(target, [g.op("Mul", g.add("Conv", inputs, windows.conv), scale)], optimize=optimize)
+    assert_gives(target, g, [g.op("Mul", g.add("Conv", *inputs), scale)], optimize=optimize)
 
 
 @pytest.mark.parametrize("rounded", ["scores", "weights"])
 def test_a_lossy_cast_inside_attention_is_kept(target, optimize, rounded):
     def maybe_rounded(name, x):
         for dtype in [BFLOAT16, g.dtype] * (name == rounded):
-            x = g.add("Cast", [x], lambda a: a, dtype=dtype, to=code(dtype))
+            x = g.add("Cast", x, to=code(dtype))
         return x
 
     g = Chain(np.dtype(np.float32))
     q, k, v = (g.fed(g.rng.integers(-99, 99, shape) / 64) for shape in [(2, 3, 4), (2, 4, 5), (2, 5, 4)])
-    weights = g.add("Softmax", [maybe_rounded("scores", g.op("MatMul", q, k))], scalar.softmax)
+    weights = g.add("Softmax", maybe_rounded("scores", g.op("MatMul", q, k)))
     y = g.op("MatMul", maybe_rounded("weights", weights), v)
-    y.error = 1e-5  # what bfloat16 loses is hundreds of times more
-    g.check(target, [y], optimize=optimize)
+    assert y.runs[0].error.max() < 1e-5  # what bfloat16 loses is hundreds of times more
+    assert_gives(target, g, [y], optimize=optimize)
 
 
 @pytest.mark.parametrize("source", CASTABLE, ids=name_of)
@@ -178,9 +170,9 @@ def test_a_cast_there_and_back_loses_what_it_must(target, optimize, source):
         x = x[is_defined(x, middle)]
         y = graph.fed(x[is_defined(cast(x, middle), source)])
         for dtype in (middle, source):
-            y = graph.add("Cast", [y], lambda a, to=dtype: cast(a, to), dtype=dtype, to=code(dtype))
+            y = graph.add("Cast", y, to=code(dtype))
         outputs.append(y)
-    graph.check(target, outputs, optimize=optimize)
+    assert_gives(target, graph, outputs, optimize=optimize)
 
 
 def is_defined(x, dtype):

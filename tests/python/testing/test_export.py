@@ -155,3 +155,77 @@ def test_a_failure_to_export_is_not_a_wrong_answer():
 def test_bad_requests(options, message):
     with pytest.raises(sx.Error, match=message):
         check_export(torch.nn.ReLU(), torch.ones(3), **options)
+
+
+EXPORTERS = pytest.mark.parametrize("exporter", ["dynamo", "trace"])
+
+
+@EXPORTERS
+def test_repeated_outputs_and_sizes(exporter):
+    def forward(x):
+        y = x * 2
+        return y, x.shape[0], y, 7, x, x.argmax(0)
+
+    options = {"exporter": exporter, "dynamic_shapes": {"x": {0: "n"}}, "other_args": [torch.randn(5, 3)]}
+    (model,) = check_export(forward, torch.randn(2, 3), **options).values()
+    assert len(model.graph.output) == 5
+
+
+def test_complex_inputs_and_outputs():
+    check_export(
+        lambda x, z: (torch.fft.rfft(x), z * z), (torch.randn(2, 8), torch.randn(3, dtype=torch.cfloat))
+    )
+
+
+@EXPORTERS
+def test_a_module_that_changes_its_buffers_is_left_as_it_was(exporter):
+    def forward(self, x):
+        self.total.add_(x)
+        self.last = self.last + 1
+        self.calls += 1
+        return x * self.total * self.calls + self.last
+
+    module = module_of(forward, calls=0)
+    for name in ("total", "last"):
+        module.register_buffer(name, torch.ones(3))
+    check_export(module, torch.randn(3), exporter=exporter, other_args=[torch.randn(3)])
+    assert (module.total.tolist(), module.last.tolist(), module.calls) == ([1] * 3, [1] * 3, 0)
+
+
+@pytest.mark.parametrize(("exporter", "where", "line"), [("dynamo", "at", 2), ("trace", "defined at", 0)])
+def test_the_submodule_and_line_of_a_wrong_export(exporter, where, line):
+    def forward(self, x):
+        y = torch.tanh(x)
+        y = y * (1.5 if torch.onnx.is_in_onnx_export() else 2)
+        return self.after(y + 1)
+
+    block = module_of(forward, after=torch.nn.Linear(3, 3))
+    network = torch.nn.Sequential(
+        torch.nn.Linear(3, 3), torch.nn.ReLU(inplace=True), block, torch.nn.Sigmoid()
+    )
+    with pytest.raises(AssertionError) as failure:
+        check_export(network, torch.randn(4, 3), exporter=exporter, targets="cpu")
+    place = f"{__file__}:{forward.__code__.co_firstlineno + line}"
+    assert f"The first to differ is submodule '2' (Case), {where} {place}" in str(failure.value)
+
+
+@EXPORTERS
+def test_a_function_that_uses_a_module(exporter):
+    layer = torch.nn.Linear(3, 3)
+    check_export(lambda x: layer(x).relu(), torch.randn(2, 3), exporter=exporter)
+    with pytest.raises(AssertionError, match="the code of <lambda> itself"):
+        check_export(lambda x: layer(x + int(torch.onnx.is_in_onnx_export())), torch.randn(2, 3), opsets=17)
+
+
+def test_an_exported_program_brings_its_arguments_and_dynamic_shapes():
+    def forward(self, x):
+        y = x.cos()
+        return self.layer(y.sin())
+
+    module = torch.nn.Sequential(torch.nn.Linear(3, 3), module_of(forward, layer=torch.nn.Linear(3, 2)))
+    shapes = ({0: torch.export.Dim("n")},)
+    program = torch.export.export(module, (torch.randn(4, 3),), dynamic_shapes=shapes)
+    check_export(program, other_args=[torch.randn(7, 3)])
+    with pytest.raises(AssertionError) as failure:
+        check_export(program, targets="backend:support.planted.wrong_sin")
+    assert f"submodule '1' (Case), at {__file__}:{forward.__code__.co_firstlineno + 2}" in str(failure.value)

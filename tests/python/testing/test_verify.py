@@ -1,34 +1,16 @@
 """verify: planted faults are named, sound models are not blamed, and repros fail alone."""
 
-import functools
 import json
 
 import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
-from typer.testing import CliRunner
+from support.verifying import FAULTY, X, chain, invoke, parse, verify
 
 import sardonyx as sx
-from sardonyx._cli import app
 from sardonyx.testing import assert_close, get_target
 from sardonyx.testing._layout import StoredCase
-
-FAULTY = "backend:support.faulty_backend"
-# A process for each engine costs a second, and only the tests of crashes and hangs need one.
-verify = functools.partial(sx.verify, isolate=False)
-X = {"x": np.random.default_rng(0).standard_normal((4, 8), np.float32)}
-
-
-def parse(body, signature="(float[4, 8] x) => (float[4, 8] y)", **constants):
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> g {signature} {{ {body} }}')
-    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(v), k) for k, v in constants.items())
-    return model
-
-
-def chain(*names, op="Sin"):
-    values = ["x", *(f"v{index}" for index in range(len(names) - 1)), "y"]
-    return parse(" ".join(f'["{name}"] {values[i + 1]} = {op}({values[i]})' for i, name in enumerate(names)))
 
 
 def assert_repro_fails_alone(report, folder, nodes):
@@ -36,6 +18,10 @@ def assert_repro_fails_alone(report, folder, nodes):
     case = StoredCase.read(folder)
     onnx.checker.check_model(case.model, full_check=True)
     assert [node.name for node in case.model.graph.node] == nodes
+    assert (
+        verify(folder, target=FAULTY, against="onnxruntime").first_divergence.kind
+        == report.first_divergence.kind
+    )
     tolerances = {"rtol": case.rtol, "atol": case.atol}
     assert_close(get_target("onnxruntime").run(case.model, case.feeds), case.expected, **tolerances)
     with pytest.raises(AssertionError, match="elements"):
@@ -189,7 +175,14 @@ def test_names_stay_text_in_every_view(tmp_path):
         ({"feeds": {"x": np.zeros((4, 8))}}, sx.InputError, "must be float32, got float64"),
         ({"rtol": -1}, sx.InputError, "zero or more"),
         ({"model": b""}, sx.ModelError, "is empty"),
-        ({"model": chain("refuse")}, sx.TargetError, "cannot run the model: NotImplementedError"),
+        (
+            {"model": chain("refuse"), "against": FAULTY},
+            sx.TargetError,
+            "cannot run the model: NotImplementedError",
+        ),
+        ({"runs": 2}, sx.InputError, "for random inputs"),
+        ({"feeds": None, "input_range": (2, 1)}, sx.InputError, "the lower first"),
+        ({"feeds": None, "input_range": {"z": (0, 1)}}, sx.InputError, "no input named 'z'"),
     ],
 )
 def test_bad_requests(options, error, message):
@@ -198,20 +191,20 @@ def test_bad_requests(options, error, message):
 
 
 def test_the_command_line(tmp_path, monkeypatch):
-    def invoke(line):
-        return CliRunner().invoke(app, f"verify {line}", catch_exceptions=False)
-
+    monkeypatch.setattr(sx.testing, "verify", verify)
     monkeypatch.chdir(tmp_path)
     onnx.save(chain("a", "wrong", "c"), "model.onnx")
     np.save("x.npy", X["x"])
-    result = invoke(f"model.onnx --target {FAULTY} --input x=x.npy --repro repro --html pages/report.html")
+    result = invoke(
+        f"verify model.onnx --target {FAULTY} --input x=x.npy --repro repro --html pages/report.html"
+    )
     assert result.exit_code == 1
     assert "First divergence: node 'wrong' (Sin) is wrong on the same inputs." in result.stdout
     assert "<svg" in (tmp_path / "pages" / "report.html").read_text(encoding="utf-8")
-    again = invoke(f"repro --target {FAULTY} --json")
+    again = invoke(f"verify repro --target {FAULTY} --json")
     assert (again.exit_code, [row["node"] for row in json.loads(again.stdout)["nodes"]]) == (1, ["wrong"])
-    assert invoke("repro").exit_code == 0
-    assert invoke("model.onnx --precision float16 --against float64 --repro unwritten").exit_code == 0
+    assert invoke("verify repro").exit_code == 0
+    assert invoke("verify model.onnx --precision float16 --against float64 --repro unwritten").exit_code == 0
     assert not (tmp_path / "unwritten").exists()
 
 

@@ -151,7 +151,7 @@ def _body(model: onnx.ModelProto, inputs: Sequence[onnx.ValueInfoProto] = ()) ->
     body = helper.make_graph(model.graph.node, "body", inputs, model.graph.output)
     made = {name for node in body.node for name in node.output}
     for value in [each for each in body.output if each.name not in made]:  # A body may not pass one on.
-        body.node.append(helper.make_node("Identity", [value.name], [f"{_PREFIX}copy.{value.name}"]))
+        body.node.append(helper.make_node("Identity", [value.name], [_fresh(model, f"{value.name}.")]))
         value.name = body.node[-1].output[0]
     return body
 
@@ -176,8 +176,15 @@ def _around(
 
 
 def _fresh(model: onnx.ModelProto, name: str) -> str:
-    """Each wrapper adds one initializer or one function."""
-    return f"{_PREFIX}{name}{len(model.graph.initializer) + len(model.functions)}"
+    """The model may be wrapped already, or be the body of one that is."""
+
+    def names(graph: onnx.GraphProto) -> Iterator[str]:
+        yield from (each.name for each in (*graph.input, *graph.initializer))
+        for node in graph.node:
+            yield from (*node.output, *(each for body in subgraphs(node) for each in names(body)))
+
+    taken = set(names(model.graph))
+    return next(each for number in itertools.count() if (each := f"{_PREFIX}{name}{number}") not in taken)
 
 
 def _in_branch(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -87,7 +87,8 @@ class NodeCheck:
 
     def _least_error(self, actual: Mapping[str, Any], slack: dict[str, Any]) -> OwnError | None:
         working, errors = self.runs.working[self.index], []
-        for expected in self._answers:
+        for answer in self._answers:
+            expected = operators.in_order_of(self.runs.graph.nodes[self.index], actual, answer)
             gaps = {
                 name: measure(actual[name], want, self.runs.atol(working), working, slack.get(name, 0))
                 for name, want in expected.items()

@@ -17,7 +17,7 @@ Rerun = Callable[[Mapping[str, Callable[[Any], Any]]], dict[str, Any]]
 _SUMS = {"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "FusedMatMul", "Sum", "Mean", "CumSum"}
 _SUMS |= {"ReduceSum", "ReduceMean", "AveragePool", "GlobalAveragePool", "BatchNormalization"}
 _RESAMPLERS = {"Resize", "Upsample", "GridSample", "RoiAlign"}
-_STEPWISE = {"Floor", "Ceil", "Round", "Sign", "Mod"}
+_STEPWISE = {"TopK", "Floor", "Ceil", "Round", "Sign", "Mod"}
 _QUANTIZING_INSIDE = {"DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "QAttention"}
 # The input that is the scale of the result's codes. The zero point follows it.
 _OUTPUT_SCALES = {
@@ -63,6 +63,19 @@ def is_decision(node: onnx.NodeProto, reads_floats: bool, writes_others: bool) -
     if node.op_type in ("Shape", "Size") or any(each.HasField("g") for each in node.attribute):
         return False
     return reads_floats and (writes_others or node.op_type in _STEPWISE or inner_type(node) == "int8")
+
+
+def in_order_of(node: onnx.NodeProto, actual: Mapping[str, Any], expected: dict[str, Any]) -> dict[str, Any]:
+    """The oracle's answer in the subject's order, where the spec leaves the order open."""
+    attributes = {each.name: each.i for each in node.attribute}
+    if node.op_type != "TopK" or attributes.get("sorted", 1):
+        return expected
+    key, axis = list(expected)[-1], attributes.get("axis", -1)  # The indices, if anything reads them.
+    if np.shape(actual[key]) != expected[key].shape:
+        return expected
+    ranks = np.argsort(np.argsort(actual[key], axis), axis)
+    order = np.take_along_axis(np.argsort(expected[key], axis), ranks, axis)
+    return {name: np.take_along_axis(value, order, axis) for name, value in expected.items()}
 
 
 def slack(

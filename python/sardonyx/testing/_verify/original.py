@@ -169,17 +169,14 @@ class Departure:
         node = self.graph.nodes[index]
         given = [self.pairs[each].original for each in self.graph.reads[index] if each in self.pairs]
         readers = [self.source.nodes[i] for each in given for i in self._readers[each]]
+        same_kind = [reader.output[0] for reader in readers if node.op_type.endswith(reader.op_type)]
+        is_rounding = "uantizeLinear" in node.op_type
         choices = [
-            *[nearest] * (distance <= self.limit / 10),
-            *[name]
-            * (not self.is_quantized),  # A quantizer gives the original's name to what comes after it.
-            *(
-                reader.output[0]
-                for reader in readers
-                if node.op_type.endswith(reader.op_type) and not self.is_quantized
-            ),
+            # A node that does nothing any more gives a value that the original has, one step too early.
+            *[*same_kind, name] * (nearest in given and not is_rounding),
             *[nearest] * (distance <= _UNLIKE),
-            *given[:1] * ("uantizeLinear" in node.op_type),
+            *given[:1] * is_rounding,
+            *same_kind,
             name,
             *(reader.output[0] for reader in readers),
         ]

@@ -1,0 +1,177 @@
+"""What is to be exported, as a module, and the arguments of one call to it."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from sardonyx._errors import InputError
+
+
+class Subject:
+    """A module, a function or an `ExportedProgram`. `module` calls it."""
+
+    def __init__(self, given: Any) -> None:
+        import torch
+
+        self.program = given if isinstance(given, torch.export.ExportedProgram) else None
+        self.function, self.name = None, type(given).__name__
+        if self.program:
+            self.module = given.module()
+        elif isinstance(given, torch.nn.Module):
+            self.module = given
+        elif callable(given):
+            self.function, self.name = given, getattr(given, "__name__", self.name)
+            self.module = module_of(given, _modules_used_by(given))
+        else:
+            raise InputError(
+                f"expected a torch.nn.Module, a function or an ExportedProgram, got a {self.name}"
+            )
+        self.changing: set[str] = set()  # The buffers that a call was seen to change.
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        modes = [(part, part.training) for part in self.module.modules()]
+        if not self.program:  # Its mode was fixed when it was made.
+            self.module.eval()
+        try:
+            yield
+        finally:
+            for part, training in modes:
+                part.training = training
+
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[None]:
+        """Undoes what the block does to buffers and attributes, so that every call starts from one state."""
+        import torch
+
+        attributes = [(part, dict(vars(part))) for part in self.module.modules()]
+        saved = {name: (part, key, tensor, tensor.clone()) for name, part, key, tensor in self._state()}
+        try:
+            yield
+        finally:
+            for name, (part, key, tensor, copy) in saved.items():
+                if getattr(part, key) is not tensor or not torch.equal(tensor, copy):
+                    self.changing.add(name)
+                    tensor.data = copy
+                    setattr(part, key, tensor)
+            for part, earlier in attributes:
+                vars(part).clear()
+                vars(part).update(earlier)
+
+    @contextlib.contextmanager
+    def on_copies(self) -> Iterator[None]:
+        """While a call is traced. An exporter would store a buffer as the call has left it."""
+        changing = [each[1:] for each in self._state() if each[0] in self.changing]
+        for part, key, tensor in changing:
+            setattr(part, key, tensor.clone())
+        try:
+            yield
+        finally:
+            for part, key, tensor in changing:
+                setattr(part, key, tensor)
+
+    def _state(self) -> Iterator[tuple[str, Any, str, Any]]:
+        import torch
+
+        for prefix, part in self.module.named_modules():
+            plain = [(key, value) for key, value in vars(part).items() if isinstance(value, torch.Tensor)]
+            for key, tensor in [*part.named_buffers(recurse=False, remove_duplicate=False), *plain]:
+                yield f"{prefix}.{key}", part, key, tensor
+
+    def dynamic_axes(self, call: Call, shapes: Any) -> list[dict[int, Any]]:
+        """The dynamic axes of each tensor, from a description that follows the arguments."""
+        import torch
+
+        if self.program and not shapes:
+            names = self.program.graph_signature.user_inputs
+            examples = [node.meta.get("val") for node in self.program.graph.nodes if node.name in names]
+            return [
+                {axis: str(size) for axis, size in enumerate(each.shape) if isinstance(size, torch.SymInt)}
+                for each in examples
+                if isinstance(each, torch.Tensor)
+            ]
+        if isinstance(shapes, Mapping):
+            positional = list(inspect.signature(self.function or self.module.forward).parameters)[
+                : len(call.args)
+            ]
+            if unknown := set(shapes).difference(positional, call.kwargs):
+                raise InputError(
+                    f"dynamic_shapes names {unknown}; the arguments are {[*positional, *call.kwargs]}"
+                )
+            shapes = [shapes.get(name) for name in (*positional, *call.kwargs)]
+        return list(_axes_per_tensor([*call.args, *call.kwargs.values()], shapes)) if shapes else []
+
+
+def module_of(function: Callable[..., Any], parts: Mapping[str, Any]) -> Any:
+    """A module that calls the function. An exporter finds the parameters that it uses in `parts`."""
+    import torch
+
+    class Wrapper(torch.nn.Module):
+        def forward(self, *args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+    wrapper = Wrapper().eval()
+    for name, part in parts.items():
+        wrapper._modules[name] = part
+    return wrapper
+
+
+def _modules_used_by(function: Any) -> dict[str, Any]:
+    import torch
+
+    used = {"self": getattr(function, "__self__", None)}
+    if inspect.isfunction(function):
+        variables = inspect.getclosurevars(function)
+        used = {**variables.globals, **variables.nonlocals}
+    return {name: value for name, value in used.items() if isinstance(value, torch.nn.Module)}
+
+
+class Call:
+    """The arguments of one call. Their tensors become the graph's inputs, and all else is fixed."""
+
+    def __init__(self, args: Any, kwargs: Mapping[str, Any]) -> None:
+        import torch
+        from torch.utils import _pytree
+
+        self.args, self.kwargs = tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs)
+        self.leaves, self.structure = _pytree.tree_flatten((self.args, self.kwargs))
+        self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
+        self.names = [f"input_{index}" for index in range(len(self.tensors))]
+
+    def copies(self) -> tuple[Any, ...]:
+        """A module may change its arguments in place, and one tensor may be given twice."""
+        return tuple(tensor.detach().clone() for tensor in self.tensors)
+
+    def apply(self, function: Callable[..., Any], tensors: Iterable[Any]) -> dict[int, Any]:
+        """Call with other tensors in the same places. Gives the result's tensors and numbers, by place."""
+        import torch
+        from torch.utils import _pytree
+
+        given = iter(tensors)
+        leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
+        args, kwargs = _pytree.tree_unflatten(leaves, self.structure)
+        results = enumerate(_pytree.tree_leaves(function(*args, **kwargs)))
+        return {
+            place: leaf
+            for place, leaf in results
+            if isinstance(leaf, torch.Tensor | torch.SymInt | int | float)
+        }
+
+
+def _axes_per_tensor(value: Any, shapes: Any) -> Iterator[dict[int, Any]]:
+    import torch
+
+    if isinstance(value, torch.Tensor):
+        axes = shapes.items() if isinstance(shapes, Mapping) else enumerate(shapes or ())
+        yield {axis: dim for axis, dim in axes if dim is not None and not isinstance(dim, int)}
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _axes_per_tensor(item, (shapes or {}).get(key))
+    elif isinstance(value, tuple | list):
+        if shapes is not None and len(shapes) != len(value):
+            raise InputError(f"dynamic_shapes must have {len(value)} entries here, got {shapes!r}")
+        for index, item in enumerate(value):
+            yield from _axes_per_tensor(item, None if shapes is None else shapes[index])

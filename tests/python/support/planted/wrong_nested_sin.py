@@ -1,0 +1,3 @@
+from support.planted import planted
+
+prepare = planted(lambda node, graph, is_nested: node.op_type == "Sin" and is_nested)

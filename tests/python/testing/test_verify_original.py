@@ -1,0 +1,99 @@
+"""verify with an original: a harmless rewrite agrees, and a harmful one is named, whatever its names."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+from support.verifying import invoke, parse, verify
+
+import sardonyx as sx
+
+RNG = np.random.default_rng(0)
+SIGNATURE = "(float[16, 32] x) => (float[16, 32] y)"
+WEIGHTS = {f"w{i}": RNG.standard_normal((32, 32), np.float32) / 4 for i in range(3)}
+WEIGHTS |= {"b": RNG.standard_normal(32, np.float32), "two": np.float32(2)}
+ORIGINAL = parse(
+    "a = MatMul(x, w0) c = Add(a, b) d = Relu(c) e = MatMul(d, w1) "
+    "f = Mul(e, two) g = Tanh(f) y = MatMul(g, w2)",
+    SIGNATURE,
+    **WEIGHTS,
+)
+FEEDS = {"x": RNG.standard_normal((16, 32), np.float32)}
+# Fused, folded, spelled out, and with the original's names given to other values.
+REWRITTEN = """[gemm] a = Gemm(x, w0, b) [relu] e = Relu(a) [folded] c = MatMul(e, doubled)
+    [t1] t = Mul(c, two) [t2] s = Sigmoid(t) [t3] u = Mul(s, two) [tanh] d = Sub(u, one)
+    [last] y = MatMul(d, w2)"""
+
+
+def rewritten(body=REWRITTEN, **changes):
+    return parse(body, SIGNATURE, **WEIGHTS | {"doubled": 2 * WEIGHTS["w1"], "one": np.float32(1)} | changes)
+
+
+def test_a_harmless_rewrite_agrees():
+    report = verify(rewritten(), FEEDS, original=ORIGINAL)
+    (output,) = report.outputs
+    assert (report.ok, output.cosine, output.top_1, output.top_k) == (True, pytest.approx(1), 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("model", "node"),
+    [
+        (rewritten(b=WEIGHTS["b"] + np.float32(0.01)), "gemm"),
+        (rewritten(REWRITTEN.replace("Relu", "Sigmoid")), "relu"),
+        (rewritten(doubled=2.02 * WEIGHTS["w1"]), "folded"),
+        (rewritten(doubled=-WEIGHTS["w1"]), "folded"),
+        (rewritten(w2=WEIGHTS["w2"].T), "last"),
+    ],
+)
+def test_the_first_node_that_leaves_the_original(model, node, tmp_path):
+    report = verify(model, FEEDS, original=ORIGINAL)
+    assert (report.first_divergence.kind, report.first_divergence.node) == ("changed", node)
+    report.save_repro(tmp_path)
+    assert len(onnx.load(tmp_path / "model.onnx").graph.node) == 1
+    again = verify(tmp_path).first_divergence
+    assert (again.kind, again.node) == ("changed", node)
+
+
+def quantized(**steps):
+    """In the form with a quantizer and a dequantizer around each product, which leaves Relu to the range."""
+    constants = {"zero": np.uint8(0), "middle": np.uint8(128)}
+    constants |= {
+        name: np.float32(step) for name, step in ({"s0": 0.03, "s1": 0.03, "s2": 0.008} | steps).items()
+    }
+    for index in range(3):
+        weight = WEIGHTS[f"w{index}"]
+        constants[f"k{index}"] = step = np.abs(weight).max() / 127
+        constants[f"c{index}"] = np.rint(weight / step).astype(np.int8)
+    body = "".join(f"[w{i}] v{i} = DequantizeLinear(c{i}, k{i}) " for i in range(3))
+    body += """[q0] q0 = QuantizeLinear(x, s0, middle) d0 = DequantizeLinear(q0, s0, middle)
+        a = Gemm(d0, v0, b)
+        [q1] q1 = QuantizeLinear(a, s1, zero) d1 = DequantizeLinear(q1, s1, zero) [second] e = MatMul(d1, v1)
+        f = Mul(e, two) g = Tanh(f)
+        [q2] q2 = QuantizeLinear(g, s2, middle) d2 = DequantizeLinear(q2, s2, middle) y = MatMul(d2, v2)"""
+    return parse(body, SIGNATURE, b=WEIGHTS["b"], two=WEIGHTS["two"], **constants)
+
+
+def test_a_good_quantization_agrees():
+    report = verify(quantized(), FEEDS, original=ORIGINAL)
+    assert report.ok
+    assert 0.99 < report.outputs[0].cosine < 1
+
+
+@pytest.mark.parametrize(("steps", "node"), [({"s0": 2}, "q0"), ({"s1": 0.002}, "q1"), ({"s2": 0.002}, "q2")])
+def test_a_bad_range_is_named(steps, node):
+    found = verify(quantized(**steps), FEEDS, original=ORIGINAL).first_divergence
+    assert (found.kind, found.node) == ("changed", node)
+
+
+def test_the_command_line(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sx.testing, "verify", verify)
+    onnx.save(ORIGINAL, "original.onnx")
+    onnx.save(quantized(s1=0.002), "int8.onnx")
+    result = invoke("verify int8.onnx --original original.onnx --html report.html")
+    assert result.exit_code == 1
+    assert "node 'q1' (QuantizeLinear) is where the model leaves its original" in result.stdout
+    (output,) = json.loads(invoke("verify int8.onnx --original original.onnx --json").stdout)["outputs"]
+    assert f"cosine {output['cosine']:.6g}, top-1 {output['top_1']:.0%}" in result.stdout
+    assert output["top_1"] < 1
