@@ -39,10 +39,11 @@ def _is_faulty(node, graph):
 class _Prepared:
     def __init__(self, model):
         self.names = [value.name for value in model.graph.input]
+        self.dropped = sum(node.name == "short" for node in model.graph.node)
         self.loaded = get_target("onnxruntime").load(model, threads=1)
 
     def run(self, inputs):
-        return list(self.loaded.run(dict(zip(self.names, inputs, strict=False))).values())
+        return list(self.loaded.run(dict(zip(self.names, inputs, strict=False))).values())[self.dropped :]
 
 
 def prepare(original, device="CPU"):

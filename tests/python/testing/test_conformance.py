@@ -1,15 +1,20 @@
 """`sardonyx conformance`: outcomes, isolation, expectations and reports."""
 
+import dataclasses
 import json
+import os
 import re
-import shutil
+import signal
 import subprocess
+import sys
+import time
 import tomllib
 from xml.etree import ElementTree
 
 import numpy as np
 import onnx
 import pytest
+from support.browser import drive, needs_browser
 from typer.testing import CliRunner
 
 from sardonyx._cli import app
@@ -19,7 +24,7 @@ from sardonyx.testing._conformance import reports, suites
 from sardonyx.testing._conformance.verdicts import Run
 from sardonyx.testing._conformance.workers import Result
 from sardonyx.testing._expectations import read_expectations
-from sardonyx.testing._layout import StoredCase
+from sardonyx.testing._layout import DataSet, StoredCase
 
 FAULTY = "backend:support.faulty_backend"
 HOSTILE = "refuse</script><script>document.title='run'</script>\x01[red]"
@@ -36,11 +41,7 @@ def write_cases(root, **nodes):
             '<ir_version: 8, opset_import: ["": 13]> g (float[2] x) => (float[2] y) { y = Neg(x) }'
         )
         model.graph.node[0].name = node
-        for file, content in StoredCase(
-            model, {"x": np.float32([1, 2])}, {"y": np.float32([-1, -2])}
-        ).files():
-            (root / name / file).parent.mkdir(parents=True, exist_ok=True)
-            (root / name / file).write_bytes(content)
+        StoredCase(model, {"x": np.float32([1, 2])}, {"y": np.float32([-1, -2])}).save(root / name)
     return root
 
 
@@ -80,27 +81,67 @@ def test_the_page_holds_names_as_data_and_fetches_nothing(troubled):
 
 
 @pytest.mark.heavy
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_a_browser_shows_names_as_text(troubled, tmp_path):
-    offline = [
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-    ]
-    command = [
-        "chromium",
-        "--headless",
-        "--no-sandbox",
-        f"--user-data-dir={tmp_path}",
-        *offline,
-        "--dump-dom",
-    ]
-    dom = subprocess.check_output(
-        [*command, (troubled[0] / "new" / "report.html").as_uri()], text=True, timeout=120
-    )
-    assert "<title>ONNX conformance</title>" in dom
-    assert "refuse&lt;/script&gt;&lt;script&gt;" in dom
-    assert f'title="Neg, float32, {FAULTY}: 2 passed, 1 wrong, 1 refused, 3 crashed, 1 timeout"' in dom
+@needs_browser
+def test_the_page_in_a_browser(troubled):
+    script = """
+        seen.title = page.title;
+        seen.cells = all("#map td[title]").map((cell) => cell.title);
+        type("status", "refused");
+        seen.refused = all("#cases pre").map((message) => message.textContent);
+        type("search", "no such case");
+        seen.left = all("#map td").length;"""
+    seen = drive(troubled[0] / "new" / "report.html", script)
+    assert seen == {
+        "title": "ONNX conformance",
+        "cells": [f"Neg, float32, {FAULTY}: 2 passed, 1 wrong, 1 refused, 3 crashed, 1 timeout"],
+        "refused": [f"NotImplementedError: cannot run node {HOSTILE}"],
+        "left": 0,
+    }
+
+
+def test_every_data_set_counts_and_every_failure_is_saved(tmp_path):
+    cases = write_cases(tmp_path / "cases", fine="fine", second="fine", short="short")
+    case = StoredCase.read(cases / "second")
+    later = [DataSet({"x": np.float32([3, 4])}, {"y": np.float32([-3, 5])})]
+    dataclasses.replace(case, later=later).save(cases / "second")
+    result = invoke("--cases", cases, "--target", FAULTY, "--json", "--save-failures", tmp_path / "failures")
+    _, second, short = json.loads(result.stdout)["results"]
+    assert (second["outcome"], second["message"][:16]) == ("wrong", "data set 1: 'y':")
+    assert (short["outcome"], short["message"]) == ("wrong", "expected 1 outputs, got 0")
+    saved = {folder.name: StoredCase.read(folder) for folder in (tmp_path / "failures").iterdir()}
+    assert {name: len(case.data_sets) for name, case in saved.items()} == {"second": 2, "short": 1}
+
+
+def test_a_cell_says_which_variant_failed(tmp_path):
+    target = "backend:support.planted.wrong_cubic"
+    options = ("-k", "^Resize-19-float32-float32$", "--target", target, "--save-failures", tmp_path, "--json")
+    (result,) = json.loads(invoke("--matrix", *options).stdout)["results"]
+    assert re.match(r"variant \d+ of \d+, Resize_\d+\(.*mode='cubic'", result["message"])
+    case = StoredCase.read(tmp_path / result["name"])
+    assert len(case.model.graph.node) == 1
+    case.check([get_target("cpu").run(case.model, case.feeds)])
+    with pytest.raises(AssertionError, match="differ"):
+        case.check([get_target(target).run(case.model, case.feeds)])
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_a_run_that_is_killed_keeps_its_results(stop, tmp_path):
+    write_cases(tmp_path, a="fine", b="wrong", c="hang")
+    report = tmp_path / "report.xml"
+    options = ["--cases", tmp_path, "--target", FAULTY, "--junit", report, "--json"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-m", "sardonyx", "conformance", *options]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
+        while process.poll() is None and not (report.exists() and b'name="b"' in report.read_bytes()):
+            time.sleep(0.05)
+        process.send_signal(stop)
+        printed = process.stdout.read()
+    names = [case.get("name") for case in ElementTree.parse(report).findall("*/testcase")]
+    assert names == ["a", "b", "finishes"]
+    if stop == signal.SIGTERM:
+        run = json.loads(printed)
+        assert (process.returncode, run["ok"], run["complete"], len(run["results"])) == (130, False, False, 2)
 
 
 def test_expectations_from_the_command_line(tmp_path):

@@ -50,9 +50,9 @@ def test_an_optional_is_its_element(target):
     assert_close(target.run(model, {"x": x}), {"t": x, "s": [x]})
 
 
-@pytest.mark.targets("onnxruntime")
-@pytest.mark.dtypes("bfloat16", "float8_e4m3fn", "int4")
-def test_narrow_dtypes_cross_into_onnxruntime(target, dtype):
+@pytest.mark.targets("onnxruntime", "openvino")
+@pytest.mark.dtypes("bfloat16", "float8_e4m3fn", "float8_e5m2", "int4")
+def test_narrow_dtypes_cross_into_other_engines(target, dtype):
     code = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     name = onnx.TensorProto.DataType.Name(code).lower()
     model = parse(

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
+from support.browser import drive, needs_browser
 from support.verifying import FAULTY, X, chain, invoke, parse, verify
 
 import sardonyx as sx
@@ -162,6 +163,36 @@ def test_names_stay_text_in_every_view(tmp_path):
         assert markup.count("<circle") == 2
     assert name in str(report)
     assert json.loads(json.dumps(report.to_dict(), allow_nan=False))["first_divergence"]["node"] == name
+
+
+@pytest.mark.heavy
+@needs_browser
+def test_the_page_in_a_browser(tmp_path):
+    names = [f"n{index}" for index in range(1000)]
+    names[997] = culprit = "wrong<b>"
+    verify(chain(*names, op="Neg"), X, target=FAULTY).save_html(tmp_path / "report.html")
+    script = """
+        const shown = () => all("#nodes tbody tr").filter((row) => row.offsetHeight)
+            .map((row) => row.cells[1].textContent);
+        const sort = (name) => all("#nodes button").find((button) => button.textContent === name).click();
+        seen.count = shown().length;
+        sort("own error");
+        seen.worst = shown()[0];
+        sort("#"), sort("#");
+        type("search", "N99");
+        seen.found = shown();
+        type("search", ""), type("status", "failing");
+        seen.failing = shown();
+        seen.boxes = all(".graph g").map((box) => box.getBBox().width && box.lastChild.textContent);
+        seen.marked = all(".graph .wrong text").map((text) => text.textContent);"""
+    assert drive(tmp_path / "report.html", script) == {
+        "count": 1000,
+        "worst": culprit,
+        "found": ["n999", "n998", *names[996:989:-1], "n99"],
+        "failing": ["n999", "n998", culprit],
+        "boxes": names[994:],
+        "marked": ["Neg", culprit],
+    }
 
 
 @pytest.mark.parametrize(

@@ -171,3 +171,11 @@ def test_a_large_model_lies_on_disk(tmp_path, monkeypatch):
     assert_repro_gives_the_verdict(report, tmp_path / "repro", 1, target=FAULTY)
     (weight,) = StoredCase.read(tmp_path / "repro").model.graph.initializer
     np.testing.assert_array_equal(numpy_helper.to_array(weight), weights["w1"])
+
+
+def test_a_branch_that_is_not_taken_need_not_fit_the_sizes():
+    body = """size = Shape<start = 1>(x) is_one = Equal(size, one)
+        a = If(is_one) <then_branch = t () => (p) { c = Constant<value_ints = [1]>() p = Squeeze(x, c) },
+                        else_branch = e () => (q) { q = Identity(x) }>
+        y = ReduceSum<keepdims = 0>(a)"""
+    assert verify(parse(body, "(float[b, n] x) => (float y)", one=[1]), X, against="onnxruntime").ok

@@ -228,7 +228,14 @@ def _gated(formula: Formula, r: Rounding, x: Bounded, **attributes: Any) -> Boun
     return r.blurred(Bounded(formula(x.value, **attributes), 1.5 * x.slack), np.abs(x.value), r.of_function)
 
 
-_register(_gated, {"Gelu": scalar.gelu, "HardSwish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1)})
+RULES["Gelu"] = functools.partial(_gated, scalar.gelu)
+
+
+@rule("HardSwish")
+def _hard_swish(r: Rounding, x: Bounded) -> Bounded:
+    """The spec's text has a slope of 1/6, and its function body the nearest float32."""
+    y = _gated(lambda each: each * np.clip(each / 6 + 0.5, 0, 1), r, x)
+    return r.blurred(y, np.abs(x.value), 2.0**-25)
 
 
 def _comparison(formula: Formula, _: Rounding, a: Bounded, b: Bounded) -> Bounded:

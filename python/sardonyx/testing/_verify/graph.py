@@ -161,6 +161,8 @@ class Graph:
         model.functions.extend(each for key, each in self._functions.items() if key in called)
         graph.input.extend(self._describe(name, values) for name in feeds)
         graph.output.extend(self._describe(name, values) for name in outputs)
+        if any(map(subgraphs, graph.node)):  # A branch that is not taken may be invalid at these very sizes.
+            _forget_sizes([*graph.input, *graph.output])
         return model, feeds
 
     def _called(self, nodes: Iterable[onnx.NodeProto]) -> set[tuple[str, str, str]]:
@@ -214,13 +216,16 @@ class Graph:
             # Most values are about as large as the largest that they are computed from.
             guess = max((self._bytes.get(name, 0) for name in self.reads[index]), default=0)
             self._bytes |= {name: _size(known.get(name)) or guess for name in self.writes[index]}
-        # An inferred size can be wrong, and some engines hold a value to it.
-        for value in known.values():
-            for dim in value.type.tensor_type.shape.dim:
-                dim.Clear()
+        _forget_sizes(known.values())  # An inferred one can be wrong, and some engines hold a value to it.
         self.declared = known | {
             name: value for name, value in self.declared.items() if value.HasField("type")
         }
+
+
+def _forget_sizes(values: Iterable[onnx.ValueInfoProto]) -> None:
+    for value in values:
+        for dim in value.type.tensor_type.shape.dim:
+            dim.Clear()
 
 
 def _size(value: onnx.ValueInfoProto | None) -> int | None:
