@@ -89,12 +89,12 @@ def _uniform(
 
 @contextlib.contextmanager
 def explaining_default_dims(
-    inputs: Sequence[ValueInfo], dims: Mapping[str, int] | None, *refusals: type[Exception]
+    inputs: Sequence[ValueInfo], dims: Mapping[str, int] | None, refusal: type[Exception] = ModelError
 ) -> Iterator[None]:
     """Around a run on made-up feeds: a model that fails at sizes of 1 may be valid at others."""
     try:
         yield
-    except (ModelError, InputError, *refusals) as error:
+    except (ModelError, InputError, refusal) as error:
         labels = (label for value in inputs for label in _labels(value) if isinstance(label, str))
         if not (unset := [label for label in dict.fromkeys(labels) if label not in (dims or {})]):
             raise

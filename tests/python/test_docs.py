@@ -90,7 +90,7 @@ def test_examples(page, reader, tmp_path):
         reader("examples.py", **({"HOME": str(tmp_path)} if "import ray" in script else {}))
 
     for command in commands(page):
-        if command[1] == "conformance" and "--cases" not in command:
+        if command[1] == "conformance" and {"--cases", "--random"}.isdisjoint(command):
             command += ["-k", "^(test_relu$|Relu-.*14|Conv-.*22-float32)"]  # A whole suite takes minutes.
         reader("-m", *command)
 

@@ -52,11 +52,14 @@ def _from_raw(data_type: int, shape: Sequence[int], data: bytes) -> Any:
     return onnx.numpy_helper.to_array(onnx.TensorProto(data_type=data_type, dims=shape, raw_data=data))
 
 
-def path_or_bytes(source: Any) -> str | bytes:
+def _path_or_bytes(source: Any) -> str | bytes:
     """A file stays a file, so that the peer finds its external data and is not held to protobuf's 2 GB."""
     if isinstance(source, str | os.PathLike) and os.path.isfile(source):
         return os.fspath(source)
-    model = read_model(source)
+    return widely_readable(read_model(source))
+
+
+def widely_readable(model: onnx.ModelProto) -> bytes:
     needed = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
     stamp = onnx.ModelProto(ir_version=min(model.ir_version, max(needed, _WIDELY_READ_IR_VERSION)))
     # Of two values for one protobuf field the last counts.
@@ -79,7 +82,7 @@ class Reference:
 
     def run(self, feeds: Values) -> dict[str, Any]:
         with np.errstate(all="ignore"):
-            values = self._evaluator.run(None, _as_arrays(feeds))
+            values: Any = self._evaluator.run(None, _as_arrays(feeds))
         outputs = _named(self._evaluator.output_names, values).items()
         return _as_arrays({name: self._unwrap(value, self._types[name]) for name, value in outputs})
 
@@ -106,7 +109,7 @@ class OnnxRuntime:
         options.log_severity_level = 4  # Errors arrive as exceptions.
         options.intra_op_num_threads = threads or 0
         self._session = onnxruntime.InferenceSession(
-            path_or_bytes(source), options, providers=[(provider, {"use_tf32": "0"} if cuda else {})]
+            _path_or_bytes(source), options, providers=[(provider, {"use_tf32": "0"} if cuda else {})]
         )
         self._session.disable_fallback()
         if (chosen := self._session.get_providers()[0]) != provider:
@@ -172,14 +175,15 @@ class OpenVino:
         }
         if threads:
             config["INFERENCE_NUM_THREADS"] = threads
-        model = path_or_bytes(source)
+        model = _path_or_bytes(source)
         compiled = core.compile_model(core.read_model(model), "CPU", config)
         self._request = compiled.create_infer_request()
         types = {name: port.element_type for port in compiled.inputs for name in port.names}
         self._narrow_inputs = {n: t for n, t in types.items() if t.get_type_name() in _OPENVINO_NARROW_TYPES}
-        self._output_types = [
-            _OPENVINO_NARROW_TYPES.get(port.element_type.get_type_name()) for port in compiled.outputs
-        ]
+        results = enumerate(port.element_type.get_type_name() for port in compiled.outputs)
+        self._narrow_outputs = {
+            i: _OPENVINO_NARROW_TYPES[t] for i, t in results if t in _OPENVINO_NARROW_TYPES
+        }
         # OpenVINO keeps the outputs' order, but merges their names with those of values it removed.
         with open_model(model) as opened:  # Not onnx.load, whose time and memory would count as OpenVINO's.
             graph = opened.skeleton.graph
@@ -193,14 +197,10 @@ class OpenVino:
             if data := onnx.numpy_helper.from_array(used[name]).raw_data:
                 ctypes.memmove(tensor.data.ctypes.data, data, min(len(data), tensor.byte_size))
             used[name] = tensor
-        results = self._request.infer(used, share_inputs=True)
-        # By position: the results' own keys merge two outputs that are one value.
-        values = [
-            results[port]
-            if narrow is None
-            else _from_raw(narrow, list(self._request.get_tensor(port).shape), results[port].tobytes())
-            for port, narrow in zip(self._request.model_outputs, self._output_types, strict=True)
-        ]
+        values = list(self._request.infer(used, share_inputs=True).to_tuple())
+        for index, narrow in self._narrow_outputs.items():
+            shape = list(self._request.get_output_tensor(index).shape)
+            values[index] = _from_raw(narrow, shape, values[index].tobytes())
         return _named(self._names, values)
 
 

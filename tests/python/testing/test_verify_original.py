@@ -81,9 +81,12 @@ def test_a_good_quantization_agrees():
 
 
 @pytest.mark.parametrize(("steps", "node"), [({"s0": 2}, "q0"), ({"s1": 0.002}, "q1"), ({"s2": 0.002}, "q2")])
-def test_a_bad_range_is_named(steps, node):
-    found = verify(quantized(**steps), FEEDS, original=ORIGINAL).first_divergence
-    assert (found.kind, found.node) == ("changed", node)
+def test_a_bad_range_is_named(steps, node, tmp_path):
+    report = verify(quantized(**steps), FEEDS, original=ORIGINAL)
+    report.save_repro(tmp_path)
+    assert len(onnx.load(tmp_path / "model.onnx").graph.node) == 2
+    for found in (report.first_divergence, verify(tmp_path).first_divergence):
+        assert (found.kind, found.node) == ("changed", node)
 
 
 def test_the_command_line(tmp_path, monkeypatch):

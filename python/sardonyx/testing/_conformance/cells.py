@@ -82,5 +82,5 @@ def reduce_cell(
 
 
 def _describe(node: onnx.NodeProto) -> str:
-    attributes = [onnx.helper.printable_attribute(each).replace(" = ", "=") for each in node.attribute]
+    attributes = [str(onnx.helper.printable_attribute(each)).replace(" = ", "=") for each in node.attribute]
     return f"{node.name}({', '.join(text for text in attributes if len(text) <= _LONGEST_ATTRIBUTE)})"

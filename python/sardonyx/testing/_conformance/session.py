@@ -13,7 +13,7 @@ from pathlib import Path
 from rich.console import Console
 
 from sardonyx._errors import Error
-from sardonyx._files import is_stream, write_files
+from sardonyx._files import is_stream, write_files, write_text
 from sardonyx._progress import progress_bar
 from sardonyx.testing._conformance import reports
 from sardonyx.testing._conformance.suites import Case
@@ -90,10 +90,8 @@ class Session:
         """`in_passing` leaves out pipes and devices, where a later report would not replace this one."""
         run = self.run
         run.results.sort(key=lambda result: (result.case.name, run.targets.index(result.target)))
-        for path, render in (
-            (self.html, lambda: reports.html(run).encode()),
-            (self.junit, lambda: reports.junit(run)),
-        ):
-            if path and not (in_passing and is_stream(path)):
-                write_files({path: render()})
+        if self.html and not (in_passing and is_stream(self.html)):
+            write_text(self.html, reports.html(run))
+        if self.junit and not (in_passing and is_stream(self.junit)):
+            write_files({self.junit: reports.junit(run)})
         self._written = len(run.results)

@@ -54,7 +54,9 @@ class Runner:
             patience = min(worker.deadline for worker in self._busy) - time.monotonic()
             wait([worker.pipe for worker in self._busy], min(max(patience, 0.0), 1.0))
             finished = [self._collect(worker) for worker in list(self._busy) if worker.has_news()]
-            yield from finished or [None]
+            yield from finished
+            if not finished:
+                yield None
 
     def _idle(self) -> list[Worker]:
         return [worker for worker in self._workers if worker not in self._busy]

@@ -251,7 +251,8 @@ def separable_block(g: RandomGraph) -> Value:
             x = g.conv(x, channels, g.usually(3, 5, 1), channels, strides=[g.usually(1, 2)] * 2)
         else:
             x = g.conv(x, channels, 1)
-        x = g.choose([lambda _, y: y, steps.activation, lambda _, y: g.add("Relu", y)])(g, x)
+        if activation := g.choose([None, "any", "Relu"]):
+            x = steps.activation(g, x) if activation == "any" else g.add(activation, x)
         is_depthwise = g.usually(not is_depthwise, is_depthwise)
     if g.chance(0.2):  # Squeeze and excitation.
         x = g.binary("Mul", x, g.add("Sigmoid", g.conv(g.add("GlobalAveragePool", x), channels, 1)))

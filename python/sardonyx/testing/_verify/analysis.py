@@ -100,7 +100,7 @@ class Analysis:
             if index in self.origins
             else status
         )
-        return row._replace(status=status, own_error=own and own.gap.max_rel)
+        return row._replace(status=status, own_error=own.gap.max_rel if own else None)
 
     def _look_inside(self, index: int, kinds: Sequence[str], is_suspect: bool) -> Verdict | None:
         runs = self.runs

@@ -175,11 +175,17 @@ def _around(
     return outer
 
 
+def _given(graph: onnx.GraphProto) -> list[str]:
+    return list(
+        dict.fromkeys([value.name for value in graph.input] + [each.name for each in graph.initializer])
+    )
+
+
 def _fresh(model: onnx.ModelProto, name: str) -> str:
     """The model may be wrapped already, or be the body of one that is."""
 
     def names(graph: onnx.GraphProto) -> Iterator[str]:
-        yield from (each.name for each in (*graph.input, *graph.initializer))
+        yield from _given(graph)
         for node in graph.node:
             yield from (*node.output, *(each for body in subgraphs(node) for each in names(body)))
 
@@ -217,7 +223,7 @@ def _in_scan(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def _in_function(model: onnx.ModelProto) -> onnx.ModelProto:
     body, name, domain = _body(model), f"Body{len(model.functions)}", _PREFIX.rstrip(".")
-    inputs = list(dict.fromkeys(each.name for each in (*model.graph.input, *model.graph.initializer)))
+    inputs = _given(model.graph)
     outer = _around(model, name, inputs, domain=domain)
     outputs = [value.name for value in body.output]
     outer.functions.append(helper.make_function(domain, name, inputs, outputs, body.node, model.opset_import))

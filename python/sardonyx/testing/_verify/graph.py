@@ -86,7 +86,7 @@ class Graph:
         return self._draws(node)
 
     def _draws(self, node: onnx.NodeProto) -> bool:
-        bodies = [*subgraphs(node), *filter(None, [self.function(node)])]
+        bodies: list[Any] = [*subgraphs(node), *filter(None, [self.function(node)])]
         return node.op_type in _RANDOM_OPS or any(
             self._draws(inner) for body in bodies for inner in body.node
         )

@@ -98,6 +98,12 @@ def measure(actual: Any, expected: Any, atol: float, saturate: str | None = None
         and is_float(expected.dtype)
         and (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     ):
+        if (
+            isinstance(actual, np.ndarray)
+            and actual.dtype == expected.dtype
+            and np.array_equal(actual, expected)
+        ):
+            return Gap()
         bound = np.broadcast_to(slack, expected.shape) if np.any(slack) else None
         mismatch = Comparison(rtol=0, atol=0, bound=bound).of(actual, expected)
         return Gap(mismatch.max_abs, math.inf, rms=math.inf) if mismatch else Gap()

@@ -51,7 +51,7 @@ class Pair(NamedTuple):
     gap: Gap
 
 
-def matched(edited: list[str], original: list[str], kind: str) -> dict[str, str]:
+def _matched(edited: list[str], original: list[str], kind: str) -> dict[str, str]:
     """The original's name for each input or output: the same one, or the one in the same place."""
     if set(edited) <= set(original) and (kind == "outputs" or len(edited) == len(original)):
         return {name: name for name in edited}
@@ -70,10 +70,9 @@ class Departure:
     ) -> None:
         self.setting, self.feeds = setting, feeds
         self.graph, self.source = (Graph(each, setting.scratch.array) for each in (model, original))
-        self.inputs = matched(
-            *([v.name for v in fed_inputs(m.graph)] for m in (model, original)), kind="inputs"
-        )
-        self.outputs = matched(self.graph.outputs, self.source.outputs, "outputs")
+        ours, theirs = ([value.name for value in fed_inputs(each.graph)] for each in (model, original))
+        self.inputs = _matched(ours, theirs, "inputs")
+        self.outputs = _matched(self.graph.outputs, self.source.outputs, "outputs")
         self.source_feeds = {
             to: _as_declared(feeds[name], self.source.declared[to]) for name, to in self.inputs.items()
         }
@@ -164,21 +163,24 @@ class Departure:
         distances = np.linalg.norm(others - sketch, axis=1) / np.maximum(
             np.linalg.norm(others, axis=1), 1e-30
         )
-        nearest, distance = names[int(distances.argmin())], float(distances.min())
+        distance = dict(zip(names, distances.tolist(), strict=True))
+        nearest = names[int(distances.argmin())]
         index = self.graph.producer[name]
         node = self.graph.nodes[index]
         given = [self.pairs[each].original for each in self.graph.reads[index] if each in self.pairs]
         readers = [self.source.nodes[i] for each in given for i in self._readers[each]]
+        following = [reader.output[0] for reader in readers]
         same_kind = [reader.output[0] for reader in readers if node.op_type.endswith(reader.op_type)]
         is_rounding = "uantizeLinear" in node.op_type
         choices = [
             # A node that does nothing any more gives a value that the original has, one step too early.
             *[*same_kind, name] * (nearest in given and not is_rounding),
-            *[nearest] * (distance <= _UNLIKE),
-            *given[:1] * is_rounding,
+            *[nearest] * (distance[nearest] <= _UNLIKE),
+            # A quantizer's range may do the work of the activation after it.
+            *sorted(distance.keys() & {*given[:1], *following}, key=distance.__getitem__) * is_rounding,
             *same_kind,
             name,
-            *(reader.output[0] for reader in readers),
+            *following,
         ]
         return next((choice for choice in choices if choice in alike), None)
 
@@ -226,7 +228,13 @@ class Departure:
     def _repro(self, kind: str, name: str, region: list[int]) -> StoredCase:
         """Both models from the last values on which they agree, else from their inputs, else whole."""
         graph, source, to = self.graph, self.source, self.pairs[name].original
-        for nodes in (region, graph.ancestors([name])):
+        for index in [each for each in graph.live if name in graph.reads[each]][
+            :1
+        ]:  # Codes cannot be compared with what they stand for.
+            if graph.nodes[index].op_type == "DequantizeLinear":
+                region, name = [*region, index], graph.writes[index][0]
+        is_comparable = _is_float(self.values[name]) == _is_float(self.source_values[to])
+        for nodes in (region, graph.ancestors([name])) if is_comparable else ():
             with contextlib.suppress(Error, KeyError):
                 model, feeds = graph.cut(nodes, [name], self.values, self.feeds)
                 starts = [self.pairs[each].original for each in feeds]

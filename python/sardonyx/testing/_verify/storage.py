@@ -16,7 +16,7 @@ import onnx
 from sardonyx._read.sources import open_model
 from sardonyx._read.weights import Weights
 from sardonyx.testing._graphs import external_tensors, read_model, refer_to, stored_bytes, whole_model
-from sardonyx.testing._peers import path_or_bytes
+from sardonyx.testing._peers import widely_readable
 from sardonyx.testing._verify.measure import tensors
 
 # Of one model's weights, and of the values of one run.
@@ -45,7 +45,7 @@ class Scratch:
             for tensor in large:
                 with contextlib.ExitStack() as sources:
                     data = Weights(opened, sources, {}).dense(tensor).tensor()
-                raw = data.numpy().reshape(-1).view("uint8") if data.dtype.bits >= 8 else data.tobytes()
+                raw: Any = data.numpy().reshape(-1).view("uint8") if data.dtype.bits >= 8 else data.tobytes()
                 if len(raw) <= _LARGEST_INLINE_TENSOR:
                     tensor.raw_data = bytes(raw)
                     tensor.ClearField("data_location")
@@ -61,7 +61,7 @@ class Scratch:
         """What to give an engine. It holds until the next call."""
         if not (self.folder / _WEIGHTS).exists():
             return model
-        (path := self.folder / "model.onnx").write_bytes(path_or_bytes(model))  # type: ignore[arg-type]
+        (path := self.folder / "model.onnx").write_bytes(widely_readable(model))
         return path
 
     def standalone(self, model: onnx.ModelProto) -> onnx.ModelProto:

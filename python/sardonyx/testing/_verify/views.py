@@ -123,7 +123,7 @@ def _table(rows: Sequence[Row], sortable_id: str = "") -> str:
     lines = []
     for place, row in enumerate(rows):
         cells = [_number(place, "d")] * bool(sortable_id)
-        cells += [f"<td>{escape(name)}</td>" for name in (row.node, row.op_type, row.value)]
+        cells += [_name(row.node), f"<td>{escape(row.op_type)}</td>", _name(row.value)]
         cells += [_number(each, ".2g") for each in (row.max_abs, row.max_rel, row.limit, row.own_error)]
         cells += [
             _number(row.cosine, ".6g"),
@@ -136,6 +136,10 @@ def _table(rows: Sequence[Row], sortable_id: str = "") -> str:
     return (
         f'<table class="rows"{identity}><thead><tr>{head}</tr></thead><tbody>{"".join(lines)}</tbody></table>'
     )
+
+
+def _name(name: str) -> str:
+    return f'<td class="name">{escape(name)}</td>'
 
 
 def _number(value: float | None, form: str) -> str:
