@@ -227,5 +227,5 @@ def test_an_exported_program_brings_its_arguments_and_dynamic_shapes():
     program = torch.export.export(module, (torch.randn(4, 3),), dynamic_shapes=shapes)
     check_export(program, other_args=[torch.randn(7, 3)])
     with pytest.raises(AssertionError) as failure:
-        check_export(program, targets="backend:support.planted.wrong_sin")
+        check_export(program, opsets=17, targets="backend:support.planted.wrong_sin")
     assert f"submodule '1' (Case), at {__file__}:{forward.__code__.co_firstlineno + 2}" in str(failure.value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,9 @@ from sardonyx.testing._verify.graph import Graph
 
 _LONGEST_ATTRIBUTE = 80
 
+# The variants of a cell follow one another.
+_build = functools.lru_cache(1)(_matrix.build)
+
 
 @dataclass
 class CellCase:
@@ -28,7 +32,7 @@ class CellCase:
     variant: int | None = None
 
     def __post_init__(self) -> None:
-        self._whole = whole = _matrix.build(self.cell)
+        self._whole = whole = _build(self.cell)
         self.model, feeds, expected = whole.model, whole.feeds, whole.expected
         self.variants = [node for node in whole.model.graph.node if expected.keys() & node.output]
         if self.variant is not None:

@@ -34,7 +34,7 @@ class Session:
     junit: Path | None
     failures: Path | None
     listed: str | None
-    _written: int = 0
+    _has_news: bool = False
     _next_write: float = 0.0
 
     def execute(self, cases: Sequence[Case], jobs: int, timeout: float, threads: int | None) -> None:
@@ -58,16 +58,16 @@ class Session:
     def _record(self, result: Result, runner: Runner, out: Console) -> None:
         run = self.run
         run.results.append(result)
+        self._has_news = True
         is_good = run.is_good(result)
         if not is_good and result.outcome != "passed":
-            self._checkpoint()
-            reduced, least = result, None
+            least = None
             if result.case.reduce:
+                self._checkpoint()  # Reducing may take long.
                 message, least = result.case.reduce(result.outcome, result.message, runner.prober(result))
-                reduced = dataclasses.replace(result, message=message)
-            self._save(reduced, least)
-            run.results[run.results.index(result)] = result = reduced
-            self._written = 0
+                result = run.results[-1] = dataclasses.replace(result, message=message)
+                self._has_news = True
+            self._save(result, least)
         if self.listed == "all" or (self.listed == "bad" and not is_good):
             out.print(reports.result_line(run, result, verbose=self.listed == "all"), soft_wrap=True)
 
@@ -82,16 +82,17 @@ class Session:
         case.save(self.failures / target / result.case.name)
 
     def _checkpoint(self) -> None:
-        if len(self.run.results) != self._written and (start := time.monotonic()) >= self._next_write:
+        if self._has_news and (start := time.monotonic()) >= self._next_write:
             self.write_reports(in_passing=True)
             self._next_write = time.monotonic() + 0.5 + _PAUSE_PER_WRITE * (time.monotonic() - start)
 
     def write_reports(self, in_passing: bool = False) -> None:
         """`in_passing` leaves out pipes and devices, where a later report would not replace this one."""
         run = self.run
-        run.results.sort(key=lambda result: (result.case.name, run.targets.index(result.target)))
+        if not in_passing:
+            run.results.sort(key=lambda result: (result.case.name, run.targets.index(result.target)))
         if self.html and not (in_passing and is_stream(self.html)):
             write_text(self.html, reports.html(run))
         if self.junit and not (in_passing and is_stream(self.junit)):
             write_files({self.junit: reports.junit(run)})
-        self._written = len(run.results)
+        self._has_news = False

@@ -108,10 +108,13 @@ class Sensitivity:
         for ends in [*(graph.writes[index] for index in self.pinned), list(runs.final)]:
             if nodes := graph.ancestors(ends, within=left):
                 left.difference_update(nodes)
-                # What a decision makes cannot be judged, unless it is a code. What it reads can.
-                reads = graph.reads[nodes[-1]] if self._is_opaque(nodes[-1]) else []
-                shown = [name for name in reads if graph.producer.get(name) in nodes]
+                shown = [name for name in self._evidence(nodes[-1]) if graph.producer[name] in nodes]
                 yield Cut(nodes, list(dict.fromkeys(graph.frontier(nodes) + shown)))
+
+    def _evidence(self, index: int) -> list[str]:
+        """The values by which a node is judged. What a decision makes cannot be, unless it is a code."""
+        reads = self.runs.graph.reads[index] if self._is_opaque(index) else []
+        return [name for name in reads + self.runs.graph.writes[index] if name in self.runs.seen]
 
     def _is_opaque(self, index: int) -> bool:
         node = self.runs.graph.nodes[index]
@@ -119,30 +122,37 @@ class Sensitivity:
 
     def _check_stretches(self, outputs: list[str]) -> list[str]:
         """For outputs that are off only where the engine fuses: it may then fall on other sides of ties."""
-        runs, has_tie = self.runs, False
+        runs = self.runs
         if not self.pinned or any(
             name not in runs.seen or self._is_off(name, runs.seen[name]) for name in outputs
         ):
             return outputs
 
         def judge(cut: Cut) -> list[str]:
-            nonlocal has_tie
             got = runs.run(runs.subject, cut, runs.values)
-            pinned = [name for name in got if runs.graph.producer[name] in self.pinned]
-            has_tie |= any(runs.gap(name, got[name], runs.seen[name]).max_abs for name in pinned)
             return [name for name, value in got.items() if self._is_wrong(name, value)]
 
         for cut in self._stretches():
             if wrong := judge(cut):
                 self.fault = shrink(runs.graph, cut, wrong[0], judge), wrong[0]
                 return outputs
-        if not has_tie:
+        if not self._breaks_a_tie():
             return outputs
         runs.notes.append(
             f"Where {runs.subject} fuses nodes it breaks ties the other way, so the outputs were checked in "
             f"parts, between the {len(self.pinned)} nodes at which that can happen."
         )
         return []
+
+    def _breaks_a_tie(self) -> bool:
+        """Whether, in a run that fuses, the first pinned node that gives another result is right to."""
+        runs, shown = self.runs, [name for index in self.pinned for name in self._evidence(index)]
+        got = runs.run(runs.subject, Cut(runs.nodes, list(dict.fromkeys([*shown, *runs.final]))), runs.values)
+        for index in self.pinned:
+            gaps = (runs.gap(name, got[name], runs.seen[name]) for name in runs.graph.writes[index])
+            if any(gap.max_rel > LIMITS["float32"][0] for gap in gaps):
+                return not any(self._is_wrong(name, got[name]) for name in self._evidence(index))
+        return False
 
     def _is_wrong(self, name: str, value: Any) -> bool:
         runs, index = self.runs, self.runs.graph.producer[name]
