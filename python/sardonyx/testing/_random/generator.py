@@ -14,8 +14,8 @@ from .rounding import Unsuitable
 from .steps import STEPS
 from .traced import Value
 
-# From 18 on, axes are inputs. Many operators take bfloat16 only from 22 on.
-_OPSETS, _OPSET_FOR_BFLOAT16 = (18, 18, 20, 21), 22
+# onnx's evaluator quantizes only from 19 on, and many operators take bfloat16 only from 22 on.
+_OPSETS, _OPSET_FOR_BFLOAT16 = (19, 19, 20, 21), 22
 # Nodes that would leave a value vaguer than this are taken back.
 _VAGUEST = 0.1
 _TRIES = 30

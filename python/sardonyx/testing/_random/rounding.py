@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -63,6 +64,12 @@ class Rounding:
             self.roundoff = 2.0**-53 if dtype.itemsize == 8 else 2.0**-24  # Of the type that sums are in.
             # Subnormals may be flushed, but float16's are normal in the type that computes them.
             self.least = float(info.smallest_subnormal if dtype == np.float16 else info.smallest_normal)
+
+    def narrow_sum(self, terms: int) -> float:
+        """The further relative error of adding up in a 16-bit type, which the spec does not forbid."""
+        return (
+            math.sqrt(terms) * self.epsilon / 2 if self.is_float and self.is_narrow and not self.strict else 0
+        )
 
     def rounded(self, value: Array) -> Array:
         return wide(convert(value, self.dtype))

@@ -305,7 +305,9 @@ def _are_multiples(step: float, *inputs: Bounded) -> bool:
 def _linear(r: Rounding, formula: Formula, x: Bounded, terms: int, may_be_exact: bool = True) -> Bounded:
     """A sum of the elements of `x`, with weights that are not negative."""
     y = Bounded(formula(x.value), None if x.error is None else formula(x.error))
-    return r.sum(y, formula(np.abs(x.value)), terms, lambda: may_be_exact and _are_multiples(1, x))
+    size = formula(np.abs(x.value))
+    y = r.sum(y, size, terms, lambda: may_be_exact and _are_multiples(1, x))
+    return r.blurred(y, size, r.narrow_sum(terms)) if r.narrow_sum(terms) else y
 
 
 def _product(r: Rounding, formula: Formula, a: Bounded, b: Bounded, terms: int, step: float) -> Bounded:
@@ -402,12 +404,13 @@ def _conv(r: Rounding, x: Bounded, w: Bounded, bias: Bounded | None = None, **wi
 @rule("Softmax")
 def _softmax(r: Rounding, x: Bounded, axis: int = -1) -> Bounded:
     shifted = x.value - x.value.max(axis, keepdims=True, initial=-np.inf)
-    slack = np.where(np.isfinite(shifted), x.slack - 4 * r.roundoff * shifted, 0)
+    slack = np.where(np.isfinite(shifted), x.slack - (4 * r.roundoff + r.narrow_sum(1)) * shifted, 0)
     low, middle, high = np.exp(shifted - slack), np.exp(shifted), np.exp(shifted + slack)
     value = middle / middle.sum(axis, keepdims=True)
     most, least = high / low.sum(axis, keepdims=True), low / high.sum(axis, keepdims=True)
     y = Bounded(value, np.maximum(np.fmin(most, 1) - value, value - np.fmax(least, 0)))
-    return r.blurred(y, value + 1e-30, r.of_function + x.value.shape[axis] * r.roundoff)
+    terms = x.value.shape[axis]
+    return r.blurred(y, value + 1e-30, r.of_function + terms * r.roundoff + r.narrow_sum(terms))
 
 
 def _normalized(r: Rounding, deviation: Bounded, variance: Bounded, epsilon: float) -> Bounded:
