@@ -75,7 +75,7 @@ def test_a_repro_is_replaced_as_one():
     def report(graph, size):
         model = parse(graph)
         model.graph.node[0].name = "wrong"
-        return sx.verify(model, target=FAULTY, against="cpu", dims={"n": size})
+        return sx.verify(model, target=FAULTY, against="cpu", dims={"n": size}, isolate=False)
 
     report("g (float[n] a, float[n] b) => (float[n] y) { y = Add (a, b) }", 2).save_repro("repro")
     before = contents()

@@ -113,6 +113,11 @@ def module_of(function: Callable[..., Any], parts: Mapping[str, Any]) -> Any:
         def forward(self, *args: Any, **kwargs: Any) -> Any:
             return function(*args, **kwargs)
 
+        def train(self, mode: bool = True) -> Any:
+            """The parts keep their modes: an ExportedProgram's module refuses to be asked."""
+            self.training = mode
+            return self
+
     wrapper = Wrapper().eval()
     for name, part in parts.items():
         wrapper._modules[name] = part

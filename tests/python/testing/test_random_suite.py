@@ -12,6 +12,7 @@ from sardonyx.testing._conformance.suites import random_cases
 from sardonyx.testing._layout import StoredCase
 
 PLANTED = "backend:support.planted."
+LARGE = [pytest.mark.heavy, pytest.mark.large]
 
 
 @pytest.fixture(scope="module")
@@ -67,8 +68,8 @@ def first_with(*operators):
     ("fault", "outcome", "operators"),
     [
         ("wrong_fusion", "wrong", ["Conv", "Relu"]),
-        pytest.param("crashing_fusion", "crashed", ["MatMul", "Add"], marks=pytest.mark.heavy),
-        pytest.param("hanging_softmax", "timeout", ["Softmax"], marks=[pytest.mark.heavy, pytest.mark.large]),
+        pytest.param("crashing_fusion", "crashed", ["MatMul", "Add"], marks=LARGE),
+        pytest.param("hanging_softmax", "timeout", ["Softmax"], marks=LARGE),
     ],
 )
 def test_a_planted_fault_is_found_shrunk_and_saved(fault, outcome, operators, tmp_path):

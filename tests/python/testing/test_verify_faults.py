@@ -83,8 +83,8 @@ def test_a_fault_that_shows_in_a_later_trip_of_an_inner_loop():
     ("name", "kind", "detail"),
     [
         ("refuse", "refused", "cannot run node"),
-        ("crash", "crashed", "Segmentation"),
-        ("hang", "timeout", "no answer"),
+        pytest.param("crash", "crashed", "Segmentation", marks=pytest.mark.heavy),
+        pytest.param("hang", "timeout", "no answer", marks=[pytest.mark.heavy, pytest.mark.large]),
     ],
 )
 def test_an_engine_that_fails_is_reduced_to_its_node(name, kind, detail, tmp_path):
@@ -96,6 +96,23 @@ def test_an_engine_that_fails_is_reduced_to_its_node(name, kind, detail, tmp_pat
     report.save_html(tmp_path / "report.html")
     report.save_repro(tmp_path)
     assert [node.name for node in StoredCase.read(tmp_path).model.graph.node] == [name]
+
+
+def test_a_refusal_inside_a_loop(tmp_path):
+    options = {"target": PLANTED + "refused_sin", "against": "cpu"}
+    report = verify(nested("Loop"), X, **options)
+    assert report.first_divergence.headline == "node 'culprit' (Sin) in trip 0 of Loop 'outer' is refused"
+    assert_repro_gives_the_verdict(report, tmp_path, 1, **options)
+
+
+@pytest.mark.heavy
+@pytest.mark.large
+def test_a_crash_that_takes_two_nodes(tmp_path):
+    body = "[a] a = Sin(x) [product] b = MatMul(a, w) [c] c = Cos(x) [sum] d = Add(b, c) [e] y = Neg(d)"
+    options = {"target": PLANTED + "crashing_fusion"}
+    report = sx.verify(parse(body, w=np.eye(8, dtype=np.float32)), X, **options)
+    assert (report.first_divergence.kind, report.first_divergence.nodes) == ("crashed", ("product", "sum"))
+    assert_repro_gives_the_verdict(report, tmp_path, 2, check=sx.verify, **options)
 
 
 def test_the_other_side_may_be_the_one_that_fails(tmp_path):

@@ -11,7 +11,7 @@ from typing import Any
 import onnx
 
 from sardonyx._errors import Error
-from sardonyx.testing._layout import DataSet, StoredCase
+from sardonyx.testing._layout import StoredCase
 from sardonyx.testing._verify import bodies
 from sardonyx.testing._verify.cutting import Cut, Judge, shortest_failing_prefix, shrink
 from sardonyx.testing._verify.findings import Divergence, Row
@@ -21,7 +21,7 @@ from sardonyx.testing._verify.nodes import NodeCheck, OwnError, makes_nonfinite,
 from sardonyx.testing._verify.runs import Runs, detail_of, divergence
 from sardonyx.testing._verify.sensitivity import Sensitivity
 from sardonyx.testing._verify.sides import SideFailure
-from sardonyx.testing._verify.verdicts import Examination, Examine, Verdict
+from sardonyx.testing._verify.verdicts import Examination, Examine, Verdict, as_case
 
 # A value is blamed on a fusion only when it is this many times further off than it was without fusion.
 _FUSION_MARGIN = 4
@@ -40,12 +40,8 @@ class Analysis:
         runs = self.runs
         outputs = [self._output_row(name, value) for name, value in runs.final.items()]
         bad = [row.value for row in outputs if row.status != "ok"]
-        rows = list(
-            map(
-                self._check,
-                runs.setting.bar.track(runs.nodes if runs.seen else [], description="checking nodes"),
-            )
-        )
+        nodes = runs.setting.bar.track(runs.nodes if runs.seen else [], description="checking its nodes")
+        rows = [self._check(index) for index in nodes]
 
         verdict = self._first_cause(bad)
         if bad and not verdict:
@@ -86,20 +82,15 @@ class Analysis:
         if bodies.wrapper_of(self.graph, index):
             if inner := self._look_inside(index, ("wrong", "fused"), is_suspect=is_off):
                 self.wrong[index] = inner
-            elif (
-                runs.setting.rtol is None
-            ):  # Its nodes are right, and their errors may add up as a model's do.
+            else:  # Its nodes are right, and their errors may add up as a model's do.
                 check.limit = runs.model_limit(name)
         if is_off and index not in self.wrong and (alone := check.verdict()):
             self.wrong[index] = Verdict(alone[0], lambda: alone[1])
         status = "ok" if row.max_rel <= row.limit else "accumulated"
-        status = (
-            "wrong"
-            if index in self.wrong
-            else nonfinite(runs, index).kind
-            if index in self.origins
-            else status
-        )
+        if index in self.wrong:
+            status = "wrong"
+        elif index in self.origins:
+            status = nonfinite(runs, index).kind
         return row._replace(status=status, own_error=own.gap.max_rel if own else None)
 
     def _look_inside(self, index: int, kinds: Sequence[str], is_suspect: bool) -> Verdict | None:
@@ -234,7 +225,6 @@ class Analysis:
     def _stored(
         self, model: onnx.ModelProto, feed_sets: Sequence[Mapping[str, Any]], name: str
     ) -> StoredCase:
-        answers = self.runs.oracle.run_all(model, feed_sets)
-        limit, scale = self.runs.model_limit(name), self.runs.gap(name, *[answers[-1][name]] * 2).scale
-        data_sets = [DataSet(dict(feeds), answer) for feeds, answer in zip(feed_sets, answers, strict=True)]
-        return StoredCase.of(model, data_sets, rtol=limit, atol=limit * scale)
+        return as_case(
+            model, feed_sets, self.runs.oracle.run_all(model, feed_sets), self.runs.model_limit(name)
+        )

@@ -115,6 +115,7 @@ def _report(
     feed_sets: Sequence[Feeds],
     stored: StoredCase | None,
 ) -> Report:
+    task = setting.bar.add_task("running the model", total=len(feed_sets))
     finals, examinations = _run_in_turn(setting, model, feed_sets), list[Examination]()
     for number, (feeds, final) in enumerate(zip(feed_sets, finals, strict=False)):
         if original is None or isinstance(final, SideFailure):
@@ -124,6 +125,7 @@ def _report(
         if stored and not examination.verdict and not isinstance(final, SideFailure):
             examination.verdict = _against_stored(setting, model, stored, stored.data_sets[number], final)
         examinations.append(examination)
+        setting.bar.advance(task)
         if examination.verdict:
             break
 

@@ -8,15 +8,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sardonyx._errors import InputError
-from sardonyx.testing._layout import DataSet, StoredCase
+from sardonyx.testing._layout import StoredCase
 from sardonyx.testing._verify.cutting import Cut, shortest_failing_prefix, shrink
 from sardonyx.testing._verify.findings import Divergence, Row
 from sardonyx.testing._verify.graph import Graph
 from sardonyx.testing._verify.inside import look_inside
-from sardonyx.testing._verify.measure import LIMITS, Gap, coarsest, float_types, measure
+from sardonyx.testing._verify.measure import LIMITS, Gap, coarsest, float_types
 from sardonyx.testing._verify.runs import all_values, divergence
 from sardonyx.testing._verify.sides import Setting, SideFailure
-from sardonyx.testing._verify.verdicts import Examination, Examine, Verdict
+from sardonyx.testing._verify.verdicts import Examination, Examine, Verdict, as_case
 
 
 class FailureAnalysis:
@@ -94,9 +94,7 @@ class FailureAnalysis:
     def _stored(self, model: Any, feed_sets: Sequence[Mapping[str, Any]]) -> StoredCase:
         answers = self.healthy.run_all(model, feed_sets)
         limit = LIMITS[coarsest([*float_types(answers[-1].values()), self.healthy.precision])][1]
-        scale = max(measure(value, value, 0).scale for value in answers[-1].values())
-        data_sets = [DataSet(dict(feeds), answer) for feeds, answer in zip(feed_sets, answers, strict=True)]
-        return StoredCase.of(model, data_sets, rtol=limit, atol=limit * scale)
+        return as_case(model, feed_sets, answers, limit)
 
 
 def _reason(error: SideFailure) -> str:

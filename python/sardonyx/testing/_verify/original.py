@@ -36,7 +36,7 @@ from sardonyx.testing._verify.measure import (
 from sardonyx.testing._verify.picture import with_picture
 from sardonyx.testing._verify.runs import ATOL_PER_RTOL, all_values, divergence, row_of
 from sardonyx.testing._verify.sides import Setting
-from sardonyx.testing._verify.verdicts import Examination, Verdict
+from sardonyx.testing._verify.verdicts import Examination, Verdict, as_case
 
 # Quantization is judged by the root mean square of its error. This much is a cosine of about 0.97.
 _QUANTIZED_LIMIT = 0.25
@@ -78,9 +78,7 @@ class Departure:
         }
         self.is_quantized = any(map(operators.is_quantized, (*self.graph.nodes, *self.source.nodes)))
 
-    def examination(self, final: dict[str, Any] | None = None) -> Examination:
-        setting, graph = self.setting, self.graph
-        final = final or setting.subject.run(graph.model, self.feeds)
+        graph = self.graph
         self.wanted = setting.oracle.run(self.source.model, self.source_feeds)
         self.values = all_values(setting.subject, graph, self.feeds)
         self.source_values = all_values(setting.oracle, self.source, self.source_feeds)
@@ -90,30 +88,23 @@ class Departure:
         self.atol = LIMITS[dtype][0] * ATOL_PER_RTOL if setting.atol is None else setting.atol
         self.limit = _QUANTIZED_LIMIT if self.is_quantized else LIMITS[dtype][1]
         self.limit = self.limit if setting.rtol is None else setting.rtol
+        self.pairs = {name: Pair(to, Gap()) for name, to in self.inputs.items()}
+        self._readers = defaultdict[str, list[int]](list)
         self._pair()
 
+    def examination(self, final: dict[str, Any]) -> Examination:
+        """`final` has the edited model's outputs."""
+        graph = self.graph
         outputs = [self._output_row(name, final[name], self.wanted[to]) for name, to in self.outputs.items()]
         verdict = None
         if bad := [row.value for row in outputs if row.status == "differs"]:
-            verdict = self._blame(bad, final)
+            verdict = self._blame(bad)
         elif empty := [row.value for row in outputs if row.status == "unproven"]:
             found = divergence(
                 graph, "unproven", empty[0], Gap(), f"output {empty[0]!r} has no finite element"
             )
             verdict = Verdict(found, self._whole)
-        blamed = verdict.found if verdict else None
-        rows = [
-            row_of(graph, name, pair.gap, self.limit)._replace(
-                max_rel=self._error(pair.gap),
-                status=blamed.kind
-                if blamed and name == blamed.value
-                else "ok"
-                if self._error(pair.gap) <= self.limit
-                else "accumulated",
-            )
-            for name, pair in self.pairs.items()
-            if name in graph.producer
-        ]
+        rows = [self._node_row(name, verdict) for name in self.pairs if name in graph.producer]
         notes = [
             f"{len(rows)} of {len(graph.written(graph.live))} values have a counterpart in the original."
         ]
@@ -122,6 +113,13 @@ class Departure:
                 "A model is quantized, so each relative error is a root mean square and not a maximum."
             )
         return with_picture(graph, Examination(verdict, outputs, rows, notes))
+
+    def _node_row(self, name: str, verdict: Verdict | None) -> Row:
+        gap = self.pairs[name].gap
+        status = "ok" if self._error(gap) <= self.limit else "accumulated"
+        if verdict and verdict.found.value == name:
+            status = verdict.found.kind
+        return row_of(self.graph, name, gap, self.limit)._replace(max_rel=self._error(gap), status=status)
 
     def _error(self, gap: Gap) -> float:
         return gap.rms if self.is_quantized else gap.max_rel
@@ -140,13 +138,11 @@ class Departure:
     def _pair(self) -> None:
         graph, source = self.graph, self.source
         sketches: dict[int, dict[str, Any]] = defaultdict(dict)
-        self._readers = defaultdict(list)
         for index in source.dependents(self.source_feeds):
             for name in source.reads[index]:
                 self._readers[name].append(index)
         for name, value in _numbers(source, self.source_values, self.source_feeds):
             sketches[value.size][name] = _sketch(value)
-        self.pairs = {name: Pair(to, Gap()) for name, to in self.inputs.items()}
         for name, value in _numbers(graph, self.values, self.feeds):
             alike = sketches[value.size]
             if name not in self.inputs and (to := self._counterpart(name, _sketch(value), alike)):
@@ -184,7 +180,7 @@ class Departure:
         ]
         return next((choice for choice in choices if choice in alike), None)
 
-    def _blame(self, bad: list[str], final: Mapping[str, Any]) -> Verdict:
+    def _blame(self, bad: list[str]) -> Verdict:
         graph, errors = self.graph, {name: self._error(pair.gap) for name, pair in self.pairs.items()}
         nodes = graph.ancestors(bad)
         # The error that a value's inputs had, and the least that lies on its worst way to a bad output.
@@ -228,11 +224,9 @@ class Departure:
     def _repro(self, kind: str, name: str, region: list[int]) -> StoredCase:
         """Both models from the last values on which they agree, else from their inputs, else whole."""
         graph, source, to = self.graph, self.source, self.pairs[name].original
-        for index in [each for each in graph.live if name in graph.reads[each]][
-            :1
-        ]:  # Codes cannot be compared with what they stand for.
-            if graph.nodes[index].op_type == "DequantizeLinear":
-                region, name = [*region, index], graph.writes[index][0]
+        readers = [index for index in graph.live if name in graph.reads[index]]
+        if readers and graph.nodes[readers[0]].op_type == "DequantizeLinear":  # Codes cannot be compared.
+            region, name = [*region, readers[0]], graph.writes[readers[0]][0]
         is_comparable = _is_float(self.values[name]) == _is_float(self.source_values[to])
         for nodes in (region, graph.ancestors([name])) if is_comparable else ():
             with contextlib.suppress(Error, KeyError):
@@ -246,7 +240,8 @@ class Departure:
                     continue
                 original.graph.input.sort(key=lambda value: starts.index(value.name))
                 part = Departure(self.setting, model, original, feeds)
-                if (again := part.examination().verdict) and again.found.kind == kind:
+                again = part.examination(self.setting.subject.run(model, feeds)).verdict
+                if again and again.found.kind == kind:
                     return part._whole()
         return self._whole()
 
@@ -255,15 +250,8 @@ class Departure:
             name: _as_declared(self.wanted[to], self.graph.declared[name])
             for name, to in self.outputs.items()
         }
-        scale = max(measure(value, value, 0).scale for value in expected.values())
-        return StoredCase(
-            self.graph.model,
-            dict(self.feeds),
-            expected,
-            self.limit,
-            self.limit * scale,
-            original=self.source.model,
-        )
+        case = as_case(self.graph.model, [self.feeds], [expected], self.limit)
+        return dataclasses.replace(case, original=self.source.model)
 
 
 def _is_float(value: Any) -> bool:
