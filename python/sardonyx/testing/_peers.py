@@ -6,7 +6,7 @@ import ctypes
 import importlib
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -25,11 +25,41 @@ _WIDELY_READ_IR_VERSION = 10
 _NARROW_TYPES = ("(bfloat16", "(float8", "(float6", "(float4", "int4)", "int2)")
 
 
+# OpenVINO's own arrays hold the bits of these as some other type.
+_OPENVINO_NARROW_TYPES = {
+    "bf16": onnx.TensorProto.BFLOAT16,
+    "f8e4m3": onnx.TensorProto.FLOAT8E4M3FN,
+    "f8e5m2": onnx.TensorProto.FLOAT8E5M2,
+    "f8e8m0": onnx.TensorProto.FLOAT8E8M0,
+    "f4e2m1": onnx.TensorProto.FLOAT4E2M1,
+    "i4": onnx.TensorProto.INT4,
+    "u4": onnx.TensorProto.UINT4,
+    "u2": onnx.TensorProto.UINT2,
+}
+
+
+class OutputCountError(AssertionError):
+    """The engine ran, and gave more or fewer outputs than the model has."""
+
+
+def _named(names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
+    if len(values) != len(names):
+        raise OutputCountError(f"expected {len(names)} outputs, got {len(values)}")
+    return dict(zip(names, values, strict=True))
+
+
+def _from_raw(data_type: int, shape: Sequence[int], data: bytes) -> Any:
+    return onnx.numpy_helper.to_array(onnx.TensorProto(data_type=data_type, dims=shape, raw_data=data))
+
+
 def _path_or_bytes(source: Any) -> str | bytes:
     """A file stays a file, so that the peer finds its external data and is not held to protobuf's 2 GB."""
     if isinstance(source, str | os.PathLike) and os.path.isfile(source):
         return os.fspath(source)
-    model = read_model(source)
+    return widely_readable(read_model(source))
+
+
+def widely_readable(model: onnx.ModelProto) -> bytes:
     needed = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
     stamp = onnx.ModelProto(ir_version=min(model.ir_version, max(needed, _WIDELY_READ_IR_VERSION)))
     # Of two values for one protobuf field the last counts.
@@ -52,8 +82,8 @@ class Reference:
 
     def run(self, feeds: Values) -> dict[str, Any]:
         with np.errstate(all="ignore"):
-            values = self._evaluator.run(None, _as_arrays(feeds))
-        outputs = zip(self._evaluator.output_names, values, strict=True)
+            values: Any = self._evaluator.run(None, _as_arrays(feeds))
+        outputs = _named(self._evaluator.output_names, values).items()
         return _as_arrays({name: self._unwrap(value, self._types[name]) for name, value in outputs})
 
     @staticmethod
@@ -96,7 +126,7 @@ class OnnxRuntime:
             values = [self._unwrap(value) for value in self._session.run_with_ort_values(None, wrapped)]
         else:
             values = self._session.run(None, _as_arrays(feeds))
-        return dict(zip(self._names, values, strict=True))
+        return _named(self._names, values)
 
     def bare_run(self, feeds: Values) -> Any:
         """The call that a user would make, without this class's own work: for timing."""
@@ -118,9 +148,7 @@ class OnnxRuntime:
         if not any(narrow in value.data_type() for narrow in _NARROW_TYPES):
             return value.numpy()
         data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
-        return onnx.numpy_helper.to_array(
-            onnx.TensorProto(data_type=value.element_type(), dims=value.shape(), raw_data=data)
-        )
+        return _from_raw(value.element_type(), value.shape(), data)
 
 
 def _import_openvino() -> ModuleType:
@@ -150,17 +178,30 @@ class OpenVino:
         model = _path_or_bytes(source)
         compiled = core.compile_model(core.read_model(model), "CPU", config)
         self._request = compiled.create_infer_request()
-        self._inputs = {name for port in compiled.inputs for name in port.names}
+        types = {name: port.element_type for port in compiled.inputs for name in port.names}
+        self._narrow_inputs = {n: t for n, t in types.items() if t.get_type_name() in _OPENVINO_NARROW_TYPES}
+        results = enumerate(port.element_type.get_type_name() for port in compiled.outputs)
+        self._narrow_outputs = {
+            i: _OPENVINO_NARROW_TYPES[t] for i, t in results if t in _OPENVINO_NARROW_TYPES
+        }
         # OpenVINO keeps the outputs' order, but merges their names with those of values it removed.
         with open_model(model) as opened:  # Not onnx.load, whose time and memory would count as OpenVINO's.
             graph = opened.skeleton.graph
-        self._unused = {value.name for value in fed_inputs(graph)} - self._inputs
+        self._unused = {value.name for value in fed_inputs(graph)} - types.keys()
         self._names = [output.name for output in graph.output]
 
     def run(self, feeds: Values) -> dict[str, Any]:
         used = {name: value for name, value in _as_arrays(feeds).items() if name not in self._unused}
-        values = self._request.infer(used, share_inputs=True).to_tuple()
-        return dict(zip(self._names, values, strict=True))
+        for name in self._narrow_inputs.keys() & used.keys():
+            tensor = _import_openvino().Tensor(self._narrow_inputs[name], list(used[name].shape))
+            if data := onnx.numpy_helper.from_array(used[name]).raw_data:
+                ctypes.memmove(tensor.data.ctypes.data, data, min(len(data), tensor.byte_size))
+            used[name] = tensor
+        values = list(self._request.infer(used, share_inputs=True).to_tuple())
+        for index, narrow in self._narrow_outputs.items():
+            shape = list(self._request.get_output_tensor(index).shape)
+            values[index] = _from_raw(narrow, shape, values[index].tobytes())
+        return _named(self._names, values)
 
 
 class Backend:
@@ -187,7 +228,7 @@ class Backend:
         feeds = _as_arrays(feeds)
         values = self._prepared.run([feeds[name] for name in self._inputs])
         if isinstance(values, Mapping):
+            if set(values) != set(self._names):
+                raise OutputCountError(f"expected the outputs {self._names}, got {list(values)}")
             return dict(values)
-        if len(values) != len(self._names):
-            raise AssertionError(f"expected {len(self._names)} outputs, got {len(values)}")
-        return _as_arrays(dict(zip(self._names, values, strict=True)))
+        return _as_arrays(_named(self._names, values))
