@@ -119,7 +119,11 @@ void add_node(ir::OperatorGraphBuilder& builder, const Definition& definition, s
       py::list arguments;
       for (const Object& object : objects) arguments.append(to_python(object, /*as_tensors=*/false));
       std::vector<Object> results;
-      for (const py::handle result : (*function)(*arguments)) results.emplace_back(to_tensor(result));
+      // On the host, since Python could free a device's tensor while the run's queued work still reads it.
+      for (const py::handle result : (*function)(*arguments)) {
+        const Tensor tensor = to_tensor(result);
+        results.emplace_back(tensor.device().is_host() ? tensor : dense_on_host(tensor));
+      }
       return results;
     };
   }

@@ -8,7 +8,8 @@ namespace {
 
 class FeedReader {
  public:
-  FeedReader(const std::string& name, const std::string& declared) : name_(name), declared_(declared) {}
+  FeedReader(const std::string& name, const std::string& declared, Device device)
+      : name_(name), declared_(declared), device_(device) {}
 
   Object convert(py::handle data, const InputType& type) const {
     if (data.is_none()) {
@@ -42,7 +43,7 @@ class FeedReader {
         !std::equal(type.shape->begin(), type.shape->end(), tensor.shape.begin(), tensor.shape.end(), fits)) {
       refuse(to_text(tensor));
     }
-    return tensor;
+    return tensor.device().is_host() || tensor.device() == device_ ? tensor : dense_on_host(tensor);
   }
 
   Sequence sequence(py::handle data, const InputType& item_type) const {
@@ -72,6 +73,7 @@ class FeedReader {
 
   const std::string& name_;
   const std::string& declared_;
+  Device device_;
 };
 
 class ResultWriter {
@@ -120,9 +122,9 @@ class ResultWriter {
 
 }  // namespace
 
-Object to_object(py::handle data, const InputType& type, const std::string& name,
-                 const std::string& declared) {
-  return FeedReader(name, declared).convert(data, type);
+Object to_object(py::handle data, const InputType& type, const std::string& name, const std::string& declared,
+                 Device device) {
+  return FeedReader(name, declared, device).convert(data, type);
 }
 
 py::object to_python(const Object& object, bool as_tensors) {

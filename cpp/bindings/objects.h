@@ -18,8 +18,9 @@ struct InputType {
 };
 
 // InputError, with `name` and `declared` (the type as text) in its message, if the data does not fit.
-Object to_object(py::handle data, const InputType& type, const std::string& name,
-                 const std::string& declared);
+// A tensor on another device than `device` comes by way of the host.
+Object to_object(py::handle data, const InputType& type, const std::string& name, const std::string& declared,
+                 Device device);
 py::object to_python(const Object& object, bool as_tensors);
 
 // Shares a Python object with C++ code that may drop it without holding the GIL.

@@ -137,7 +137,8 @@ class PythonSession {
       if (data) {
         ++used;
         feeds.push_back({input.value,
-                         to_object(data, input.type, session_.graph().names[input.value], input.declared),
+                         to_object(data, input.type, session_.graph().names[input.value], input.declared,
+                                   session_.target().device()),
                          input.tags});
       } else if (is_required(input)) {
         if (!input.type.is_optional) refuse_names(by_name);

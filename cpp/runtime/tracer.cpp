@@ -168,15 +168,12 @@ class PlanTracer final : public ops::Tracer {
       return call(*node.expand(types), inputs);  // the node keeps each expansion alive
     }
     return step(node.op_type, inputs, [&node](std::span<const Object> arguments, ops::Run& run) {
-      // Its results too: Python could free a device's tensor while the run's queued work still reads it.
-      const auto on_host = [&](std::span<const Object> objects) {
-        std::vector<Object> moved;
-        for (const Object& object : objects)
-          moved.push_back(object.kind() == ObjectKind::Tensor ? Object(run.to_host(object.tensor()))
-                                                              : object);
-        return moved;
-      };
-      return on_host(node.custom(on_host(arguments)));
+      std::vector<Object> on_host;
+      for (const Object& argument : arguments) {
+        on_host.push_back(argument.kind() == ObjectKind::Tensor ? Object(run.to_host(argument.tensor()))
+                                                                : argument);
+      }
+      return node.custom(on_host);
     });
   }
 

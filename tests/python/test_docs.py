@@ -98,7 +98,8 @@ def test_examples(page, reader, tmp_path):
     for command in commands(page):
         if command[1] == "conformance" and {"--cases", "--random"}.isdisjoint(command):
             command += ["-k", "^(test_relu$|Relu-.*14|Conv-.*22-float32)"]  # A whole suite takes minutes.
-        reader("-m", *command)
+        if command[-2:] != ["--target", "cuda"]:  # That self-check is in test_self_check.py.
+            reader("-m", *command)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -23,9 +23,11 @@ _EXAMPLES: dict[Callable[..., None], list[str]] = {
     verify: [
         "verify model.onnx --against onnxruntime",
         "verify model.onnx --precision float16 --against float64",
+        "verify int8.onnx --original model.onnx",
     ],
     conformance: [
         "conformance -k resize",
+        "conformance --random 1000 --target openvino --save-failures failures",
         "conformance --matrix --target cpu,onnxruntime --html report.html",
     ],
     inspect: ["inspect model.onnx --json"],

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 from support.cuda_cases import CASES
 from support.text_models import f32, i64, ones, text_model
@@ -34,6 +35,16 @@ def test_tensors_stay_on_the_device_between_runs(target):
         history.append(model.run({"x": history[-1]}, as_tensors=True)["y"])
     assert {tensor.target for tensor in history} == {history[0].target}
     assert [tensor.to("cpu").numpy()[2] for tensor in history] == [3, 6, 12, 24]
+
+
+def test_a_model_elsewhere_takes_tensors_of_the_device(target):
+    x = sx.Tensor(f32([1, 2, 3])).to(target)
+    assert sx.load(text_model("y = Neg(x)", {"x": ones(3)}))(x).tolist() == [-1, -2, -3]
+    joining = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 21]> g (seq(float) s) => (y) '
+        "{ y = ConcatFromSequence <axis = 0> (s) }"
+    )
+    assert sx.load(joining).run({"s": [x, ones(1)]})["y"].tolist() == [1, 2, 3, 1]
 
 
 @pytest.mark.parametrize("operator", ["Gather(t, j)", "ScatterElements(t, j, t)"])
