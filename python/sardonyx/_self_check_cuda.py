@@ -7,9 +7,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from sardonyx._core import Tensor
 from sardonyx._model import Model
 from sardonyx._self_check import Array, SelfCheck, _Value
-from sardonyx._tensor import Tensor
 from sardonyx.testing._matrix.dtypes import code
 from sardonyx.testing._matrix.formulas import scalar, windows
 
@@ -101,7 +101,7 @@ class CudaSelfCheck(SelfCheck):
                 return np.asarray(np.nan_to_num(scalar.softmax(q @ k.swapaxes(2, 3) / 8 + mask)) @ v)
 
         def plain(mask: Any) -> Any:
-            return lambda *each: attention(*each, mask)
+            return lambda q, k, v: attention(q, k, v, mask)
 
         query = self._input("half_query", self._half(1, 8, 256, 64))
         cache = [self._input(f"half_{name}", self._half(1, 1, 256, 64)) for name in ("key", "value")]
