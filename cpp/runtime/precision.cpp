@@ -62,6 +62,9 @@ DType working_type(DType dtype, DType precision) {
   return precision != DType::Undefined && is_float(dtype) && size_of(dtype) >= 2 ? precision : dtype;
 }
 
+// The last bit stands for all further inputs.
+bool is_exact_input(ops::ExactInputs exact, size_t index) { return exact >> std::min<size_t>(index, 31) & 1; }
+
 void apply_precision(const ir::OperatorNode& node, ops::ExactInputs exact, DType precision,
                      ir::Values& inputs) {
   const auto is_formula = [&](Value x) { return !x || (ir::known_elements(x) && x.dtype() != precision); };
@@ -69,7 +72,7 @@ void apply_precision(const ir::OperatorNode& node, ops::ExactInputs exact, DType
   const ir::Values given = inputs;
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (!is_working_float(inputs[i])) continue;
-    if (!(exact >> std::min<size_t>(i, 31) & 1)) {
+    if (!is_exact_input(exact, i)) {
       inputs[i] = narrowed(inputs[i], precision);
     } else if (inputs[i].dtype() == precision) {
       inputs[i] = ir::cast(inputs[i], original_type(node, given, i, precision));

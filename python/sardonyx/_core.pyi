@@ -103,6 +103,13 @@ def read_constant(
 def release_spare_memory() -> None: ...
 def registered_operators() -> list[tuple[str, str]]: ...
 
+# What follows a model's precision.
+
+MAX_KNOWN_ELEMENTS: int
+
+def working_type(onnx_code: int, precision: int, /) -> int: ...
+def is_exact_input(domain: str, op_type: str, index: int, /) -> bool: ...
+
 # Running it.
 
 @final

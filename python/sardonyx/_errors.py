@@ -1,5 +1,7 @@
 """The errors that Sardonyx raises."""
 
+from typing import Any
+
 
 class Error(Exception):
     """The base of every error that Sardonyx raises."""
@@ -35,3 +37,16 @@ class OutOfMemoryError(Error, MemoryError):
     """Memory ran out, or a run needed more than its `memory_limit`."""
 
     __module__ = "sardonyx"
+
+
+class ToleranceError(Error):
+    """No conversion is within the tolerance. `best` is the `Conversion` with the least error."""
+
+    __module__ = "sardonyx"
+
+    def __init__(self, message: str, best: Any = None) -> None:
+        super().__init__(message)
+        self.best = best
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args  # A conversion's weights are the engine's, and cannot be pickled.

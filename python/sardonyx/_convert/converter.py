@@ -1,0 +1,220 @@
+"""The course of a conversion: calibrate, choose what stays wide, and check that on other data."""
+
+import contextlib
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.progress import Progress
+
+from sardonyx._convert import data, graphs
+from sardonyx._convert.data import Feeds, Sample
+from sardonyx._convert.judge import Errors, Metric, judge, score
+from sardonyx._convert.narrowing import Narrowing
+from sardonyx._convert.network import Network, size_of
+from sardonyx._convert.quantizing import Quantizing
+from sardonyx._convert.result import Conversion
+from sardonyx._convert.scheme import Plan, Scheme, Site, form_in
+from sardonyx._convert.search import SURVEY_PROBES, Search
+from sardonyx._convert.summary import NodeRow
+from sardonyx._dtypes import DType
+from sardonyx._errors import Error, InputError, ToleranceError, UnsupportedError
+from sardonyx._model import Model
+
+# Max and Min broadcast from 8, DequantizeLinear has an axis from 13, float8 from 19 and blocks from 21, and
+# convolutions take bfloat16 from 22.
+LEAST_OPSETS = {DType.float16: 8, DType.bfloat16: 22, DType.float8_e4m3fn: 19, DType.int8: 13, DType.int4: 21}
+_OPSET_OF_16_BIT_SCALES = 19
+_FLOATS = (DType.float16, DType.bfloat16)
+
+# Any error is allowed, if it is a number.
+_FINITE = 1e300
+_TIMED_RUNS = 5
+
+
+class Converter:
+    def __init__(
+        self,
+        source: Model,
+        to: DType,
+        feeds: Sequence[Feeds],
+        tolerance: float | None,
+        metric: Metric | None,
+        bar: Progress,
+        files: Sequence[Path],
+    ) -> None:
+        self._source, self._to, self._tolerance, self._metric = source, to, tolerance, metric
+        self._bar, self._files = bar, files
+        self._notes: list[str] = []
+        self._overflowing: dict[Site, float] = {}
+        self._sensitivity: dict[Site, tuple[float, int]] = {}
+
+        reading = enumerate(bar.track(feeds, description="running the source"))
+        samples = [data.sample_of(source, each, index) for index, each in reading]
+        self._split = data.split(source, samples) if samples else data.Split([], [], [])
+        if samples:
+            self._refuse_a_floor(samples[0])
+        self._network = Network(source, self._least_opset(), {name for each in feeds for name in each})
+        self._task = bar.add_task("measuring", total=None, visible=False)
+        self._tried: list[tuple[float, Plan]] = []
+        self._choose_scheme()
+
+    def _least_opset(self) -> int:
+        types = {
+            tensor.data_type for tensor in graphs.tensors_in(self._source._skeleton.graph) if tensor.dims[1:]
+        }
+        has_16_bit_scales = self._to not in _FLOATS and any(dtype.onnx in types for dtype in _FLOATS)
+        return max(LEAST_OPSETS[self._to], _OPSET_OF_16_BIT_SCALES * has_16_bit_scales)
+
+    def _refuse_a_floor(self, sample: Sample) -> None:
+        """Someone who gives 0.99 for an agreement wants 99%, and would get anything from 1% up."""
+        if not self._metric:
+            return
+        perfect = score(self._metric, sample, sample.outputs)
+        if not math.isfinite(perfect):
+            raise InputError(f"metric must be finite for the source against itself, got {perfect}.")
+        if self._tolerance is not None and perfect / 2 < self._tolerance <= perfect:
+            raise InputError(
+                f"tolerance bounds how far the metric may move from {perfect:g}, its value for the source. "
+                f"To keep it above {self._tolerance:g}, pass {perfect - self._tolerance:.6g}."
+            )
+
+    def _choose_scheme(self) -> None:
+        calibration, selection = self._split.calibration, self._split.selection
+        self._scheme: Scheme
+        if self._to in _FLOATS:
+            self._scheme = Narrowing(self._network, self._to, calibration[0].feeds if calibration else None)
+        else:
+            quantizing = Quantizing(self._network, self._to, [each.feeds for each in calibration], self._bar)
+            self._scheme, *others = variants = quantizing.variants()
+            if others:
+                everything = dict.fromkeys(quantizing.sites, 0)
+                loaded = ((self._network.load(each.build(everything)), each) for each in variants)
+                self._scheme = min(loaded, key=lambda pair: judge(pair[0], selection).distance)[1]
+        if not self._scheme.sites:
+            wanted = "float arithmetic" if self._to in _FLOATS else "float weights of a product or a look-up"
+            raise UnsupportedError(f"the model has no {wanted} that could be converted to {self._to}.")
+
+    def _trial(self, plan: Plan, samples: Sequence[Sample]) -> Errors:
+        errors = judge(self._network.load(self._scheme.build(plan)), samples, self._metric)
+        if samples is self._choosing and self._is_worthwhile(plan):
+            self._tried.append((errors.error, plan))
+        task = self._bar.tasks[self._bar.task_ids.index(self._task)]
+        expected = min(len(self._scheme.sites), SURVEY_PROBES) + 2
+        self._bar.update(self._task, advance=1, total=max(expected, task.completed + 2), visible=True)
+        return errors
+
+    def _is_worthwhile(self, plan: Plan) -> bool:
+        """A model whose weights all stay as they were has not been converted, whatever else has."""
+        possible = [site for site in self._scheme.sites if site not in self._overflowing]
+        return any(form_in(plan, site) for site in [s for s in possible if s.weight_bytes] or possible)
+
+    def run(self) -> Conversion:
+        plan: Plan = dict.fromkeys(self._scheme.sites, 0)
+        split = self._split
+        if not split.check:
+            for overflow in self._scheme.overflows([]):
+                self._overflowing |= dict.fromkeys(overflow.sites, overflow.peak)
+            self._notes.append("No error was measured on real input, since no data was given.")
+            return self._result(self._without_overflows(plan), None)
+
+        limit = _FINITE if self._tolerance is None else min(self._tolerance, _FINITE)
+        plan = self._search(plan, split.selection, limit)
+        errors = self._trial(plan, split.check)
+        if split.check is split.selection:
+            self._notes.append(
+                "One sample cannot be divided, so the error was measured on the data that chose."
+            )
+        elif errors.error > limit and self._is_worthwhile(plan):
+            # The part that was set aside is the harder one, so the two change places.
+            plan = self._search(plan, split.check, limit)
+            errors = max(
+                (self._trial(plan, part) for part in (split.selection, split.check)), key=lambda e: e.error
+            )
+            self._notes.append(
+                "The first choice failed its check. More was widened to suit that data, and checked on the "
+                "data that chose first. The error is the larger of the two."
+            )
+        result = self._result(plan, errors)
+        if errors.error <= limit and self._is_worthwhile(plan):
+            return result
+        goal = "gives finite outputs" if limit == _FINITE else f"is within the tolerance of {limit:g}"
+        best = f"The best has an error of {errors.error:.3g}, at {result.size_ratio:.2f} of the size"
+        found = best if self._is_worthwhile(plan) else "Every node overflows"
+        raise ToleranceError(f"no conversion to {self._to} {goal}. {found}.", result)
+
+    def _search(self, start: Plan, samples: Sequence[Sample], limit: float) -> Plan:
+        if self._to in _FLOATS:  # These need no calibration, so its data helps to choose.
+            samples = list(dict.fromkeys([*self._split.calibration, *samples]))
+        self._choosing, self._tried = samples, []
+        search = Search(self._scheme.sites, self._trial, samples)
+        for overflow in self._scheme.overflows(samples):
+            if search.is_harmful(overflow):
+                self._overflowing |= dict.fromkeys(overflow.sites, overflow.peak)
+        plan = search.run(self._without_overflows(start), limit)
+        self._sensitivity |= search.sensitivity
+        return (
+            plan if self._is_worthwhile(plan) else min(self._tried, key=lambda t: t[0], default=(0, plan))[1]
+        )
+
+    def _without_overflows(self, plan: Plan) -> Plan:
+        return {**plan, **{site: len(site.forms) - 1 for site in self._overflowing}}
+
+    def _result(self, plan: Plan, errors: Errors | None) -> Conversion:
+        network, skeleton = self._network, self._scheme.build(plan)
+        rows = {}
+        for site, level in plan.items():
+            sensitivity, sharing = self._sensitivity.get(site, (None, 0))
+            reason = self._reason(site, level) if level else None
+            for node in site.nodes:
+                identity = graphs.identity_of(node)
+                if reason or identity not in rows:  # A node may have several weights.
+                    label = network.labels[identity]
+                    rows[identity] = NodeRow(
+                        label, node.op_type, site.forms[level], sensitivity, sharing, reason
+                    )
+        for node in network.nodes:
+            if reason := self._scheme.left_out.get(identity := graphs.identity_of(node)):
+                rows[identity] = NodeRow(network.labels[identity], node.op_type, "unchanged", None, 0, reason)
+
+        if lost := len(self._source._skeleton.graph.input) - len(skeleton.graph.input):
+            self._notes.append(f"{lost} weights that the source also lists as inputs can no longer be fed.")
+        return Conversion(
+            to=self._to,
+            method=self._scheme.description,
+            error=errors and errors.error,
+            output_errors=errors.outputs if errors else {},
+            tolerance=self._tolerance,
+            has_metric=self._metric is not None,
+            nodes=[rows[identity] for identity in network.labels if identity in rows],
+            sizes=(size_of(self._source._skeleton), size_of(skeleton)),
+            seconds=self._seconds(network.load(skeleton)),
+            notes=self._notes,
+            _skeleton=skeleton,
+            _store=network.store.part_for(skeleton),
+            _source_files=self._files,
+        )
+
+    def _reason(self, site: Site, level: int) -> str:
+        stays = f"stays {site.forms[level]}" if level == len(site.forms) - 1 else f"has {site.forms[level]}"
+        if site in self._overflowing:
+            return f"{stays}: it overflows {self._to}, with values up to {self._overflowing[site]:.3g}"
+        error, sharing = self._sensitivity[site]
+        harm = f"an error of {error:.2g}" if math.isfinite(error) else "NaN or infinity in an output"
+        who = "it alone gives" if sharing == 1 else f"its share among {sharing} neighbours is"
+        return f"{stays}: with {site.forms[0]}, {who} {harm}"
+
+    def _seconds(self, converted: Model) -> tuple[float, float] | None:
+        """The two take turns on one sample, or else on made-up feeds, if the model accepts them."""
+        times: tuple[list[float], list[float]] = [], []
+        with contextlib.suppress(Error):
+            feeds = self._split.check[0].feeds if self._split.check else self._source.random_inputs()
+            for _ in range(1 + _TIMED_RUNS):
+                for model, own in zip((self._source, converted), times, strict=True):
+                    start = time.perf_counter()
+                    model.run(feeds)
+                    own.append(time.perf_counter() - start)
+            return statistics.median(times[0][1:]), statistics.median(times[1][1:])
+        return None

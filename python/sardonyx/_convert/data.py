@@ -1,0 +1,114 @@
+"""The user's data: checked, run through the source, and divided between choosing and checking."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sardonyx._core import Tensor
+from sardonyx._errors import Error, InputError
+from sardonyx._model import Model
+from sardonyx._read.types import ValueInfo
+
+Feeds = Mapping[str, Any]
+
+MAX_FEEDS = 10_000  # A generator may have no end.
+PARTS = 4  # Two calibrate, one chooses, and one checks.
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    feeds: Feeds
+    outputs: Mapping[str, Any]  # The source's.
+
+
+@dataclass(frozen=True)
+class Split:
+    """The first two are the same if there are only two samples, and all three if there is only one."""
+
+    calibration: Sequence[Sample]
+    selection: Sequence[Sample]
+    check: Sequence[Sample]
+
+
+def collect(data: Iterable[Feeds] | Feeds) -> list[Feeds]:
+    if isinstance(data, str | bytes | np.ndarray) or not isinstance(data, Iterable):
+        raise InputError(
+            f"data must be an iterable of feeds, such as [{{'x': array}}, ...], got {type(data).__name__}."
+        )
+    collected = []
+    for index, feeds in enumerate(
+        itertools.islice([data] if isinstance(data, Mapping) else data, MAX_FEEDS + 1)
+    ):
+        if not isinstance(feeds, Mapping):
+            raise InputError(f"data[{index}] must map input names to arrays, got {type(feeds).__name__}.")
+        # A loader may fill the same buffer again.
+        collected.append({name: _copied(value) for name, value in feeds.items()})
+    if not 0 < len(collected) <= MAX_FEEDS:
+        got = "more" if collected else "none. To convert without data, leave it out"
+        raise InputError(f"data must hold from 1 to {MAX_FEEDS} feeds, got {got}.")
+    return collected
+
+
+def _copied(value: Any) -> Any:
+    with contextlib.suppress(TypeError, RuntimeError):  # Such as PyTorch's tensors that have a gradient.
+        return copy.deepcopy(value)
+    return value
+
+
+def sample_of(source: Model, feeds: Feeds, index: int) -> Sample:
+    try:
+        outputs = source.run(feeds)
+    except Error as error:
+        raise InputError(f"data[{index}]: {error}") from None
+    for name, value in feeds.items():
+        for array in arrays_in(value):
+            # Masks hold minus infinity.
+            if is_float(array) and not np.all(array < np.inf):
+                raise InputError(f"data[{index}]: input {name!r} must be finite, but holds NaN or infinity.")
+    return Sample(feeds, outputs)
+
+
+def split(source: Model, samples: Sequence[Sample]) -> Split:
+    """The parts take turns, since data is often sorted."""
+    if len(samples) == 1:
+        with contextlib.suppress(InputError):  # The first axis may be no batch after all.
+            pieces = batches(source.inputs, samples[0].feeds, PARTS)
+            samples = [sample_of(source, feeds, 0) for feeds in pieces] or samples
+    check, selection = samples[1::PARTS], samples[2::PARTS]
+    calibration = [sample for index, sample in enumerate(samples) if index % PARTS in (0, 3)]
+    return Split(calibration, selection or calibration, check or calibration)
+
+
+def batches(declared: Sequence[ValueInfo], feeds: Feeds, count: int) -> list[Feeds]:
+    """Up to `count` pieces along the first axis. None unless it is dynamic, and equal, in every input."""
+    dynamic = {value.name for value in declared if value.shape and not isinstance(value.shape[0], int)}
+    lengths = {np.shape(value)[:1] if hasattr(value, "shape") else () for value in feeds.values()}
+    if feeds.keys() - dynamic or len(lengths) != 1 or lengths & {(), (0,)}:
+        return []
+    length = lengths.pop()[0]
+    count = min(count, length)
+    bounds = [length * index // count for index in range(count + 1)]
+    return [
+        {name: arrays_in(value)[0][start:stop] for name, value in feeds.items()}
+        for start, stop in itertools.pairwise(bounds)
+    ]
+
+
+def arrays_in(value: Any) -> list[Any]:
+    """Those of a tensor, a sequence, a map or an optional."""
+    if isinstance(value, dict):
+        return [np.asarray([value[key] for key in sorted(value)])]
+    if isinstance(value, list | tuple) and not all(np.isscalar(item) for item in value):
+        return [array for item in value for array in arrays_in(item)]
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+        return [Tensor(value).numpy()]
+    return [] if value is None else [np.asarray(value)]
+
+
+def is_float(array: Any) -> bool:
+    return "float" in array.dtype.name

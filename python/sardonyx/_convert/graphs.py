@@ -1,0 +1,183 @@
+"""Walks and edits of a model's graph together with all of its subgraphs."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import onnx
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+
+from sardonyx._errors import UnsupportedError
+from sardonyx._read.graph import opsets_of
+from sardonyx._read.operators import canonical_domain
+from sardonyx.testing._verify.graph import _execution_order
+
+_FIRST_IR_WITH_CONSTANTS = 4  # Before it, every initializer is an input too.
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def graphs_in(graph: GraphProto) -> Iterator[GraphProto]:
+    yield graph
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from graphs_in(inner)
+
+
+def nodes_in(graph: GraphProto) -> Iterator[NodeProto]:
+    """In the order in which they run."""
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from nodes_in(inner)
+        yield node
+
+
+def tensors_in(graph: GraphProto) -> Iterator[TensorProto]:
+    for each in graphs_in(graph):
+        attributes = [attribute for node in each.node for attribute in node.attribute]
+        sparse = [
+            *each.sparse_initializer,
+            *(a.sparse_tensor for a in attributes if a.HasField("sparse_tensor")),
+        ]
+        yield from each.initializer
+        yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
+        yield from (attribute.t for attribute in attributes if attribute.HasField("t"))
+
+
+def names_defined(graph: GraphProto) -> Iterator[str]:
+    yield from (value.name for value in graph.input)
+    yield from (tensor.name for tensor in graph.initializer)
+    yield from (sparse.values.name for sparse in graph.sparse_initializer)
+    yield from (name for node in graph.node for name in node.output if name)
+
+
+def identity_of(node: NodeProto) -> str:
+    """Its first output's name, which is the same in each copy of a normalized model."""
+    return next(filter(None, node.output), "")
+
+
+def is_standard(node: NodeProto, *op_types: str) -> bool:
+    return not canonical_domain(node.domain) and node.op_type in op_types
+
+
+def copy_of(model: ModelProto) -> ModelProto:
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
+def set_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
+    """This copies them, so edit their subgraphs before."""
+    nodes = list(nodes)
+    graph.ClearField("node")
+    graph.node.extend(nodes)
+
+
+def edit_graphs(graph: GraphProto, edit: Callable[[GraphProto], Iterable[NodeProto]]) -> None:
+    """Gives each graph the nodes that `edit` makes for it, innermost first."""
+    for node in graph.node:
+        for inner in subgraphs(node):
+            edit_graphs(inner, edit)
+    set_nodes(graph, edit(graph))
+
+
+def rename_reads(graph: GraphProto, names: Mapping[str, str]) -> None:
+    for node in nodes_in(graph):
+        node.input[:] = [names.get(name, name) for name in node.input]
+
+
+def prune(graph: GraphProto) -> set[str]:
+    """Drops the nodes and constants that no output needs. Returns the names that are still read."""
+    needed, live = {value.name for value in graph.output}, []
+    for node in reversed(graph.node):
+        if needed.intersection(filter(None, node.output)):
+            live.append(node)
+            needed.update(node.input, *map(prune, subgraphs(node)))
+    set_nodes(graph, reversed(live))
+    dropped = {tensor.name for tensor in graph.initializer} - needed
+    defined = set(names_defined(graph)) - dropped
+    for field in (graph.initializer, graph.input, graph.value_info):
+        for index in reversed(range(len(field))):
+            if field[index].name not in defined:
+                del field[index]
+    return needed
+
+
+class Names:
+    """Makes names that no value or node of a model has."""
+
+    def __init__(self, graph: GraphProto) -> None:
+        self._taken = {name for each in graphs_in(graph) for name in names_defined(each)}
+        self._taken |= {node.name for node in nodes_in(graph)}
+
+    def fresh(self, wish: str) -> str:
+        name = wish
+        while name in self._taken:
+            name = f"{wish}_{len(self._taken)}" if name == wish else f"{name}_"
+        self._taken.add(name)
+        return name
+
+
+def normalized(source: ModelProto, least_opset: int) -> ModelProto:
+    """The same model with functions inlined, nodes in order, and no name that two graphs both define."""
+    model = copy_of(source)
+    edit_graphs(model.graph, lambda graph: [graph.node[index] for index in _execution_order(graph.node)])
+    if model.functions:
+        inlined = onnx.inliner.inline_local_functions(model, convert_version=True)
+        model = _with_nodes_of(inlined, model)
+    if model.ir_version < _FIRST_IR_WITH_CONSTANTS:
+        _drop_initialized_inputs(model.graph)
+        model.ir_version = _FIRST_IR_WITH_CONSTANTS
+    model = _at_opset(model, least_opset)
+    _make_names_unique(model.graph, {}, set(), Names(model.graph))
+    prune(model.graph)
+    return model
+
+
+def _drop_initialized_inputs(graph: GraphProto) -> None:
+    initialized = {tensor.name for tensor in graph.initializer}
+    fed = [value for value in graph.input if value.name not in initialized]
+    graph.ClearField("input")
+    graph.input.extend(fed)
+
+
+def _at_opset(model: ModelProto, least: int) -> ModelProto:
+    opset = opsets_of(model).get("", least)
+    if opset >= least:
+        return model
+    try:
+        raised = _with_nodes_of(onnx.version_converter.convert_version(model, least), model)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        raise UnsupportedError(
+            f"this format needs opset {least}, and onnx cannot raise the model from opset {opset}: {error}"
+        ) from None
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", least)])
+    raised.ir_version = max(model.ir_version, needed)
+    return raised
+
+
+def _with_nodes_of(edited: ModelProto, model: ModelProto) -> ModelProto:
+    """onnx's tools drop some metadata, and rename the dims that they infer, so only their nodes are taken."""
+    for whole, part, field in (
+        (model, edited, "opset_import"),
+        (model, edited, "functions"),
+        (model.graph, edited.graph, "node"),
+        (model.graph, edited.graph, "initializer"),
+    ):
+        whole.ClearField(field)  # type: ignore[arg-type]
+        getattr(whole, field).extend(getattr(part, field))
+    return model
+
+
+def _make_names_unique(graph: GraphProto, outer: Mapping[str, str], seen: set[str], names: Names) -> None:
+    own = {name: names.fresh(name) if name in seen else name for name in dict.fromkeys(names_defined(graph))}
+    seen.update(own)
+    visible = {**outer, **own}
+    sparse = (tensor.values for tensor in graph.sparse_initializer)
+    for named in (*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse):
+        named.name = visible.get(named.name, named.name)
+    for node in graph.node:
+        node.input[:] = [visible.get(name, name) for name in node.input]
+        node.output[:] = [visible.get(name, name) for name in node.output]
+        for inner in subgraphs(node):
+            _make_names_unique(inner, visible, seen, names)

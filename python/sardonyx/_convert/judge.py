@@ -1,0 +1,104 @@
+"""How far a converted model's outputs are from the source's."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sardonyx._convert.data import Sample, arrays_in, is_float
+from sardonyx._errors import InputError, ModelError
+from sardonyx._model import Model
+
+Metric = Callable[[Mapping[str, Any], Mapping[str, Any]], Any]
+
+# Attention masks and masked logits stand for "never" with any huge number, which would drown all others.
+MASK_MAGNITUDE = 1e30
+_CHUNK = 1 << 16  # Its float64 copies stay in the cache.
+
+
+@dataclass(frozen=True)
+class Errors:
+    error: float  # What the tolerance bounds: the user's metric, or else `distance`.
+    doubt: float  # Its standard error, from the spread between the samples.
+    distance: float  # The largest of `outputs`.
+    outputs: dict[str, float]
+    worst: Sample
+
+
+def judge(model: Model, samples: Sequence[Sample], metric: Metric | None = None) -> Errors:
+    """Each float output's relative L2 error over all samples, or without any, the share that differs."""
+    floats = [
+        name
+        for name in samples[0].outputs
+        if any(is_float(x) for s in samples for x in arrays_in(s.outputs[name]))
+    ]
+    names, power = floats or list(samples[0].outputs), 0.5 if floats else 1
+    sums, changes = np.zeros((len(samples), len(names), 2)), np.zeros(len(samples))
+    for index, sample in enumerate(samples):
+        try:
+            outputs = model.run(sample.feeds)
+            sums[index] = [_sums(arrays_in(outputs[name]), arrays_in(sample.outputs[name])) for name in names]
+        except (InputError, ModelError):  # A rounded float may become an index or a size that is refused.
+            sums[index] = math.inf
+        if not np.isfinite(sums[index]).all():
+            failed = {
+                name: math.inf for name, pair in zip(names, sums[index], strict=True) if math.isinf(pair[0])
+            }
+            return Errors(math.inf, 0, math.inf, failed, sample)
+        if metric:
+            changes[index] = score(metric, sample, outputs) - score(metric, sample, sample.outputs)
+
+    wrong, whole = sums[..., 0], sums[..., 1]
+    means = np.where(whole.any(0), whole.mean(0), 1)  # An output of zeros is judged by its absolute error.
+    ratios = wrong.mean(0) / means
+    worst = int(ratios.argmax())
+    error = distance = float(ratios[worst] ** power)
+    spread = _standard_error((wrong - ratios * whole)[:, worst] / means[worst])
+    doubt = (ratios[worst] + spread) ** power - distance
+    if metric:
+        error, doubt = (
+            (abs(changes.mean()), _standard_error(changes)) if np.isfinite(changes).all() else (math.inf, 0)
+        )
+    by_name = dict(zip(names, (ratios**power).tolist(), strict=True))
+    return Errors(float(error), float(doubt), distance, by_name, samples[int(wrong[:, worst].argmax())])
+
+
+def _standard_error(values: Any) -> float:
+    return float(values.std(ddof=1) / math.sqrt(len(values))) if len(values) > 1 else 0
+
+
+def score(metric: Metric, sample: Sample, outputs: Mapping[str, Any]) -> float:
+    value = metric(sample.outputs, outputs)
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise InputError(f"metric must return one number, got {value!r:.100}.") from None
+
+
+def _sums(got: Sequence[Any], want: Sequence[Any]) -> Any:
+    """The squared error, and what it is relative to."""
+    if [array.shape for array in got] != [array.shape for array in want]:
+        return np.array([math.inf, 0])
+    sums = np.zeros(2)
+    for ours, theirs in zip(map(np.ravel, got), map(np.ravel, want), strict=True):
+        if not is_float(theirs):
+            sums += np.count_nonzero(ours != theirs), theirs.size
+            continue
+        for start in range(0, theirs.size, _CHUNK):
+            sums += _float_sums(*(x[start : start + _CHUNK].astype(np.float64) for x in (ours, theirs)))
+    return sums
+
+
+def _float_sums(got: Any, want: Any) -> tuple[float, float]:
+    if not np.all(ordinary := abs(want) < MASK_MAGNITUDE):
+        ours, theirs = got[~ordinary], want[~ordinary]
+        is_as_far = ours * np.sign(theirs) >= np.finfo(np.float16).max / 2
+        if not np.all(is_as_far | np.isnan(ours) & np.isnan(theirs)):
+            return math.inf, 0
+        got, want = got[ordinary], want[ordinary]
+    difference = got - want
+    with np.errstate(over="ignore", invalid="ignore"):
+        error = float(difference @ difference)
+    return math.inf if math.isnan(error) else error, float(want @ want)

@@ -1,0 +1,130 @@
+"""A model whose large tensors lie outside its proto, so that a variant of it is cheap to make and to load."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import onnx
+from numpy.typing import NDArray
+from onnx import ModelProto, NodeProto, TensorProto
+
+from sardonyx import _core
+from sardonyx._convert import graphs
+from sardonyx._custom import CustomOp
+from sardonyx._dtypes import DTYPES_BY_ONNX_CODE, DType
+from sardonyx._model import Model
+from sardonyx._read.sources import OpenModel
+from sardonyx._read.weights import Key, Weights
+
+Array = NDArray[Any]
+
+# onnx's shape inference needs to see small tensors, and the reader draws the line here too.
+_LEAST_OUTSIDE_BYTES = 1024
+
+
+def bytes_of(tensor: TensorProto) -> int:
+    return (math.prod(tensor.dims) * DTYPES_BY_ONNX_CODE[tensor.data_type].bits + 7) // 8
+
+
+def is_outside(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
+
+
+def size_of(skeleton: ModelProto) -> int:
+    """In bytes with all of its tensors, to within the few that frame each."""
+    outside = [tensor for tensor in graphs.tensors_in(skeleton.graph) if is_outside(tensor)]
+    references = sum(entry.ByteSize() + 2 for tensor in outside for entry in tensor.external_data)
+    return skeleton.ByteSize() - references + sum(map(bytes_of, outside))
+
+
+class Store:
+    """The tensors that skeletons refer to. Models that share one also share its packed form."""
+
+    def __init__(self, constants: dict[Key, _core.Constant]) -> None:
+        self.constants = constants
+        self._numbers = itertools.count()
+
+    def constant(self, tensor: TensorProto) -> _core.Constant:
+        return Weights(OpenModel(ModelProto()), contextlib.ExitStack(), self.constants).dense(tensor)
+
+    def array(self, tensor: TensorProto) -> Array:
+        return self.constant(tensor).tensor().numpy()
+
+    def add(self, name: str, array: Array) -> TensorProto:
+        tensor = TensorProto(name=name, data_type=DType(array.dtype).onnx, dims=array.shape)
+        if bytes_of(tensor) < _LEAST_OUTSIDE_BYTES:
+            return _core.Tensor(array).to_proto(name)
+        location = f"#converted{next(self._numbers)}"
+        tensor.data_location = TensorProto.EXTERNAL
+        tensor.external_data.add(key="location", value=location)
+        self.constants[location, 0, -1, tensor.data_type, array.shape] = _core.Constant(array)
+        return tensor
+
+    def inline(self, tensor: TensorProto) -> None:
+        tensor.raw_data = self.constant(tensor).tensor().tobytes()
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
+
+    def part_for(self, skeleton: ModelProto) -> "Store":
+        """Only what this skeleton refers to."""
+        used = {id(self.constant(t)) for t in graphs.tensors_in(skeleton.graph) if is_outside(t)}
+        return Store({key: constant for key, constant in self.constants.items() if id(constant) in used})
+
+
+class Network:
+    """The source model, normalized, with an index of its constants and the types of its values."""
+
+    def __init__(self, source: Model, least_opset: int, fed: Collection[str]) -> None:
+        self._options = source._options
+        self.store = Store(dict(source._weights))
+        skeleton = graphs.copy_of(source._skeleton)
+        for tensor in graphs.tensors_in(skeleton.graph):
+            self._place(tensor)
+        self.skeleton = graphs.normalized(skeleton, least_opset)
+        self.names = graphs.Names(self.skeleton.graph)
+        self.constants = self._constants(fed)
+        self.nodes = list(graphs.nodes_in(self.skeleton.graph))
+        self.labels = _labels(self.nodes)
+
+    def _place(self, tensor: TensorProto) -> None:
+        if tensor.data_type == TensorProto.STRING:
+            return
+        if is_outside(tensor) != (bytes_of(tensor) >= _LEAST_OUTSIDE_BYTES):
+            tensor.CopyFrom(self.store.add(tensor.name, self.store.array(tensor)))
+
+    def _constants(self, fed: Collection[str]) -> dict[str, TensorProto]:
+        """Exporters name a shared weight again with Identity, so its readers are led to the weight itself."""
+        graph = self.skeleton.graph
+        found = {t.name: t for each in graphs.graphs_in(graph) for t in each.initializer if t.name not in fed}
+        aliases: dict[str, str] = {}
+        for node in graphs.nodes_in(graph):
+            if graphs.is_standard(node, "Constant") and node.attribute[0].HasField("t"):
+                found[node.output[0]] = node.attribute[0].t
+            elif graphs.is_standard(node, "Constant") and node.attribute[0].name.startswith("value_float"):
+                value = onnx.helper.get_attribute_value(node.attribute[0])
+                found[node.output[0]] = _core.Tensor(value, "float32").to_proto()
+            elif graphs.is_standard(node, "Identity") and (
+                node.input[0] in found or node.input[0] in aliases
+            ):
+                aliases[node.output[0]] = aliases.get(node.input[0], node.input[0])
+        graphs.rename_reads(graph, aliases)
+        return found
+
+    def array(self, name: str) -> Array:
+        return self.store.array(self.constants[name])
+
+    def load(self, skeleton: ModelProto, custom_ops: Sequence[CustomOp] = ()) -> Model:
+        options = {**self._options, "custom_ops": [*self._options["custom_ops"], *custom_ops]}
+        return Model(OpenModel(skeleton), self.store.constants, options)
+
+
+def _labels(nodes: Sequence[NodeProto]) -> dict[str, str]:
+    """What a report calls each node: its name, or its first output's where it has none of its own."""
+    labels, seen = {}, {""}
+    for node in nodes:
+        identity = graphs.identity_of(node)
+        labels[identity] = identity if node.name in seen else node.name
+        seen.add(labels[identity])
+    return labels
