@@ -11,6 +11,7 @@ from sardonyx._read.operators import canonical_domain
 from sardonyx.testing._verify.graph import _execution_order
 
 _FIRST_IR_WITH_CONSTANTS = 4  # Before it, every initializer is an input too.
+_SOFTMAX_ALONG_ONE_AXIS, _RESHAPE_WITH_INFERRED_RANK = 13, 14  # Opsets.
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
@@ -128,8 +129,9 @@ def normalized(source: ModelProto, least_opset: int) -> ModelProto:
     if model.ir_version < _FIRST_IR_WITH_CONSTANTS:
         _drop_initialized_inputs(model.graph)
         model.ir_version = _FIRST_IR_WITH_CONSTANTS
-    model = _at_opset(model, least_opset)
     _make_names_unique(model.graph, {}, set(), Names(model.graph))
+    model = _at_opset(model, least_opset)
+    _make_names_unique(model.graph, {}, set(), Names(model.graph))  # Those that onnx has added.
     prune(model.graph)
     return model
 
@@ -146,6 +148,8 @@ def _at_opset(model: ModelProto, least: int) -> ModelProto:
     if opset >= least:
         return model
     try:
+        if opset < _SOFTMAX_ALONG_ONE_AXIS <= least:
+            _count_last_axes_from_the_end(model)
         raised = _with_nodes_of(onnx.version_converter.convert_version(model, least), model)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         raise UnsupportedError(
@@ -154,6 +158,20 @@ def _at_opset(model: ModelProto, least: int) -> ModelProto:
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", least)])
     raised.ir_version = max(model.ir_version, needed)
     return raised
+
+
+def _count_last_axes_from_the_end(model: ModelProto) -> None:
+    """onnx wraps any other old Softmax in Flatten and Reshape, behind which no engine finds attention."""
+    softmaxes = [node for node in nodes_in(model.graph) if is_standard(node, "Softmax", "LogSoftmax")]
+    if not softmaxes:
+        return
+    newer = onnx.version_converter.convert_version(model, _RESHAPE_WITH_INFERRED_RANK)
+    inferred = graphs_in(onnx.shape_inference.infer_shapes(newer, data_prop=True).graph)
+    ranks = {v.name: len(v.type.tensor_type.shape.dim) for graph in inferred for v in graph.value_info}
+    for node in softmaxes:
+        for attribute in node.attribute:
+            if attribute.name == "axis" and ranks.get(node.input[0]) == attribute.i + 1:
+                attribute.i = -1
 
 
 def _with_nodes_of(edited: ModelProto, model: ModelProto) -> ModelProto:

@@ -18,6 +18,9 @@ from sardonyx._convert.scheme import Overflow, Plan, Site, form_in
 from sardonyx._dtypes import DTYPES_BY_ONNX_CODE, DType
 
 INTEGER_PRODUCT = "int8"
+# ONNX Runtime rounds the activations that meet a DequantizeLinear's weights, so where they must stay floats,
+# the weights are a Cast and a Mul.
+FLOAT_PRODUCT = "int8 weights and float activations"
 INT8, INT4, FLOAT8 = "int8 weights", "int4 weights", "float8_e4m3fn weights"
 _WEIGHT_FORMS = {DType.int8: [INT8], DType.int4: [INT4, INT8], DType.float8_e4m3fn: [FLOAT8]}
 # Engines add the bias to the int32 sums, so it must fit there.
@@ -70,7 +73,7 @@ class Quantizing:
         dtype = DTYPES_BY_ONNX_CODE[weight.data_type]
         forms = [*_WEIGHT_FORMS[self._to], str(dtype)]
         if dtype is DType.float32 and any(map(self._has_range, readers)):
-            forms.insert(0, INTEGER_PRODUCT)
+            forms[:1] = INTEGER_PRODUCT, FLOAT_PRODUCT
         return Site([reader.node for reader in readers], forms, bytes_of(weight))
 
     def _has_range(self, reader: Reader) -> bool:
@@ -113,11 +116,7 @@ class Quantizing:
             for node in graph.node:
                 for reader, form, tensors in changes.get(graphs.identity_of(node), ()):
                     dtype = self._network.constants[reader.weight].data_type
-                    if (
-                        node.op_type == "Gather"
-                        and form in (INT8, INTEGER_PRODUCT)
-                        and not reader.is_transposed
-                    ):
+                    if node.op_type == "Gather" and form not in (INT4, FLOAT8) and not reader.is_transposed:
                         node = writer.look_up(node, tensors, dtype)
                         continue
                     shape = self._network.constants[reader.weight].dims
@@ -196,6 +195,9 @@ class _Writer:
         self.nodes.append(helper.make_node(op_type, inputs, [output], **attributes))
         return output
 
+    def _ints(self, values: Sequence[int], wish: str) -> str:
+        return self._add("Constant", [], f"{wish}_ints", value_ints=values)
+
     def weight(
         self, reader: Reader, form: str, tensors: Sequence[TensorProto], dtype: int, shape: Sequence[int]
     ) -> str:
@@ -203,11 +205,15 @@ class _Writer:
         if form == INT4:
             how = {"axis": 1 - reader.axis if len(shape) == 2 else 0, "block_size": rounding.BLOCK}
         wish = f"{reader.weight}_dequantized"
-        x = self._add("DequantizeLinear", [tensor.name for tensor in tensors], wish, **how)
+        if form == FLOAT_PRODUCT:
+            along = [-1] + [1] * (len(shape) - reader.axis - 1)
+            scales = self._add("Reshape", [tensors[1].name, self._ints(along, wish)], tensors[1].name)
+            x = self._add("Mul", [self._add("Cast", [tensors[0].name], wish, to=dtype), scales], wish)
+        else:
+            x = self._add("DequantizeLinear", [tensor.name for tensor in tensors], wish, **how)
         if form == INT4 and len(shape) > 2:
             order = _matrix_order(len(shape), reader.axis)
-            extents = self._add("Constant", [], f"{wish}_shape", value_ints=[shape[axis] for axis in order])
-            x = self._add("Reshape", [x, extents], wish)
+            x = self._add("Reshape", [x, self._ints([shape[axis] for axis in order], wish)], wish)
             x = self._add("Transpose", [x], wish, perm=np.argsort(order).tolist())
         if dtype != tensors[1].data_type:
             x = self._add("Cast", [x], wish, to=dtype)
@@ -229,7 +235,7 @@ class _Writer:
     def look_up(self, gather: NodeProto, tensors: Sequence[TensorProto], dtype: int) -> NodeProto:
         """Gathers bytes and scales, so that no engine dequantizes the whole table. Returns the last node."""
         result = gather.output[0]
-        last = self._add("Constant", [], f"{result}_axis", value_ints=[-1])
+        last = self._ints([-1], result)
         codes, scales = (
             self._add("Gather", [t.name, gather.input[1]], f"{t.name}_rows") for t in tensors[:2]
         )
