@@ -22,6 +22,7 @@ from sardonyx._convert.summary import NodeRow
 from sardonyx._dtypes import DType
 from sardonyx._errors import Error, InputError, ToleranceError, UnsupportedError
 from sardonyx._model import Model
+from sardonyx._read.graph import opsets_of
 
 # Max and Min broadcast from 8, DequantizeLinear has an axis from 13, float8 from 19 and blocks from 21, and
 # convolutions take bfloat16 from 22.
@@ -31,6 +32,7 @@ _FLOATS = (DType.float16, DType.bfloat16)
 
 # Any error is allowed, if it is a number.
 _FINITE = 1e300
+_LARGEST_CHANGE_BY_OPSET = 1e-3
 _TIMED_RUNS = 5
 
 
@@ -56,7 +58,10 @@ class Converter:
         self._split = data.split(source, samples) if samples else data.Split([], [], [])
         if samples:
             self._refuse_a_floor(samples[0])
-        self._network = Network(source, self._least_opset(), {name for each in feeds for name in each})
+        least_opset = self._least_opset()
+        self._network = Network(source, least_opset, {name for each in feeds for name in each})
+        if source.opsets.get("", math.inf) < least_opset:
+            self._check_the_raised_opset(samples[0].feeds if samples else None)
         self._task = bar.add_task("measuring", total=None, visible=False)
         self._tried: list[tuple[float, Plan]] = []
         self._choose_scheme()
@@ -67,6 +72,22 @@ class Converter:
         }
         has_16_bit_scales = self._to not in _FLOATS and any(dtype.onnx in types for dtype in _FLOATS)
         return max(LEAST_OPSETS[self._to], _OPSET_OF_16_BIT_SCALES * has_16_bit_scales)
+
+    def _check_the_raised_opset(self, feeds: Feeds | None) -> None:
+        """onnx's version converter changes the meaning of a few operators. Made-up feeds show that too."""
+        try:
+            feeds = feeds or self._source.random_inputs()
+            sample = Sample(feeds, self._source.run(feeds))
+        except Error:
+            return
+        error = judge(self._network.load(self._network.skeleton), [sample]).distance
+        if (
+            error > _LARGEST_CHANGE_BY_OPSET and judge(self._source, [sample]).distance == 0
+        ):  # It may be random.
+            raise UnsupportedError(
+                f"{self._to} needs opset {opsets_of(self._network.skeleton)['']}, but onnx's version converter "
+                f"changes this model's outputs on the way from opset {self._source.opsets['']}. Export it again."
+            )
 
     def _refuse_a_floor(self, sample: Sample) -> None:
         """Someone who gives 0.99 for an agreement wants 99%, and would get anything from 1% up."""

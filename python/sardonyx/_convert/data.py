@@ -65,10 +65,11 @@ def sample_of(source: Model, feeds: Feeds, index: int) -> Sample:
         outputs = source.run(feeds)
     except Error as error:
         raise InputError(f"data[{index}]: {error}") from None
+    has_nan = any(np.isnan(x).any() for x in arrays_in([*outputs.values()]) if is_float(x))
     for name, value in feeds.items():
-        for array in arrays_in(value):
-            # Masks hold minus infinity.
-            if is_float(array) and not np.all(array < np.inf):
+        for x in filter(is_float, arrays_in(value)):
+            # A mask may hold minus infinity, where the model expects that.
+            if not np.all(np.isfinite(x) if has_nan else x.astype(np.float64) < np.inf):
                 raise InputError(f"data[{index}]: input {name!r} must be finite, but holds NaN or infinity.")
     return Sample(feeds, outputs)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import onnx
+import onnx.inliner
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from sardonyx._errors import UnsupportedError
@@ -110,6 +111,12 @@ class Names:
     def __init__(self, graph: GraphProto) -> None:
         self._taken = {name for each in graphs_in(graph) for name in names_defined(each)}
         self._taken |= {node.name for node in nodes_in(graph)}
+
+    def copy(self) -> "Names":
+        """For a variant of the model, whose names should not depend on the variants before it."""
+        other = Names(GraphProto())
+        other._taken = set(self._taken)
+        return other
 
     def fresh(self, wish: str) -> str:
         name = wish

@@ -184,7 +184,7 @@ class Narrowing:
         constants = {name: self._narrow_constant(name) for name in touched if name in self._peaks}
         skeleton = graphs.copy_of(self._network.skeleton)
         skeleton.graph.initializer.extend(constants.values())
-        names = graphs.Names(skeleton.graph)
+        names = self._network.names.copy()
         narrow = {n: constants[n].name if n in constants else names.fresh(f"{n}_{self._to}") for n in touched}
 
         def narrowed(values: Iterable[str]) -> Iterator[NodeProto]:

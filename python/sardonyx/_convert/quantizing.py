@@ -3,10 +3,9 @@
 import copy
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 from rich.progress import Progress
 
 from sardonyx._convert import graphs, rounding
@@ -15,13 +14,9 @@ from sardonyx._convert.data import Feeds, Sample
 from sardonyx._convert.network import Array, Network, bytes_of
 from sardonyx._convert.readers import Reader, find_readers
 from sardonyx._convert.scheme import Overflow, Plan, Site, form_in
+from sardonyx._convert.writer import FLOAT8, FLOAT_PRODUCT, INT4, INT8, INTEGER_PRODUCT, Writer, matrix_order
 from sardonyx._dtypes import DTYPES_BY_ONNX_CODE, DType
 
-INTEGER_PRODUCT = "int8"
-# ONNX Runtime rounds the activations that meet a DequantizeLinear's weights, so where they must stay floats,
-# the weights are a Cast and a Mul.
-FLOAT_PRODUCT = "int8 weights and float activations"
-INT8, INT4, FLOAT8 = "int8 weights", "int4 weights", "float8_e4m3fn weights"
 _WEIGHT_FORMS = {DType.int8: [INT8], DType.int4: [INT4, INT8], DType.float8_e4m3fn: [FLOAT8]}
 # Engines add the bias to the int32 sums, so it must fit there.
 _LARGEST_BIAS_CODE = 2**30
@@ -100,36 +95,42 @@ class Quantizing:
         return []
 
     def build(self, plan: Plan) -> ModelProto:
-        skeleton = graphs.copy_of(self._network.skeleton)
         changes = defaultdict(list)
         for site in self.sites:
             if form := form_in(plan, site):
-                skeleton.graph.initializer.extend(self._tensors(site, form))
                 for reader in self._readers[site]:
-                    changes[graphs.identity_of(reader.node)].append((reader, form, self._tensors(site, form)))
-        skeleton.graph.initializer.extend(tensor for pair in self._ranges.values() for tensor in pair)
-        skeleton.graph.initializer.extend(self._smoothings.values())
-        names = graphs.Names(skeleton.graph)
+                    changes[graphs.identity_of(reader.node)].append(
+                        (site, reader, form, self._tensors(site, form))
+                    )
+        skeleton, names = graphs.copy_of(self._network.skeleton), self._network.names.copy()
+        top = Writer(self._network, names)
 
         def convert(graph: GraphProto) -> Iterator[NodeProto]:
-            writer = _Writer(names)
+            writer, here = Writer(self._network, names), set(map(graphs.identity_of, graph.node))
             for node in graph.node:
-                for reader, form, tensors in changes.get(graphs.identity_of(node), ()):
-                    dtype = self._network.constants[reader.weight].data_type
+                for site, reader, form, tensors in changes.get(graphs.identity_of(node), ()):
+                    # ONNX Runtime fails to load a product whose DequantizeLinear reads an outer graph's
+                    # codes, unless it is an integer product.
+                    home = writer if here.issuperset(map(graphs.identity_of, site.nodes)) else top
+                    home.tensors |= {tensor.name: tensor for tensor in tensors}
                     if node.op_type == "Gather" and form not in (INT4, FLOAT8) and not reader.is_transposed:
-                        node = writer.look_up(node, tensors, dtype)
-                        continue
-                    shape = self._network.constants[reader.weight].dims
-                    node.input[reader.index] = writer.weight(reader, form, tensors, dtype, shape)
-                    if form == INTEGER_PRODUCT and self._has_range(reader):
-                        fixed = None if self._is_dynamic else self._ranges[node.input[0]]
-                        node.input[0] = writer.activation(
-                            node.input[0], self._smoothings.get(node.input[0]), fixed
-                        )
+                        node = writer.look_up(node, reader, tensors)
+                    elif form == INTEGER_PRODUCT and self._has_range(reader):
+                        x = node.input[0]
+                        fixed = None if self._is_dynamic else self._ranges[x]
+                        node.input[0] = writer.activation(x, self._smoothings.get(x), fixed)
+                        node.input[reader.index] = writer.weight(reader, form, tensors)
+                    else:
+                        node.input[reader.index] = home.weight(reader, form, tensors)
                 writer.nodes.append(node)
+            graph.initializer.extend(writer.tensors.values())
             yield from writer.nodes
 
         graphs.edit_graphs(skeleton.graph, convert)
+        graphs.set_nodes(skeleton.graph, [*top.nodes, *skeleton.graph.node])
+        skeleton.graph.initializer.extend(top.tensors.values())
+        skeleton.graph.initializer.extend(self._smoothings.values())
+        skeleton.graph.initializer.extend(tensor for pair in self._ranges.values() for tensor in pair)
         graphs.prune(skeleton.graph)
         return skeleton
 
@@ -143,7 +144,7 @@ class Quantizing:
 
     def _quantized(self, readers: Sequence[Reader], form: str) -> list[Array]:
         axis, weight = readers[0].axis, self._network.array(readers[0].weight)
-        order = _matrix_order(weight.ndim, axis)
+        order = matrix_order(weight.ndim, axis)
         arranged = np.ascontiguousarray(weight.transpose(order), np.float32)
         matrix, moments = arranged.reshape(-1, arranged.shape[-1]), self._calibration.moments(readers)
         dtype = np.float32 if weight.dtype == np.float64 else weight.dtype
@@ -152,7 +153,8 @@ class Quantizing:
             matrix = matrix * divisors[:, None]
             moments = rounding.Moments(moments.hessian / np.outer(divisors, divisors), moments.rows)
         if form == INT4:
-            blocks = rounding.to_int4(matrix, dtype, moments)
+            # In float32, the scales would add a quarter to the codes.
+            blocks = rounding.to_int4(matrix, DType.bfloat16.numpy if weight.itemsize > 2 else dtype, moments)
             assert blocks.zero_points is not None
             parts = [blocks.codes, blocks.scales, blocks.zero_points]
             return [part.T for part in parts] if (weight.ndim, axis) == (2, 0) else parts
@@ -174,74 +176,3 @@ class Quantizing:
                 bias = bias.ravel() if bias.shape in [(channels,), (1, channels)] else bias.max()
                 least = np.maximum(least, bias / step / _LARGEST_BIAS_CODE)
         return least
-
-
-def _matrix_order(rank: int, axis: int) -> list[int]:
-    """The axes with the output channels last. A filter's input channels come just before, as in a patch."""
-    others = [other for other in range(rank) if other != axis]
-    return [*others[1:], others[0], axis] if axis == 0 else [*others, axis]
-
-
-class _Writer:
-    """The nodes of one graph."""
-
-    def __init__(self, names: graphs.Names) -> None:
-        self.nodes: list[NodeProto] = []
-        self._names = names
-        self._activations: dict[str, str] = {}
-
-    def _add(self, op_type: str, inputs: Sequence[str], wish: str, **attributes: Any) -> str:
-        output = self._names.fresh(wish)
-        self.nodes.append(helper.make_node(op_type, inputs, [output], **attributes))
-        return output
-
-    def _ints(self, values: Sequence[int], wish: str) -> str:
-        return self._add("Constant", [], f"{wish}_ints", value_ints=values)
-
-    def weight(
-        self, reader: Reader, form: str, tensors: Sequence[TensorProto], dtype: int, shape: Sequence[int]
-    ) -> str:
-        how = {"axis": reader.axis}
-        if form == INT4:
-            how = {"axis": 1 - reader.axis if len(shape) == 2 else 0, "block_size": rounding.BLOCK}
-        wish = f"{reader.weight}_dequantized"
-        if form == FLOAT_PRODUCT:
-            along = [-1] + [1] * (len(shape) - reader.axis - 1)
-            scales = self._add("Reshape", [tensors[1].name, self._ints(along, wish)], tensors[1].name)
-            x = self._add("Mul", [self._add("Cast", [tensors[0].name], wish, to=dtype), scales], wish)
-        else:
-            x = self._add("DequantizeLinear", [tensor.name for tensor in tensors], wish, **how)
-        if form == INT4 and len(shape) > 2:
-            order = _matrix_order(len(shape), reader.axis)
-            x = self._add("Reshape", [x, self._ints([shape[axis] for axis in order], wish)], wish)
-            x = self._add("Transpose", [x], wish, perm=np.argsort(order).tolist())
-        if dtype != tensors[1].data_type:
-            x = self._add("Cast", [x], wish, to=dtype)
-        return self._add("Transpose", [x], wish, perm=[1, 0]) if reader.is_transposed else x
-
-    def activation(self, x: str, smoothing: TensorProto | None, fixed: Sequence[TensorProto] | None) -> str:
-        if x not in self._activations:
-            smooth = self._add("Mul", [x, smoothing.name], f"{x}_smoothed") if smoothing else x
-            codes = self._names.fresh(f"{x}_codes")
-            if fixed:
-                parameters = [tensor.name for tensor in fixed]
-                self.nodes.append(helper.make_node("QuantizeLinear", [smooth, *parameters], [codes]))
-            else:
-                parameters = [self._names.fresh(f"{x}_{role}") for role in ("scale", "zero_point")]
-                self.nodes.append(helper.make_node("DynamicQuantizeLinear", [smooth], [codes, *parameters]))
-            self._activations[x] = self._add("DequantizeLinear", [codes, *parameters], f"{x}_dequantized")
-        return self._activations[x]
-
-    def look_up(self, gather: NodeProto, tensors: Sequence[TensorProto], dtype: int) -> NodeProto:
-        """Gathers bytes and scales, so that no engine dequantizes the whole table. Returns the last node."""
-        result = gather.output[0]
-        last = self._ints([-1], result)
-        codes, scales = (
-            self._add("Gather", [t.name, gather.input[1]], f"{t.name}_rows") for t in tensors[:2]
-        )
-        scales = self._add("Unsqueeze", [scales, last], scales)
-        if dtype != tensors[1].data_type:
-            scales = self._add("Cast", [scales], scales, to=dtype)
-        return helper.make_node(
-            "Mul", [self._add("Cast", [codes], codes, to=dtype), scales], [result], gather.name
-        )

@@ -1,7 +1,7 @@
 """Finds the nodes that multiply by a weight or look rows up in one."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -56,7 +56,24 @@ class Reader:
     has_rows: bool  # The factor's rows meet all of the weight, which they do not in a grouped Conv.
 
 
-def find_readers(network: Network) -> Iterator[Reader]:
+def find_readers(network: Network) -> list[Reader]:
+    """Exporters write tied embeddings twice, so the readers of a copy of a table are led to the table."""
+    readers = list(_readers(network))
+    tables = dict.fromkeys(reader.weight for reader in readers if reader.node.op_type == "Gather")
+    for table in tables:
+        dims = network.constants[table].dims
+        for at, reader in enumerate(readers):
+            is_flipped, tensor = reader.axis == 1, network.constants[reader.weight]
+            if reader.weight in tables or tensor.dims[:: -1 if is_flipped else 1] != dims[:]:
+                continue
+            rows, copy = network.array(table), network.array(reader.weight)
+            if rows.dtype == copy.dtype and np.array_equal(rows, copy.T if is_flipped else copy):
+                is_transposed = reader.is_transposed != is_flipped
+                readers[at] = replace(reader, weight=table, axis=0, is_transposed=is_transposed)
+    return readers
+
+
+def _readers(network: Network) -> Iterator[Reader]:
     transposed = {
         node.output[0]: node.input[0]
         for node in network.nodes
