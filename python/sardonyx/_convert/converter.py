@@ -22,7 +22,6 @@ from sardonyx._convert.summary import NodeRow
 from sardonyx._dtypes import DType
 from sardonyx._errors import Error, InputError, ToleranceError, UnsupportedError
 from sardonyx._model import Model
-from sardonyx._read.graph import opsets_of
 
 # Max and Min broadcast from 8, DequantizeLinear has an axis from 13, float8 from 19 and blocks from 21, and
 # convolutions take bfloat16 from 22.
@@ -63,13 +62,13 @@ class Converter:
         if source.opsets.get("", math.inf) < least_opset:
             self._check_the_raised_opset(samples[0].feeds if samples else None)
         self._task = bar.add_task("measuring", total=None, visible=False)
+        self._choosing: Sequence[Sample] = ()
         self._tried: list[tuple[float, Plan]] = []
         self._choose_scheme()
 
     def _least_opset(self) -> int:
-        types = {
-            tensor.data_type for tensor in graphs.tensors_in(self._source._skeleton.graph) if tensor.dims[1:]
-        }
+        tensors = graphs.tensors_in(self._source._skeleton.graph)
+        types = {tensor.data_type for tensor in tensors if len(tensor.dims) > 1}
         has_16_bit_scales = self._to not in _FLOATS and any(dtype.onnx in types for dtype in _FLOATS)
         return max(LEAST_OPSETS[self._to], _OPSET_OF_16_BIT_SCALES * has_16_bit_scales)
 
@@ -81,12 +80,11 @@ class Converter:
         except Error:
             return
         error = judge(self._network.load(self._network.skeleton), [sample]).distance
-        if (
-            error > _LARGEST_CHANGE_BY_OPSET and judge(self._source, [sample]).distance == 0
-        ):  # It may be random.
+        # A model with random operators differs from itself.
+        if error > _LARGEST_CHANGE_BY_OPSET and judge(self._source, [sample]).distance == 0:
             raise UnsupportedError(
-                f"{self._to} needs opset {opsets_of(self._network.skeleton)['']}, but onnx's version converter "
-                f"changes this model's outputs on the way from opset {self._source.opsets['']}. Export it again."
+                f"{self._to} needs opset {self._least_opset()}, and onnx's version converter changes this "
+                f"model's outputs on the way from opset {self._source.opsets['']}. Export it again."
             )
 
     def _refuse_a_floor(self, sample: Sample) -> None:
@@ -103,20 +101,28 @@ class Converter:
             )
 
     def _choose_scheme(self) -> None:
-        calibration, selection = self._split.calibration, self._split.selection
+        calibration = self._split.calibration
         self._scheme: Scheme
         if self._to in _FLOATS:
             self._scheme = Narrowing(self._network, self._to, calibration[0].feeds if calibration else None)
         else:
             quantizing = Quantizing(self._network, self._to, [each.feeds for each in calibration], self._bar)
-            self._scheme, *others = variants = quantizing.variants()
-            if others:
-                everything = dict.fromkeys(quantizing.sites, 0)
-                loaded = ((self._network.load(each.build(everything)), each) for each in variants)
-                self._scheme = min(loaded, key=lambda pair: judge(pair[0], selection).distance)[1]
+            self._scheme = self._better_activations(quantizing)
         if not self._scheme.sites:
             wanted = "float arithmetic" if self._to in _FLOATS else "float weights of a product or a look-up"
             raise UnsupportedError(f"the model has no {wanted} that could be converted to {self._to}.")
+
+    def _better_activations(self, calibrated: Quantizing) -> Quantizing:
+        """Ranges look good on the data that they came from, so only other data can speak for them."""
+        dynamic = calibrated.dynamic()
+        if dynamic is None or self._split.selection is self._split.calibration:
+            return dynamic or calibrated
+
+        def distance(scheme: Quantizing) -> float:
+            everything = scheme.build(dict.fromkeys(scheme.sites, 0))
+            return judge(self._network.load(everything), self._split.selection).distance
+
+        return min(calibrated, dynamic, key=distance)
 
     def _trial(self, plan: Plan, samples: Sequence[Sample]) -> Errors:
         errors = judge(self._network.load(self._scheme.build(plan)), samples, self._metric)
@@ -145,15 +151,12 @@ class Converter:
         plan = self._search(plan, split.selection, limit)
         errors = self._trial(plan, split.check)
         if split.check is split.selection:
-            self._notes.append(
-                "One sample cannot be divided, so the error was measured on the data that chose."
-            )
+            self._notes.append("One sample cannot be divided: the error is that of the data that chose.")
         elif errors.error > limit and self._is_worthwhile(plan):
             # The part that was set aside is the harder one, so the two change places.
             plan = self._search(plan, split.check, limit)
-            errors = max(
-                (self._trial(plan, part) for part in (split.selection, split.check)), key=lambda e: e.error
-            )
+            both = [self._trial(plan, part) for part in (split.selection, split.check)]
+            errors = max(both, key=lambda each: each.error)
             self._notes.append(
                 "The first choice failed its check. More was widened to suit that data, and checked on the "
                 "data that chose first. The error is the larger of the two."
@@ -176,9 +179,10 @@ class Converter:
                 self._overflowing |= dict.fromkeys(overflow.sites, overflow.peak)
         plan = search.run(self._without_overflows(start), limit)
         self._sensitivity |= search.sensitivity
-        return (
-            plan if self._is_worthwhile(plan) else min(self._tried, key=lambda t: t[0], default=(0, plan))[1]
-        )
+        if self._is_worthwhile(plan) or not self._tried:
+            return plan
+        # None has a margin. So take the narrowest that is within the tolerance, or else the closest.
+        return min(self._tried, key=lambda tried: (max(tried[0], limit), sum(tried[1].values())))[1]
 
     def _without_overflows(self, plan: Plan) -> Plan:
         return {**plan, **{site: len(site.forms) - 1 for site in self._overflowing}}
@@ -192,10 +196,8 @@ class Converter:
             for node in site.nodes:
                 identity = graphs.identity_of(node)
                 if reason or identity not in rows:  # A node may have several weights.
-                    label = network.labels[identity]
-                    rows[identity] = NodeRow(
-                        label, node.op_type, site.forms[level], sensitivity, sharing, reason
-                    )
+                    label, form = network.labels[identity], site.forms[level]
+                    rows[identity] = NodeRow(label, node.op_type, form, sensitivity, sharing, reason)
         for node in network.nodes:
             if reason := self._scheme.left_out.get(identity := graphs.identity_of(node)):
                 rows[identity] = NodeRow(network.labels[identity], node.op_type, "unchanged", None, 0, reason)
@@ -205,7 +207,7 @@ class Converter:
         return Conversion(
             to=self._to,
             method=self._scheme.description,
-            error=errors and errors.error,
+            error=errors.error if errors else None,
             output_errors=errors.outputs if errors else {},
             tolerance=self._tolerance,
             has_metric=self._metric is not None,

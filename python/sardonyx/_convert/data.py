@@ -40,7 +40,7 @@ def collect(data: Iterable[Feeds] | Feeds) -> list[Feeds]:
         raise InputError(
             f"data must be an iterable of feeds, such as [{{'x': array}}, ...], got {type(data).__name__}."
         )
-    collected = []
+    collected: list[Feeds] = []
     for index, feeds in enumerate(
         itertools.islice([data] if isinstance(data, Mapping) else data, MAX_FEEDS + 1)
     ):

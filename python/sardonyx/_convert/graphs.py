@@ -46,11 +46,14 @@ def tensors_in(graph: GraphProto) -> Iterator[TensorProto]:
         yield from (attribute.t for attribute in attributes if attribute.HasField("t"))
 
 
-def names_defined(graph: GraphProto) -> Iterator[str]:
-    yield from (value.name for value in graph.input)
-    yield from (tensor.name for tensor in graph.initializer)
-    yield from (sparse.values.name for sparse in graph.sparse_initializer)
-    yield from (name for node in graph.node for name in node.output if name)
+def names_given(graph: GraphProto) -> list[str]:
+    """Those that it defines before its first node."""
+    tensors = [*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)]
+    return list(dict.fromkeys([*(value.name for value in graph.input), *(tensor.name for tensor in tensors)]))
+
+
+def names_defined(graph: GraphProto) -> list[str]:
+    return [*names_given(graph), *(name for node in graph.node for name in node.output if name)]
 
 
 def identity_of(node: NodeProto) -> str:
@@ -189,18 +192,20 @@ def _with_nodes_of(edited: ModelProto, model: ModelProto) -> ModelProto:
         (model.graph, edited.graph, "node"),
         (model.graph, edited.graph, "initializer"),
     ):
-        whole.ClearField(field)  # type: ignore[arg-type]
+        whole.ClearField(field)
         getattr(whole, field).extend(getattr(part, field))
     return model
 
 
 def _make_names_unique(graph: GraphProto, outer: Mapping[str, str], seen: set[str], names: Names) -> None:
-    own = {name: names.fresh(name) if name in seen else name for name in dict.fromkeys(names_defined(graph))}
+    own = {name: names.fresh(name) if name in seen else name for name in names_defined(graph)}
     seen.update(own)
     visible = {**outer, **own}
     sparse = (tensor.values for tensor in graph.sparse_initializer)
-    for named in (*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse):
-        named.name = visible.get(named.name, named.name)
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        value.name = visible.get(value.name, value.name)
+    for tensor in (*graph.initializer, *sparse):
+        tensor.name = visible.get(tensor.name, tensor.name)
     for node in graph.node:
         node.input[:] = [visible.get(name, name) for name in node.input]
         node.output[:] = [visible.get(name, name) for name in node.output]

@@ -84,7 +84,7 @@ def _sums(got: Sequence[Any], want: Sequence[Any]) -> Any:
     sums = np.zeros(2)
     for ours, theirs in zip(map(np.ravel, got), map(np.ravel, want), strict=True):
         if not is_float(theirs):
-            sums += np.count_nonzero(ours != theirs), theirs.size
+            sums += int(np.count_nonzero(ours != theirs)), theirs.size
             continue
         for start in range(0, theirs.size, _CHUNK):
             sums += _float_sums(*(x[start : start + _CHUNK].astype(np.float64) for x in (ours, theirs)))

@@ -188,13 +188,12 @@ class Narrowing:
         narrow = {n: constants[n].name if n in constants else names.fresh(f"{n}_{self._to}") for n in touched}
 
         def narrowed(values: Iterable[str]) -> Iterator[NodeProto]:
-            for name in dict.fromkeys(values):
+            for name in values:
                 if name in narrow and name not in constants:
                     yield from self._narrowing_nodes(name, narrow[name], names)
 
         def convert(graph: GraphProto) -> Iterator[NodeProto]:
-            sparse = (tensor.values for tensor in graph.sparse_initializer)
-            yield from narrowed(value.name for value in (*graph.input, *graph.initializer, *sparse))
+            yield from narrowed(graphs.names_given(graph))
             for node in graph.node:
                 own = ports.get(graphs.identity_of(node), _Ports([], []))
                 outputs = list(node.output)
@@ -247,7 +246,7 @@ def _element_types(network: Network, feeds: Feeds | None) -> dict[str, int]:
                 if isinstance(value, np.ndarray):
                     declared = helper.make_tensor_value_info(name, DType(value.dtype).onnx, None)
                     skeleton.graph.value_info.append(declared)
-    types = {}
+    types: dict[str, int] = {}
     for graph in graphs.graphs_in(onnx.shape_inference.infer_shapes(skeleton).graph):
         values = (*graph.input, *graph.value_info, *graph.output)
         types |= {v.name: v.type.tensor_type.elem_type for v in values if v.type.tensor_type.elem_type}

@@ -1,7 +1,6 @@
 """Shows a function the values inside a run, in subgraphs too, and keeps none of them."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from onnx import GraphProto, NodeProto, helper
 
@@ -22,14 +21,14 @@ def tapped(network: Network, types: Mapping[str, int], see: Callable[[str, Array
     skeleton = graphs.copy_of(network.skeleton)
     graphs.rename_reads(skeleton.graph, seen)
 
-    def taps(values: Any) -> Iterator[NodeProto]:
+    def taps(values: Iterable[str]) -> Iterator[NodeProto]:
         for name in filter(types.__contains__, values):
             yield helper.make_node(f"Tap{types[name]}", [name], [seen[name]], domain=_DOMAIN, n=numbers[name])
 
     def with_taps(graph: GraphProto) -> Iterator[NodeProto]:
         for output in graph.output:
             output.name = seen.get(output.name, output.name)
-        yield from taps(dict.fromkeys(value.name for value in (*graph.input, *graph.initializer)))
+        yield from taps(graphs.names_given(graph))
         for node in graph.node:
             yield from (node, *taps(node.output))
 

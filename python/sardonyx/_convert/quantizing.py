@@ -37,9 +37,8 @@ class Quantizing:
             if np.all(abs(network.array(name)) < np.finfo(np.float32).max):
                 weights.append(readers)
             else:
-                self.left_out |= {
-                    graphs.identity_of(r.node): "its weights are not all finite" for r in readers
-                }
+                for reader in readers:
+                    self.left_out[graphs.identity_of(reader.node)] = "its weights are not all finite"
         self._calibration = Calibration(network, weights)
         if feeds:
             self._calibration.find_moments(bar.track(feeds, description="calibrating"))
@@ -59,9 +58,8 @@ class Quantizing:
             self._tensors(site, site.forms[0])
 
     def _add(self, name: str, role: str, array: Array) -> TensorProto:
-        return self._network.store.add(
-            self._network.names.fresh(f"{name}_{role}"), np.asarray(array, order="C")
-        )
+        name = self._network.names.fresh(f"{name}_{role}")
+        return self._network.store.add(name, np.asarray(array, order="C"))
 
     def _site(self, readers: Sequence[Reader]) -> Site:
         weight = self._network.constants[readers[0].weight]
@@ -74,13 +72,11 @@ class Quantizing:
     def _has_range(self, reader: Reader) -> bool:
         return reader.factor is not None and reader.factor.name in self._ranges
 
-    def variants(self) -> list["Quantizing"]:
-        """With calibrated and with dynamic activations, where any are quantized."""
-        if not any(INTEGER_PRODUCT in site.forms for site in self.sites):
-            return [self]
-        dynamic = copy.copy(self)
-        dynamic._is_dynamic = True
-        return [self, dynamic]
+    def dynamic(self) -> "Quantizing | None":
+        """The same with each activation's range found at run time. None if no activation is quantized."""
+        other = copy.copy(self)
+        other._is_dynamic = True
+        return other if any(INTEGER_PRODUCT in site.forms for site in self.sites) else None
 
     @property
     def description(self) -> str:
@@ -98,10 +94,9 @@ class Quantizing:
         changes = defaultdict(list)
         for site in self.sites:
             if form := form_in(plan, site):
+                tensors = self._tensors(site, form)
                 for reader in self._readers[site]:
-                    changes[graphs.identity_of(reader.node)].append(
-                        (site, reader, form, self._tensors(site, form))
-                    )
+                    changes[graphs.identity_of(reader.node)].append((site, reader, form, tensors))
         skeleton, names = graphs.copy_of(self._network.skeleton), self._network.names.copy()
         top = Writer(self._network, names)
 
@@ -113,7 +108,7 @@ class Quantizing:
                     # codes, unless it is an integer product.
                     home = writer if here.issuperset(map(graphs.identity_of, site.nodes)) else top
                     home.tensors |= {tensor.name: tensor for tensor in tensors}
-                    if node.op_type == "Gather" and form not in (INT4, FLOAT8) and not reader.is_transposed:
+                    if reader.takes_rows and form not in (INT4, FLOAT8):
                         node = writer.look_up(node, reader, tensors)
                     elif form == INTEGER_PRODUCT and self._has_range(reader):
                         x = node.input[0]

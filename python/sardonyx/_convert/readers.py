@@ -35,13 +35,12 @@ class Factor:
         # Any padding and stride give patches of much the same kind, so a sample of all windows will do.
         reach = [(size - 1) * step for size, step in zip(self.kernel, self.dilations, strict=True)]
         x = np.pad(np.moveaxis(x, 1, -1), [(0, 0), *((r // 2, r - r // 2) for r in reach), (0, 0)])
-        windows = sliding_window_view(x, [r + 1 for r in reach], tuple(range(1, x.ndim - 1)))  # type: ignore[call-overload]
+        windows: Any = sliding_window_view(x, [r + 1 for r in reach], tuple(range(1, x.ndim - 1)))
         places = windows.shape[: x.ndim - 1]
         count = int(np.prod(places))
         chosen = np.random.default_rng(0).choice(count, min(count, _PATCHES_PER_RUN), replace=False)
-        patches = windows[np.unravel_index(chosen, places)][
-            ..., *(slice(None, None, d) for d in self.dilations)
-        ]
+        taps = (slice(None, None, step) for step in self.dilations)
+        patches = windows[np.unravel_index(chosen, places)][..., *taps]
         return np.moveaxis(patches, 1, -1).reshape(len(chosen), -1)
 
 
@@ -55,11 +54,16 @@ class Reader:
     factor: Factor | None  # Input 0, if the product has an integer form.
     has_rows: bool  # The factor's rows meet all of the weight, which they do not in a grouped Conv.
 
+    @property
+    def takes_rows(self) -> bool:
+        """It looks up whole output channels in a table."""
+        return self.node.op_type == "Gather" and self.axis == 0 and not self.is_transposed
+
 
 def find_readers(network: Network) -> list[Reader]:
     """Exporters write tied embeddings twice, so the readers of a copy of a table are led to the table."""
     readers = list(_readers(network))
-    tables = dict.fromkeys(reader.weight for reader in readers if reader.node.op_type == "Gather")
+    tables = dict.fromkeys(reader.weight for reader in readers if reader.takes_rows)
     for table in tables:
         dims = network.constants[table].dims
         for at, reader in enumerate(readers):
@@ -118,8 +122,9 @@ def _channel_axis(node: NodeProto, index: int, shape: Sequence[int]) -> int | No
             return 0
         case ("ConvTranspose", 1) | ("LSTM" | "GRU" | "RNN", 1 | 2):
             return 1
-        case ("Gather", 0) if len(shape) == 2 and _attribute(node, "axis", 0) in (0, -2):
-            return 0 if shape[1] >= _LEAST_TABLE_ROW else None
+        case ("Gather", 0) if len(shape) <= 3 and _attribute(node, "axis", 0) in (0, -len(shape)):
+            # Embeddings, or the matrices of a mixture of experts.
+            return len(shape) - 2 if shape[-1] >= _LEAST_TABLE_ROW else None
     return None
 
 

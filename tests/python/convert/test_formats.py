@@ -25,6 +25,7 @@ PRODUCTS = {
     "Gemm transposed": ("Gemm <transA = 1, transB = 1> (x, w, b)", (48, 5), (24, 48), 2),
     "Gemm on the left": ("Gemm <transA = 1> (w, x)", (48, 5), (48, 24), 2),
     "Einsum": ('Einsum <equation = "ik,kj->ij"> (x, w)', (5, 48), (48, 24), 2),
+    "experts": ("MatMul (x, experts)", (2, 5, 48), (3, 48, 24), 3),
     "Conv": ("Conv <pads = [1, 1, 1, 1], strides = [2, 2]> (x, w, b)", (2, 5, 9, 9), (24, 5, 3, 3), 4),
     "Conv dilated": ("Conv <dilations = [3]> (x, w)", (2, 8, 20), (24, 8, 2), 3),
     "Conv depthwise": ("Conv <group = 24> (x, w, b)", (1, 24, 6, 6), (24, 1, 3, 3), 4),
@@ -49,7 +50,9 @@ def assert_converts(source, to, data, unseen, in_onnx_runtime=True):
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_a_weight(name, to):
     node, x, w, rank = PRODUCTS[name]
-    aliases = "t = Transpose (w)  i = Identity (w)"
+    aliases = (
+        "t = Transpose (w)  i = Identity (w)  k = Constant <value_ints = [2, 0]> ()  experts = Gather (w, k)"
+    )
     text = f"g (float{list(x)} x) => (float[{','.join('?' * rank)}] y) {{ {aliases}  y = {node} }}"
     source = model_of(text, w=w, b=(24,))
     if (name, to) == ("Einsum", "bfloat16") and "bfloat16" not in str(
@@ -172,3 +175,22 @@ def test_odd_weights(to):
 def test_a_model_without_weights_cannot_be_quantized():
     with pytest.raises(sx.UnsupportedError, match="no float weights"):
         convert(model_of("g (float[2] x) => (float[2] y) { y = Relu (x) }"), "int8")
+
+
+def test_a_model_that_onnx_cannot_raise_is_refused():
+    text = "g (float[n, 8] x) => (float[n, 8] y) { p = MatMul (x, w)  y = Add <broadcast = 1> (p, b) }"
+    with pytest.raises(sx.UnsupportedError, match="needs opset 13, and onnx cannot raise the model"):
+        convert(model_of(text, opset=6, w=(8, 8), b=(8,)), "int8")
+
+
+def test_a_raised_model_that_computes_something_else_is_refused(monkeypatch):
+    convert_version = onnx.version_converter.convert_version
+
+    def faulty(model, opset):
+        raised = convert_version(model, opset)
+        raised.graph.node[1].op_type = "Abs"
+        return raised
+
+    monkeypatch.setattr(onnx.version_converter, "convert_version", faulty)
+    with pytest.raises(sx.UnsupportedError, match="version converter changes this model's outputs"):
+        convert(perceptron(), "int4")

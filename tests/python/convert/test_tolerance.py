@@ -53,7 +53,9 @@ def test_one_feed_is_divided_or_else_the_result_says_so():
     result = convert(perceptron(), "int4", [feeds])
     assert result.error == pytest.approx(error_of(result.model, perceptron(), [{"x": feeds["x"][8:16]}]))
     assert not result.notes
-    assert "measured on the data that chose" in str(convert(perceptron(), "int4", draws(1, 64, count=1)))
+    assert "the error is that of the data that chose" in str(
+        convert(perceptron(), "int4", draws(1, 64, count=1))
+    )
 
 
 @pytest.mark.parametrize("to", ["float16", "int8", "int4"])
@@ -143,6 +145,7 @@ def linear(w=(64, 32)):
 def test_the_better_kind_of_activations_is_taken():
     steady = draws(2048, 64)
     assert "calibrated" in convert(linear(), "int8", steady).method  # It clips the tails.
+    assert "dynamic" in convert(linear(), "int8", steady[:2]).method  # No other data could judge the ranges.
     varied = [{"x": feeds["x"] * 2**index} for index, feeds in enumerate(steady[:7])]
     result = convert(linear(), "int8", varied)
     assert "dynamic" in result.method
