@@ -40,7 +40,7 @@ class Factor:
         count = int(np.prod(places))
         chosen = np.random.default_rng(0).choice(count, min(count, _PATCHES_PER_RUN), replace=False)
         taps = (slice(None, None, step) for step in self.dilations)
-        patches = windows[np.unravel_index(chosen, places)][..., *taps]
+        patches: Array = windows[np.unravel_index(chosen, places)][..., *taps]
         return np.moveaxis(patches, 1, -1).reshape(len(chosen), -1)
 
 
