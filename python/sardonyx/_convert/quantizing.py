@@ -108,15 +108,16 @@ class Quantizing:
                     # codes, unless it is an integer product.
                     home = writer if here.issuperset(map(graphs.identity_of, site.nodes)) else top
                     home.tensors |= {tensor.name: tensor for tensor in tensors}
+                    is_table = any(each.takes_rows for each in self._readers[site])
                     if reader.takes_rows and form not in (INT4, FLOAT8):
                         node = writer.look_up(node, reader, tensors)
                     elif form == INTEGER_PRODUCT and self._has_range(reader):
                         x = node.input[0]
                         fixed = None if self._is_dynamic else self._ranges[x]
                         node.input[0] = writer.activation(x, self._smoothings.get(x), fixed)
-                        node.input[reader.index] = writer.weight(reader, form, tensors)
+                        node.input[reader.index] = writer.weight(reader, form, tensors, is_table)
                     else:
-                        node.input[reader.index] = home.weight(reader, form, tensors)
+                        node.input[reader.index] = home.weight(reader, form, tensors, is_table)
                 writer.nodes.append(node)
             graph.initializer.extend(writer.tensors.values())
             yield from writer.nodes

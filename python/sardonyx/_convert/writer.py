@@ -40,35 +40,53 @@ class Writer:
     def _ints(self, values: Sequence[int], wish: str) -> str:
         return self._add("Constant", [], f"{wish}_ints", value_ints=values)
 
-    def weight(self, reader: Reader, form: str, tensors: Sequence[TensorProto]) -> str:
-        codes = tensors[0].name
+    def weight(self, reader: Reader, form: str, tensors: Sequence[TensorProto], is_table: bool) -> str:
+        codes, source = tensors[0].name, self._network.constants[reader.weight]
         if codes not in self._dequantized:
-            self._dequantized[codes] = self._weight(reader, form, tensors)
+            # ONNX Runtime would run a table's DequantizeLinear whole each time, but folds arithmetic.
+            if form == INT4 and is_table and source.dims[1] % rounding.BLOCK == 0:
+                self._dequantized[codes] = self._spelled_in_blocks(source, tensors)
+            elif form == FLOAT_PRODUCT:
+                self._dequantized[codes] = self._spelled_along(reader.axis, source, tensors)
+            else:
+                self._dequantized[codes] = self._dequantize_linear(reader.axis, form, source, tensors)
         x = self._dequantized[codes]
         return self._add("Transpose", [x], x, perm=[1, 0]) if reader.is_transposed else x
 
-    def _weight(self, reader: Reader, form: str, tensors: Sequence[TensorProto]) -> str:
-        source = self._network.constants[reader.weight]
-        dtype, shape = source.data_type, source.dims
-        how = {"axis": reader.axis}
+    def _reshape(self, x: str, shape: Sequence[int]) -> str:
+        return self._add("Reshape", [x, self._ints(shape, x)], x)
+
+    def _cast(self, tensor: TensorProto, dtype: int) -> str:
+        x = tensor.name
+        return x if tensor.data_type == dtype else self._add("Cast", [x], x, to=dtype)
+
+    def _spelled_along(self, axis: int, source: TensorProto, tensors: Sequence[TensorProto]) -> str:
+        scales = self._reshape(tensors[1].name, [-1] + [1] * (len(source.dims) - axis - 1))
+        return self._add("Mul", [self._cast(tensors[0], source.data_type), scales], tensors[0].name)
+
+    def _spelled_in_blocks(self, source: TensorProto, tensors: Sequence[TensorProto]) -> str:
+        codes, scales, zero_points = (
+            self._reshape(self._cast(tensor, source.data_type), [*tensors[1].dims, -1]) for tensor in tensors
+        )
+        centred = self._add("Sub", [codes, zero_points], codes)
+        return self._reshape(self._add("Mul", [centred, scales], codes), source.dims[:])
+
+    def _dequantize_linear(
+        self, axis: int, form: str, source: TensorProto, tensors: Sequence[TensorProto]
+    ) -> str:
+        dtype, shape, wish = source.data_type, source.dims, f"{tensors[0].name}_dequantized"
+        how = {"axis": axis}
         if form == INT4:
-            how = {"axis": 1 - reader.axis if len(shape) == 2 else 0, "block_size": rounding.BLOCK}
-        wish = f"{reader.weight}_dequantized"
-        given = TensorProto.FLOAT if dtype == TensorProto.DOUBLE else dtype  # By DequantizeLinear.
-        if form == FLOAT_PRODUCT:
-            along = [-1] + [1] * (len(shape) - reader.axis - 1)
-            scales = self._add("Reshape", [tensors[1].name, self._ints(along, wish)], tensors[1].name)
-            x = self._add("Mul", [self._add("Cast", [tensors[0].name], wish, to=dtype), scales], wish)
-        else:
-            inputs = [tensor.name for tensor in tensors]
-            if tensors[1].data_type != given:
-                inputs[1] = self._add("Cast", [inputs[1]], inputs[1], to=given)
-            x = self._add("DequantizeLinear", inputs, wish, **how)
+            how = {"axis": 1 - axis if len(shape) == 2 else 0, "block_size": rounding.BLOCK}
+        scales = self._cast(tensors[1], TensorProto.FLOAT if dtype == TensorProto.DOUBLE else dtype)
+        x = self._add(
+            "DequantizeLinear", [tensors[0].name, scales, *(t.name for t in tensors[2:])], wish, **how
+        )
         if form == INT4 and len(shape) > 2:
-            order = matrix_order(len(shape), reader.axis)
-            x = self._add("Reshape", [x, self._ints([shape[axis] for axis in order], wish)], wish)
+            order = matrix_order(len(shape), axis)
+            x = self._reshape(x, [shape[each] for each in order])
             x = self._add("Transpose", [x], wish, perm=np.argsort(order).tolist())
-        return x if dtype == given else self._add("Cast", [x], wish, to=dtype)
+        return self._add("Cast", [x], wish, to=dtype) if dtype == TensorProto.DOUBLE else x
 
     def activation(self, x: str, smoothing: TensorProto | None, fixed: Sequence[TensorProto] | None) -> str:
         if x not in self._dequantized:

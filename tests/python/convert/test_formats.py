@@ -68,14 +68,17 @@ def test_a_weight(name, to):
 
 
 @pytest.mark.parametrize("to", LIMITS)
-def test_a_table_and_its_transposed_copy_are_stored_once(to):
-    table = normal(50, 40) * np.float32(np.geomspace(0.01, 10, 50)[:, None])
-    text = """g (int64[n, m] x) => (float[n, m, 40] rows, float[n, m, 50] y) {
+@pytest.mark.parametrize("width", [40, 96])
+def test_a_table_and_its_transposed_copy_are_stored_once(width, to):
+    table = normal(50, width) * np.float32(np.geomspace(0.01, 10, 50)[:, None])
+    text = """g (int64[n, m] x) => (float[n, m, ?] rows, float[n, m, 50] y) {
         rows = Gather (table, x)  y = MatMul (rows, head) }"""
     source = model_of(text, table=table, head=table.T)
     data = [{"x": np.random.default_rng(seed).integers(-50, 50, (4, 30))} for seed in range(6)]
     result = assert_converts(source, to, data[:4], data[4:])
     assert sum(np.prod(t.dims) == table.size for t in result.model.graph.initializer) == 1 + to.endswith("16")
+    if (width, to) == (96, "int4"):
+        assert "QuantizedMatMul (4-bit" in load(result.model).explain(data[0])
     rows = load(result.model).run({"x": np.arange(50)[None]})["rows"][0]
     assert np.all(np.linalg.norm(rows - table, axis=1) < LIMITS[to] * np.linalg.norm(table, axis=1))
 
@@ -109,7 +112,7 @@ def test_a_weight_that_two_nodes_share(to):
         assert stored(assert_converts(source, to, data, draws(8, 64, count=2, seed=1)).model).count(to) == 1
 
 
-@pytest.mark.parametrize(("to", "opset"), zip(LIMITS, [9, 22, 13, 19, 21], strict=True))
+@pytest.mark.parametrize(("to", "opset"), [*zip(LIMITS, [9, 22, 13, 19, 21], strict=True)])
 def test_an_old_model_keeps_its_interface_and_metadata(to, opset):
     text = """g (float[batch, 32] x, float[32, 8] w) => (float[batch, ?] y) {
         p = MatMul (x, w)  c = Clip <min = -2.0, max = 2.0> (p)  y = Softmax <axis = 1> (c) }"""
