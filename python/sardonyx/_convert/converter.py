@@ -32,6 +32,7 @@ _FLOATS = (DType.float16, DType.bfloat16)
 # Any error is allowed, if it is a number.
 _FINITE = 1e300
 _LARGEST_CHANGE_BY_OPSET = 1e-3
+_WORTH_DYNAMIC_RANGES = 0.9  # Of the calibrated error, since finding them takes time in each run.
 _TIMED_RUNS = 5
 
 
@@ -122,7 +123,7 @@ class Converter:
             everything = scheme.build(dict.fromkeys(scheme.sites, 0))
             return judge(self._network.load(everything), self._split.selection).distance
 
-        return min(calibrated, dynamic, key=distance)
+        return dynamic if distance(dynamic) < _WORTH_DYNAMIC_RANGES * distance(calibrated) else calibrated
 
     def _trial(self, plan: Plan, samples: Sequence[Sample]) -> Errors:
         errors = judge(self._network.load(self._scheme.build(plan)), samples, self._metric)

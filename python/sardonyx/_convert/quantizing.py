@@ -114,8 +114,8 @@ class Quantizing:
                     elif form == INTEGER_PRODUCT and self._has_range(reader):
                         x = node.input[0]
                         fixed = None if self._is_dynamic else self._ranges[x]
-                        node.input[0] = writer.activation(x, self._smoothings.get(x), fixed)
                         node.input[reader.index] = writer.weight(reader, form, tensors, is_table)
+                        node = writer.integer_product(node, reader, self._smoothings.get(x), fixed)
                     else:
                         node.input[reader.index] = home.weight(reader, form, tensors, is_table)
                 writer.nodes.append(node)

@@ -81,7 +81,7 @@ def _readers(network: Network) -> Iterator[Reader]:
     transposed = {
         node.output[0]: node.input[0]
         for node in network.nodes
-        if graphs.is_standard(node, "Transpose") and _attribute(node, "perm", [1, 0]) == [1, 0]
+        if graphs.is_standard(node, "Transpose") and attribute_of(node, "perm", [1, 0]) == [1, 0]
     }
     for node in network.nodes:
         for index, name in enumerate(node.input):
@@ -95,7 +95,9 @@ def _readers(network: Network) -> Iterator[Reader]:
             if axis is None or (is_transposed and len(shape) > 2):
                 continue
             factor = _factor(node, shape) if index == 1 else None
-            has_rows = _attribute(node, "group", 1) == 1 and np.prod(shape) <= _LARGEST_HESSIAN * shape[axis]
+            has_rows = (
+                attribute_of(node, "group", 1) == 1 and np.prod(shape) <= _LARGEST_HESSIAN * shape[axis]
+            )
             axis = 1 - axis if is_transposed else axis
             yield Reader(node, index, weight, axis, is_transposed, factor, bool(factor and has_rows))
 
@@ -104,7 +106,7 @@ def _is_wide(code: int) -> bool:
     return _core.working_type(code, DType.float32.onnx) == DType.float32.onnx
 
 
-def _attribute(node: NodeProto, name: str, default: Any) -> Any:
+def attribute_of(node: NodeProto, name: str, default: Any) -> Any:
     return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
 
 
@@ -115,14 +117,14 @@ def _channel_axis(node: NodeProto, index: int, shape: Sequence[int]) -> int | No
         case ("MatMul", 1) | ("Einsum", _):
             return len(shape) - 1
         case ("Gemm", 0):
-            return int(bool(_attribute(node, "transA", 0)))
+            return int(bool(attribute_of(node, "transA", 0)))
         case ("Gemm", 1):
-            return int(not _attribute(node, "transB", 0))
+            return int(not attribute_of(node, "transB", 0))
         case ("Conv", 1):
             return 0
         case ("ConvTranspose", 1) | ("LSTM" | "GRU" | "RNN", 1 | 2):
             return 1
-        case ("Gather", 0) if len(shape) <= 3 and _attribute(node, "axis", 0) in (0, -len(shape)):
+        case ("Gather", 0) if len(shape) <= 3 and attribute_of(node, "axis", 0) in (0, -len(shape)):
             # Embeddings, or the matrices of a mixture of experts.
             return len(shape) - 2 if shape[-1] >= _LEAST_TABLE_ROW else None
     return None
@@ -130,8 +132,8 @@ def _channel_axis(node: NodeProto, index: int, shape: Sequence[int]) -> int | No
 
 def _factor(node: NodeProto, shape: tuple[int, ...]) -> Factor | None:
     if node.op_type == "Conv":
-        dilations = _attribute(node, "dilations", [1] * len(shape[2:]))
+        dilations = attribute_of(node, "dilations", [1] * len(shape[2:]))
         return Factor(node.input[0], kernel=shape[2:], dilations=tuple(dilations))
     if node.op_type in ("MatMul", "Gemm") and len(shape) == 2:
-        return Factor(node.input[0], bool(_attribute(node, "transA", 0)))
+        return Factor(node.input[0], bool(attribute_of(node, "transA", 0)))
     return None

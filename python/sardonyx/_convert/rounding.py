@@ -10,6 +10,7 @@ import numpy as np
 from sardonyx._convert.network import Array
 
 BLOCK = 32
+LEAST_SCALE = 1e-20  # Far from the subnormals, which some processors flush.
 # Without VNNI, x86 adds the products of two neighbouring weights with bytes in 16 bits, and saturates.
 _LARGEST_PAIR = 128
 # A block's range is tried at these widths, since clipping its extremes makes the steps finer for the rest.
@@ -97,8 +98,8 @@ def _on_grid(x: Array, scales: Array, lowest: Any, highest: Any) -> tuple[Array,
 
 
 def _storable(scales: Array, dtype: Any) -> Array:
-    """As `dtype` holds them, and never zero: not even for a processor that flushes float32's subnormals."""
-    least = max(float(ml_dtypes.finfo(dtype).smallest_subnormal), 1e-20)
+    """As `dtype` holds them, and never zero."""
+    least = max(float(ml_dtypes.finfo(dtype).smallest_subnormal), LEAST_SCALE)
     return np.asarray(np.maximum(scales, least).astype(dtype), np.float32)
 
 

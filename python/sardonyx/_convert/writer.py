@@ -8,13 +8,16 @@ from onnx import NodeProto, TensorProto, helper
 
 from sardonyx._convert import graphs, rounding
 from sardonyx._convert.network import Network
-from sardonyx._convert.readers import Reader
+from sardonyx._convert.readers import Factor, Reader, attribute_of
+from sardonyx._read.graph import opsets_of
 
 INTEGER_PRODUCT = "int8"
 # ONNX Runtime rounds the activations that meet a DequantizeLinear's weights, so where they must stay floats,
 # the weights are a Cast and a Mul.
 FLOAT_PRODUCT = "int8 weights and float activations"
 INT8, INT4, FLOAT8 = "int8 weights", "int4 weights", "float8_e4m3fn weights"
+
+_AXES_AS_INPUT = 18  # ReduceMax's opset.
 
 
 def matrix_order(rank: int, axis: int) -> list[int]:
@@ -31,6 +34,7 @@ class Writer:
         self.tensors: dict[str, TensorProto] = {}
         self._network, self._names = network, names
         self._dequantized: dict[str, str] = {}
+        self._factors: dict[Factor, tuple[str, str]] = {}
 
     def _add(self, op_type: str, inputs: Sequence[str], wish: str, **attributes: Any) -> str:
         output = self._names.fresh(wish)
@@ -88,18 +92,64 @@ class Writer:
             x = self._add("Transpose", [x], wish, perm=np.argsort(order).tolist())
         return self._add("Cast", [x], wish, to=dtype) if dtype == TensorProto.DOUBLE else x
 
-    def activation(self, x: str, smoothing: TensorProto | None, fixed: Sequence[TensorProto] | None) -> str:
-        if x not in self._dequantized:
-            smooth = self._add("Mul", [x, smoothing.name], f"{x}_smoothed") if smoothing else x
-            codes = self._names.fresh(f"{x}_codes")
+    def integer_product(
+        self,
+        node: NodeProto,
+        reader: Reader,
+        smoothing: TensorProto | None,
+        fixed: Sequence[TensorProto] | None,
+    ) -> NodeProto:
+        """Quantizes input 0 in a `fixed` range, or else in each row's own. Returns the last node."""
+        assert reader.factor
+        if reader.factor not in self._factors:
+            x, peaks = node.input[0], ""
+            x = self._add("Mul", [x, smoothing.name], f"{x}_smoothed") if smoothing else x
             if fixed:
                 parameters = [tensor.name for tensor in fixed]
-                self.nodes.append(helper.make_node("QuantizeLinear", [smooth, *parameters], [codes]))
             else:
-                parameters = [self._names.fresh(f"{x}_{role}") for role in ("scale", "zero_point")]
-                self.nodes.append(helper.make_node("DynamicQuantizeLinear", [smooth], [codes, *parameters]))
-            self._dequantized[x] = self._add("DequantizeLinear", [codes, *parameters], f"{x}_dequantized")
-        return self._dequantized[x]
+                peaks, *parameters = self._dynamic_range(x, reader.factor)
+                x = self._add("Div", [x, peaks], f"{x}_levelled")
+            codes = self._add("QuantizeLinear", [x, *parameters], f"{x}_codes")
+            self._factors[reader.factor] = self._add("DequantizeLinear", [codes, *parameters], codes), peaks
+        node.input[0], peaks = self._factors[reader.factor]
+        return self._scaled_back(node, reader.factor, peaks) if peaks else node
+
+    def _scalar(self, value: float, wish: str) -> str:
+        return self._add("Constant", [], f"{wish}_number", value_float=value)
+
+    def _dynamic_range(self, x: str, factor: Factor) -> list[str]:
+        """The peak of each row or image, and the scale and zero point for x over these peaks.
+
+        With one range for all rows, the error would grow with the batch, past what was measured.
+        """
+        axes = [*range(1, 2 + len(factor.kernel))] if factor.kernel else [0 if factor.is_transposed else -1]
+        if opsets_of(self._network.skeleton)[""] < _AXES_AS_INPUT:
+            ends = [self._add(op, [x], f"{x}_{op}", axes=axes) for op in ("ReduceMin", "ReduceMax")]
+        else:
+            ends = [self._add(op, [x, self._ints(axes, x)], f"{x}_{op}") for op in ("ReduceMin", "ReduceMax")]
+        least = self._scalar(rounding.LEAST_SCALE, x)
+        peaks = self._add("Max", [self._add("Neg", ends[:1], ends[0]), ends[1], least], f"{x}_peaks")
+        levelled = self._add(
+            "Div", [self._add("Concat", ends, f"{x}_ends", axis=axes[0]), peaks], f"{x}_ends"
+        )
+        outputs = [self._names.fresh(f"{x}_{role}") for role in ("end_codes", "scale", "zero_point")]
+        self.nodes.append(helper.make_node("DynamicQuantizeLinear", [levelled], outputs))
+        return [peaks, *outputs[1:]]
+
+    def _scaled_back(self, node: NodeProto, factor: Factor, peaks: str) -> NodeProto:
+        """The bias must not be scaled, so it moves out of the node."""
+        result, bias = node.output[0], "".join(node.input[2:])
+        del node.input[2:]
+        node.output[0] = self._names.fresh(f"{result}_levelled")
+        self.nodes.append(node)
+        factors = [node.output[0], self._add("Transpose", [peaks], peaks) if factor.is_transposed else peaks]
+        if not bias:
+            return helper.make_node("Mul", factors, [result])
+        if factor.kernel:
+            bias = self._reshape(bias, [-1] + [1] * len(factor.kernel))
+        elif (beta := attribute_of(node, "beta", 1.0)) != 1:
+            bias = self._add("Mul", [bias, self._scalar(beta, bias)], bias)
+        return helper.make_node("Add", [self._add("Mul", factors, result), bias], [result])
 
     def look_up(self, gather: NodeProto, reader: Reader, tensors: Sequence[TensorProto]) -> NodeProto:
         """Gathers bytes and scales, so that no engine dequantizes the whole table. Returns the last node."""

@@ -21,7 +21,7 @@ PRODUCTS = {
     "MatMul in batches": ("MatMul (x, w)", (2, 5, 48), (2, 48, 24), 3),
     "MatMul of a Transpose": ("MatMul (x, t)", (5, 48), (24, 48), 2),
     "MatMul of an Identity": ("MatMul (x, i)", (5, 48), (48, 24), 2),
-    "Gemm": ("Gemm <alpha = 0.5> (x, w, b)", (5, 48), (48, 24), 2),
+    "Gemm": ("Gemm <alpha = 0.5, beta = 3.0> (x, w, b)", (5, 48), (48, 24), 2),
     "Gemm transposed": ("Gemm <transA = 1, transB = 1> (x, w, b)", (48, 5), (24, 48), 2),
     "Gemm on the left": ("Gemm <transA = 1> (w, x)", (48, 5), (48, 24), 2),
     "Einsum": ('Einsum <equation = "ik,kj->ij"> (x, w)', (5, 48), (48, 24), 2),
@@ -61,7 +61,8 @@ def test_a_weight(name, to):
         with pytest.raises(sx.UnsupportedError, match="no float arithmetic that could be converted"):
             convert(source, to)
         return
-    for data in (None, draws(*x, count=4)):
+    # With two samples the ranges are dynamic, and with more they may be calibrated.
+    for data in (None, draws(*x, count=4), *[draws(*x, count=2)] * (to == "int8")):
         result = assert_converts(source, to, data, draws(*x, count=2, seed=1))
         assert to in stored(result.model)
         assert "float32" not in stored(result.model)

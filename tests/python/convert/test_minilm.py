@@ -18,7 +18,7 @@ pytestmark = pytest.mark.heavy
     ],
 )
 def test_minilm(to, tolerance, size, kernel):
-    path, unseen = catalog.model_path("minilm"), real_data.sentences("unseen", 2)
+    path, unseen = catalog.model_path("minilm"), real_data.sentences("unseen", 8)
     result = convert(path, to, real_data.sentences("seen", 16, batch=2), tolerance)
     assert_standard(result.model, onnx.load(path))
     assert result.size_ratio <= size

@@ -143,13 +143,27 @@ def linear(w=(64, 32)):
 
 
 def test_the_better_kind_of_activations_is_taken():
-    steady = draws(2048, 64)
-    assert "calibrated" in convert(linear(), "int8", steady).method  # It clips the tails.
+    steady = [{"x": np.sin(feeds["x"] * 100)} for feeds in draws(256, 64)]  # Each row has the same range.
+    assert "calibrated" in convert(linear(), "int8", steady).method
     assert "dynamic" in convert(linear(), "int8", steady[:2]).method  # No other data could judge the ranges.
     varied = [{"x": feeds["x"] * 2**index} for index, feeds in enumerate(steady[:7])]
     result = convert(linear(), "int8", varied)
     assert "dynamic" in result.method
     assert error_of(result.model, linear(), steady, "onnxruntime") < 0.02
+
+
+@pytest.mark.parametrize("opset", [17, 18])
+@pytest.mark.parametrize(("node", "shape", "w"), [("Gemm", (64,), (64, 8)), ("Conv", (16, 9), (8, 16, 3))])
+def test_a_loud_neighbour_in_the_batch_does_no_harm(node, shape, w, opset):
+    dims = ",".join("?" * (1 + len(shape)))
+    text = f"g (float[{dims}] x) => (float[{dims}] y) {{ y = {node} (x, w, b) }}"
+    source = model_of(text, opset, w=w, b=(8,))
+    result = convert(source, "int8", draws(1, *shape, count=2))
+    x = normal(3, *shape)
+    x[1], x[2] = x[1] * 1000, 0
+    got, want = sx.load(result.model)(x), sx.load(source)(x)
+    assert np.linalg.norm(got[0] - want[0]) < 0.03 * np.linalg.norm(want[0])
+    np.testing.assert_array_equal(got[2], want[2])
 
 
 def test_an_outlying_channel_moves_into_the_weights():
