@@ -62,10 +62,10 @@ class Converter:
         self._network = Network(source, least_opset, {name for each in feeds for name in each})
         if source.opsets.get("", math.inf) < least_opset:
             self._check_the_raised_opset(samples[0].feeds if samples else None)
-        self._task = bar.add_task("measuring", total=None, visible=False)
         self._choosing: Sequence[Sample] = ()
         self._tried: list[tuple[float, Plan]] = []
         self._choose_scheme()
+        self._task = bar.add_task("measuring", total=None, visible=False)
 
     def _least_opset(self) -> int:
         tensors = graphs.tensors_in(self._source._skeleton.graph)
