@@ -1,6 +1,7 @@
 """The errors that Sardonyx raises."""
 
 import builtins
+from typing import Any
 
 
 class Error(Exception):
@@ -43,3 +44,16 @@ class TimeoutError(Error, builtins.TimeoutError):
     """A run took longer than its `timeout`."""
 
     __module__ = "sardonyx"
+
+
+class ToleranceError(Error):
+    """No conversion is within the tolerance. `best` is the `Conversion` with the least error."""
+
+    __module__ = "sardonyx"
+
+    def __init__(self, message: str, best: Any = None) -> None:
+        super().__init__(message)
+        self.best = best
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args  # A conversion's weights are the engine's, and cannot be pickled.
