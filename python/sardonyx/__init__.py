@@ -19,6 +19,7 @@ from sardonyx._errors import ModelError as ModelError
 from sardonyx._errors import OutOfMemoryError as OutOfMemoryError
 from sardonyx._errors import TargetError as TargetError
 from sardonyx._errors import TimeoutError as TimeoutError
+from sardonyx._errors import ToleranceError as ToleranceError
 from sardonyx._errors import UnsupportedError as UnsupportedError
 from sardonyx._generate.language_model import LanguageModel as LanguageModel
 from sardonyx._model import Model as Model
@@ -32,6 +33,8 @@ if _typing.TYPE_CHECKING:
     from sardonyx import backend as backend
     from sardonyx import ort as ort
     from sardonyx import testing as testing
+    from sardonyx._convert import Conversion as Conversion
+    from sardonyx._convert import convert as convert
     from sardonyx.testing import verify as verify
 
 bool = DType.bool
@@ -73,13 +76,15 @@ def _import(module: str) -> _typing.Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_LAZY_MODULES, "verify"})
+    return sorted({*globals(), *_LAZY_MODULES, "Conversion", "convert", "verify"})
 
 
 def __getattr__(name: str) -> _typing.Any:
     """The parts that take time to import are imported when they are first used."""
     if name in _LAZY_MODULES:
         return _import(f"sardonyx.{name}")
+    if name in ("Conversion", "convert"):
+        return getattr(_import("sardonyx._convert"), name)
     if name == "verify":
         return _import("sardonyx.testing").verify
     if name == "__version__":

@@ -10,6 +10,7 @@ import typer
 from sardonyx._cli.bench import bench
 from sardonyx._cli.chat import chat
 from sardonyx._cli.conformance import conformance
+from sardonyx._cli.convert import convert
 from sardonyx._cli.inspect import inspect
 from sardonyx._cli.run import run
 from sardonyx._cli.targets import targets
@@ -25,6 +26,10 @@ _EXAMPLES: dict[Callable[..., None], list[str]] = {
         "verify model.onnx --precision float16 --against float64",
         "verify int8.onnx --original model.onnx",
     ],
+    convert: [
+        "convert model.onnx half.onnx --to float16",
+        "convert model.onnx small.onnx --to int8 --data samples.npz --tolerance 0.05 --html report.html",
+    ],
     conformance: [
         "conformance -k resize",
         "conformance --random 1000 --target openvino --save-failures failures",
@@ -35,7 +40,7 @@ _EXAMPLES: dict[Callable[..., None], list[str]] = {
 }
 
 app = typer.Typer(
-    help="Run, time and check ONNX models.",
+    help="Run, time, check and convert ONNX models.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
