@@ -9,14 +9,11 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 from sardonyx._errors import UnsupportedError
 from sardonyx._read.graph import opsets_of
 from sardonyx._read.operators import canonical_domain
+from sardonyx.testing._graphs import subgraphs as subgraphs
 from sardonyx.testing._verify.graph import _execution_order
 
 _FIRST_IR_WITH_CONSTANTS = 4  # Before it, every initializer is an input too.
 _SOFTMAX_ALONG_ONE_AXIS, _RESHAPE_WITH_INFERRED_RANK = 13, 14  # Opsets.
-
-
-def subgraphs(node: NodeProto) -> list[GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
 def graphs_in(graph: GraphProto) -> Iterator[GraphProto]:
