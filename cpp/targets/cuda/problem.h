@@ -28,7 +28,7 @@ struct Layout {
     for (size_t axis = 0; axis < shape.size(); ++axis) last += (shape[axis] - 1) * strides[axis];
     return *this ? (last + 1) * size_of(dtype) : 0;
   }
-  auto operator<=>(const Layout&) const = default;
+  auto operator<=>(const Layout&) const = default;  // NOLINT(modernize-use-nullptr): its hidden `!= 0`
 };
 
 enum class Operation : uint8_t {
@@ -56,7 +56,7 @@ struct Problem {
   int32_t scale_bits = 0;  // of attention's scale, a float
   bool is_causal = false;  // query s sees the keys up to s
 
-  auto operator<=>(const Problem&) const = default;
+  auto operator<=>(const Problem&) const = default;  // NOLINT(modernize-use-nullptr): its hidden `!= 0`
 };
 
 // An algorithm that a library has chosen for a problem. Any queue of the device may run it.

@@ -4,6 +4,7 @@
 
 #include "ir/epilogue.h"
 #include "ir/layout.h"
+#include "ir/primitives.h"
 #include "targets/cuda/primitives/constants.h"
 #include "targets/cuda/primitives/map.h"
 
