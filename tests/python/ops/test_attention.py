@@ -48,7 +48,9 @@ def test_the_first_kind_of_scores_is_from_before_the_cap(target):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize(("heads", "groups", "queries"), [(9, 3, 1), (16, 1, 1), (4, 2, 3)])
+@pytest.mark.parametrize(
+    ("heads", "groups", "queries"), [(9, 3, 1), (16, 1, 1), (4, 2, 3), (5, 1, 1), (2, 2, 1)]
+)
 @pytest.mark.parametrize(("keys", "size"), [(129, 64), (400, 20)])
 def test_few_queries_with_a_long_cache(target, keys, size, heads, groups, queries, dtype):
     """The keys are shared out in spans: here one is all hidden, and one has scores that dwarf the others."""

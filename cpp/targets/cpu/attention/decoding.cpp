@@ -34,8 +34,10 @@ class DecodingAttention final : public Command, AttentionSizes {
                          : 0) {
     const int64_t rows = split_.bundle * rows_;
     partial_memory_ = layout_.add<float>(split_.tasks * rows * partial_pitch());
+    const int64_t to_attend =
+        (rows + 1) * kSpanKeys + rows * padded_depth_ + kSpanKeys * std::max(padded_depth_, padded_width_);
     buffers_ = layout_.add<float>(
-        (rows + 1) * kSpanKeys + rows * padded_depth_ + kSpanKeys * std::max(padded_depth_, padded_width_),
+        std::max(to_attend, partial_pitch() + split_.spans + 1),
         std::min<int64_t>(kernel.machine_.threads(), std::max(split_.tasks, batches * groups)));
   }
 
@@ -172,23 +174,23 @@ class DecodingAttention final : public Command, AttentionSizes {
   // `index` counts the rows of all batches and heads.
   void merge(int64_t index, float* result) const {
     const int64_t batch = index / rows_ / groups, group = index / rows_ % groups, row = index % rows_;
-    const auto part = [&](int64_t span) { return partial(batch, span, group * rows_ + row); };
-    const int64_t head = group * sharing + row / queries;
-    const float sink = K::sink_of(launch_, head).value_or(-INFINITY);
-    float largest = sink;
-    for (int64_t span = 0; span < split_.spans; ++span)
-      largest = std::max(largest, part(span)[padded_width_]);
-    float total = std::exp(sink - largest);
-    std::fill_n(result, width, 0.0f);
-    for (int64_t span = 0; span < split_.spans; ++span) {
-      const float* values = part(span);
-      const float weight = std::exp(values[padded_width_] - largest);
-      total += weight * values[padded_width_ + 1];
-      for (int64_t i = 0; i < width; ++i) result[i] += weight * values[i];
-    }
-    if (kernel_.zero_nan_rows && std::isnan(total)) {
+    const int64_t head = group * sharing + row / queries, spans = split_.spans;
+    const float* const parts = partial(batch, 0, group * rows_ + row);
+    const int64_t pitch = groups * rows_ * partial_pitch(), bytes = kernel_.types.width;
+    float* const weights = result + partial_pitch();
+    for (int64_t span = 0; span < spans; ++span) weights[span] = parts[span * pitch + padded_width_];
+    weights[spans] = K::sink_of(launch_, head).value_or(-INFINITY);
+    float unused[2];
+    kernel_.loops.exponentiate(weights, spans + 1, unused);
+    std::fill_n(result, partial_pitch(), 0.0f);
+    kernel_.loops.float32.mix(
+        {weights, 0}, 1,
+        {reinterpret_cast<const std::byte*>(parts), pitch * bytes, partial_pitch() * bytes, spans, 1}, {},
+        {result, 0});
+    const float total = result[padded_width_ + 1] + weights[spans];
+    if (kernel_.zero_nan_rows && !(total > 0)) {
       mix_with_zeros(batch, group, result);
-    } else if (split_.spans > 0) {
+    } else if (spans > 0) {
       kernel_.loops.scale(result, 1 / total, width, result);
     }
     epilogue_.store({reinterpret_cast<std::byte*>(result), 0},

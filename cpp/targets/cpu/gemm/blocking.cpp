@@ -1,5 +1,7 @@
 #include "targets/cpu/gemm/blocking.h"
 
+#include <cmath>
+
 #include "targets/cpu/gemm/microkernel.h"
 #include "targets/cpu/nest.h"
 
@@ -12,6 +14,8 @@ constexpr double kGrainProducts = 128 << 10;
 constexpr int64_t kRowsPerRead = 6;
 // Small tasks even out threads that are disturbed.
 constexpr int64_t kBlocksPerThread = 16;
+// But one or two rows only stream B, and memory is quick on runs of at least so many elements.
+constexpr double kStreamedElements = 256 << 10, kFewestBlocksPerThread = 2;
 // A block of A must be tall enough to pay for fetching B again.
 constexpr int64_t kFewestBlockRows = 12 * kRowMultiple;
 constexpr int64_t kMostScratchBytes = 8 << 20;
@@ -37,10 +41,14 @@ Blocking::Blocking(const GemmProblem& problem, const Caches& caches, int threads
 void Blocking::share_out(const GemmProblem& problem, const Caches& caches, int threads) {
   const GemmShape& shape = problem.shape;
   const int64_t rows = shape.rows, all_panels = shape.groups * panels;
-  const double work = static_cast<double>(shape.batches * (rows + kRowsPerRead)) *
-                      static_cast<double>(all_panels * problem.panel_width) *
-                      static_cast<double>(shape.segments * steps + 8);
-  const double most_tasks = threads == 1 ? 1 : kBlocksPerThread * threads;
+  const double elements =
+      static_cast<double>(all_panels * problem.panel_width) * static_cast<double>(shape.segments * steps + 8);
+  const double work = static_cast<double>(shape.batches * (rows + kRowsPerRead)) * elements;
+  const double streams =
+      std::floor(static_cast<double>(shape.batches) * elements / kStreamedElements / threads);
+  const double each =
+      rows > 2 ? kBlocksPerThread : std::clamp<double>(streams, kFewestBlocksPerThread, kBlocksPerThread);
+  const double most_tasks = threads == 1 ? 1 : each * threads;
   const auto wanted = static_cast<int64_t>(std::clamp(work / kGrainProducts, 1.0, most_tasks));
   const int64_t wanted_each = divide_up(wanted, shape.batches);
 
@@ -65,7 +73,8 @@ void Blocking::share_out(const GemmProblem& problem, const Caches& caches, int t
   const int64_t by_columns =
       is_resident && row_blocks >= 2 * threads ? 1 : divide_up(wanted_each, row_blocks);
   nc = divide_up(all_panels, by_columns);
-  if (rows <= 2 && all_panels >= kFlatPanels * std::min<int64_t>(by_columns, threads))
+  if (rows <= 2 && problem.access != Access::Decoded &&
+      all_panels >= kFlatPanels * std::min<int64_t>(by_columns, threads))
     nc = round_up(nc, kFlatPanels);
   if (problem.access == Access::InPlace && !is_small)
     nc = divide_up(all_panels, std::min<int64_t>(by_columns, threads));

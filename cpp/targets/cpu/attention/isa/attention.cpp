@@ -1,6 +1,6 @@
 #include "targets/cpu/attention/isa/attention.h"
 
-#include "targets/cpu/gemm/isa/tile.h"
+#include "targets/cpu/gemm/isa/tiling.h"
 #include "targets/cpu/reduce/isa/combine.h"
 
 namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
@@ -8,70 +8,97 @@ namespace {
 
 constexpr int kWidth = kLanes<float>;
 
-// Enough independent sums to hide their latency, and few enough prefetches at once that none is dropped.
-constexpr int kKeysTogether = 4;
-// So many keys ahead are on their way from memory.
-constexpr int kKeysAhead = 8;
+// A tile of keys by rows fills sixteen registers.
+constexpr int kKeysTogether = 4, kRowsTogether = 3;
+// In each stream, so many keys ahead are on their way from memory.
+constexpr int kKeysAhead = 2;
+
+using Quad = Vector<float, 4>;
+
+// In each run of four lanes, lanes kPick of a's four and then b's.
+template <int... kPick, int... kLane>
+SARDONYX_VECTOR_INLINE Floats pick(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+  constexpr int kPicks[] = {kPick...};
+  return __builtin_shufflevector(a, b,
+                                 (kLane / 4 * 4 + kPicks[kLane % 4] % 4 + kPicks[kLane % 4] / 4 * kWidth)...);
+}
+
+template <class V>
+SARDONYX_VECTOR_INLINE Quad sum_quads(V v) {
+  if constexpr (kLanesOf<V> == 4) {
+    return v;
+  } else {
+    constexpr auto kHalf = std::make_integer_sequence<int, kLanesOf<V> / 2>();
+    return sum_quads(lanes_from<0>(v, kHalf) + lanes_from<kLanesOf<V> / 2>(v, kHalf));
+  }
+}
+
+// The sum of each vector's lanes, in half the operations that they would take apart.
+SARDONYX_VECTOR_INLINE Quad sum_each(const Floats (&v)[4]) {
+  constexpr auto kAll = std::make_integer_sequence<int, kWidth>();
+  const Floats first = pick<0, 4, 1, 5>(v[0], v[1], kAll) + pick<2, 6, 3, 7>(v[0], v[1], kAll);
+  const Floats second = pick<0, 4, 1, 5>(v[2], v[3], kAll) + pick<2, 6, 3, 7>(v[2], v[3], kAll);
+  return sum_quads(pick<0, 1, 4, 5>(first, second, kAll) + pick<2, 3, 6, 7>(first, second, kAll));
+}
 
 template <class Math>
 struct ScoreKeys {
-  template <int kKeys>
-  SARDONYX_VECTOR_INLINE static void step(FewRows queries, int64_t rows, CacheRows keys, int64_t first,
-                                          FewRows scores) {
+  static constexpr bool kWritesScores = true;
+
+  template <int kRows, int kKeys>
+  SARDONYX_VECTOR_INLINE static void step(FewRows queries, const std::byte* key, const CacheRows& keys,
+                                          int64_t apart, FewRows scores) {
     constexpr int64_t kStep = kWidth * sizeof(typename Math::Weight);
-    const std::byte* const key = keys.data + first * keys.pitch;
-    for (int64_t r = 0; r < rows; ++r) {
-      Floats sums[kKeys] = {};
-      const float* query = queries.data + r * queries.pitch;
-      for (int64_t i = 0; i < keys.bytes; i += kStep, query += kWidth) {
-        const Floats part = load(query);
-        SARDONYX_UNROLLED for (int k = 0; k < kKeys; ++k) {
-          sums[k] = fma(part, Math::load_weights(key + k * keys.pitch + i), sums[k]);
-        }
-      }
+    Floats sums[kRows][kKeysTogether] = {};
+    for (const std::byte* end = key + keys.bytes; key != end; key += kStep, queries.data += kWidth) {
+      Floats parts[kRows];
+      SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) parts[r] = load(queries.data + r * queries.pitch);
       SARDONYX_UNROLLED for (int k = 0; k < kKeys; ++k) {
-        scores.data[r * scores.pitch + first + k] =
-            fold_butterfly(sums[k], [](Floats a, Floats b) { return a + b; });
+        const Floats elements = Math::load_weights(key + k * apart * keys.pitch);
+        SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) multiply_add(sums[r][k], parts[r], elements);
       }
+    }
+    SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
+      const Quad totals = sum_each(sums[r]);
+      SARDONYX_UNROLLED for (int k = 0; k < kKeys; ++k) scores.data[r * scores.pitch + k * apart] = totals[k];
     }
   }
 };
 
 template <class Math>
 struct MixValues {
-  template <int kKeys>
-  SARDONYX_VECTOR_INLINE static void step(FewRows weights, int64_t rows, CacheRows values, int64_t first,
-                                          FewRows sums) {
+  static constexpr bool kWritesScores = false;
+
+  template <int kRows, int kKeys>
+  SARDONYX_VECTOR_INLINE static void step(FewRows weights, const std::byte* value, const CacheRows& values,
+                                          int64_t apart, FewRows sums) {
     constexpr int64_t kStep = kWidth * sizeof(typename Math::Weight);
-    const std::byte* const value = values.data + first * values.pitch;
-    for (int64_t r = 0; r < rows; ++r) {
-      Floats factors[kKeys];
+    Floats factors[kRows][kKeys];
+    SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
       SARDONYX_UNROLLED for (int k = 0; k < kKeys; ++k) {
-        factors[k] = splat(weights.data[r * weights.pitch + first + k]);
+        factors[r][k] = splat(weights.data[r * weights.pitch + k * apart]);
       }
-      float* sum = sums.data + r * sums.pitch;
-      for (int64_t i = 0; i < values.bytes; i += kStep, sum += kWidth) {
-        Floats total = load(sum);
-        SARDONYX_UNROLLED for (int k = 0; k < kKeys; ++k) {
-          total = fma(factors[k], Math::load_weights(value + k * values.pitch + i), total);
-        }
-        store(sum, total);
+    }
+    for (const std::byte* end = value + values.bytes; value != end; value += kStep, sums.data += kWidth) {
+      Floats totals[kRows];
+      SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) totals[r] = load(sums.data + r * sums.pitch);
+      SARDONYX_UNROLLED for (int k = 0; k < kKeys; ++k) {
+        const Floats elements = Math::load_weights(value + k * apart * values.pitch);
+        SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) multiply_add(totals[r], factors[r][k], elements);
       }
+      SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) store(sums.data + r * sums.pitch, totals[r]);
     }
   }
 };
 
-// One head's share of the keys from `first`, which run on into `upcoming`. The shares follow the order of
-// memory, so that the hardware sees one stream and joins in.
-SARDONYX_VECTOR_INLINE void prefetch_keys(const CacheRows& cache, const CacheRows& upcoming, int64_t share,
-                                          int64_t first) {
-  for (int64_t piece = share * kKeysTogether; piece < (share + 1) * kKeysTogether; ++piece) {
-    int64_t key = first + piece / cache.heads;
-    const CacheRows& source = key < cache.count ? cache : upcoming;
-    if (key >= cache.count) key -= cache.count;
-    if (key >= source.count) return;
-    const std::byte* row = source.data + key * source.pitch + piece % cache.heads * source.head_pitch;
-    for (int64_t i = 0; i < source.bytes; i += kCacheLine) __builtin_prefetch(row + i);
+// One head's rows of the tile at `first`.
+SARDONYX_VECTOR_INLINE void prefetch_keys(const CacheRows& cache, int64_t head, int64_t first) {
+  const int64_t apart = cache.count / kKeysTogether;
+  if (first >= apart || head >= cache.heads) return;
+  const std::byte* const row = cache.data + first * cache.pitch + head * cache.head_pitch;
+  for (int64_t i = 0; i < cache.bytes; i += kCacheLine) {
+    SARDONYX_UNROLLED for (int k = 0; k < kKeysTogether; ++k)
+        __builtin_prefetch(row + k * apart * cache.pitch + i);
   }
 }
 
@@ -79,22 +106,31 @@ SARDONYX_VECTOR_INLINE void prefetch_keys(const CacheRows& cache, const CacheRow
 template <class Pass, int kKeys>
 SARDONYX_VECTOR_INLINE void step_heads(FewRows from, int64_t rows, const CacheRows& cache,
                                        const CacheRows& upcoming, int64_t first, FewRows to) {
-  CacheRows own = cache;
-  for (int64_t head = 0; head < cache.heads; ++head) {
-    if (kKeys == kKeysTogether) prefetch_keys(cache, upcoming, head, first + kKeysAhead);
-    Pass::template step<kKeys>(from, rows, own, first, to);
-    own.data += cache.head_pitch;
-    from.data += rows * from.pitch;
-    to.data += rows * to.pitch;
+  const int64_t apart = cache.count / kKeysTogether, ahead = first + kKeysAhead;
+  const std::byte* data = cache.data + first * cache.pitch;
+  (Pass::kWritesScores ? to : from).data += first;
+  for (int64_t head = 0; head < cache.heads; ++head, data += cache.head_pitch) {
+    if (kKeys > 1)
+      ahead < apart ? prefetch_keys(cache, head, ahead) : prefetch_keys(upcoming, head, ahead - apart);
+    for (int64_t left = rows, count = 0; left > 0; left -= count) {
+      count = left == kRowsTogether + 1 ? left / 2 : min<int64_t>(left, kRowsTogether);
+      with_constant<kRowsTogether>(
+          count, [&]<int kRows>() __attribute__((always_inline)) {
+            Pass::template step<kRows, kKeys>(from, data, cache, apart, to);
+          });
+      from.data += count * from.pitch;
+      to.data += count * to.pitch;
+    }
   }
 }
 
+// A tile has a key from each quarter, because several streams from memory are quicker than one.
 template <class Pass>
 void pass_over(FewRows from, int64_t rows, CacheRows cache, CacheRows upcoming, FewRows to) {
-  int64_t t = 0;
-  for (; t + kKeysTogether <= cache.count; t += kKeysTogether)
-    step_heads<Pass, kKeysTogether>(from, rows, cache, upcoming, t, to);
-  for (; t < cache.count; ++t) step_heads<Pass, 1>(from, rows, cache, upcoming, t, to);
+  const int64_t apart = cache.count / kKeysTogether;
+  for (int64_t t = 0; t < apart; ++t) step_heads<Pass, kKeysTogether>(from, rows, cache, upcoming, t, to);
+  for (int64_t t = apart * kKeysTogether; t < cache.count; ++t)
+    step_heads<Pass, 1>(from, rows, cache, upcoming, t, to);
 }
 
 template <class Math, bool kAvailable = true>

@@ -11,9 +11,8 @@ constexpr int kAcross = kQuantizedPanelVectors;
 constexpr int kWidth = kAcross * kLanes<float>;
 constexpr int kRowBytes = kAcross * kVectorBytes;
 constexpr int kTileRows = 4;
-// One stream from memory needs this much in flight, across pages, where the hardware stops looking ahead.
-constexpr int64_t kPrefetchBytes = 2048;
-constexpr int kIntoL1 = 3, kIntoL2 = 2;
+// A stream from memory needs this much in flight, across pages, where the hardware stops looking ahead.
+constexpr int64_t kPrefetchBytes = 1536;
 // The bits of 2^100. Below it, no sum of a block overflows before it is scaled.
 constexpr int32_t kLargestStaged = (127 + 100) << 23;
 // Adding this rounds to an integer, and leaves it in the low bits.
@@ -59,24 +58,25 @@ SARDONYX_VECTOR_INLINE Floats decode(UInts words, int index, const Float8Decodin
 
 SARDONYX_VECTOR_INLINE Floats whole_part(Floats zero_point) { return zero_point + kRounder - kRounder; }
 
-// The same block of neighbouring panels, whose vectors are numbered across all of them.
+// The same block of several panels, whose vectors are numbered across all of them.
 struct Block {
   const std::byte* scales;
   const std::byte* zero_points;
   const std::byte* words;
-  int64_t panel_bytes;
+  int64_t panel_pitch;
   const QuantizedLayout& layout;
 
-  SARDONYX_VECTOR_INLINE Block(const std::byte* panel, const QuantizedLayout& layout, int64_t index)
+  SARDONYX_VECTOR_INLINE Block(const std::byte* panel, const QuantizedLayout& layout, int64_t index,
+                               int64_t apart = 1)
       : scales(panel + index * layout.block_bytes),
         zero_points(scales + (layout.has_narrow_scales ? kRowBytes / 2 : kRowBytes)),
         words(zero_points + (layout.has_zero_points ? kRowBytes : 0)),
-        panel_bytes(layout.blocks * layout.block_bytes),
+        panel_pitch(apart * layout.blocks * layout.block_bytes),
         layout(layout) {}
 
   template <class V>
   SARDONYX_VECTOR_INLINE V read(const std::byte* row, int v) const {
-    return load_as<V>(row + v / kAcross * panel_bytes + v % kAcross * kVectorBytes);
+    return load_as<V>(row + v / kAcross * panel_pitch + v % kAcross * kVectorBytes);
   }
   SARDONYX_VECTOR_INLINE Floats scale(int v) const {
     static_assert(kAcross == 2);
@@ -88,17 +88,25 @@ struct Block {
     return layout.has_zero_points ? read<Floats>(zero_points, v) : splat(layout.zero_point);
   }
 
-  // Several panels are too short a stream each, so they look ahead to the next group.
-  template <int kPanels, int kLocality>
   SARDONYX_VECTOR_INLINE void prefetch_panel(const std::byte* row, int p) const {
-    const int64_t ahead = kPanels == 1 ? kPrefetchBytes : (p + kPanels) * panel_bytes;
     SARDONYX_UNROLLED for (int line = 0; line < kRowBytes; line += kCacheLine) {
-      __builtin_prefetch(row + ahead + line, 0, kLocality);
+      __builtin_prefetch(row + p * panel_pitch + kPrefetchBytes + line);
     }
   }
   template <int kPanels = 1>
   SARDONYX_VECTOR_INLINE void prefetch_after(const std::byte* row) const {
-    SARDONYX_UNROLLED for (int p = 0; p < kPanels; ++p) prefetch_panel<kPanels, kIntoL1>(row, p);
+    SARDONYX_UNROLLED for (int p = 0; p < kPanels; ++p) prefetch_panel(row, p);
+  }
+};
+
+// Where the sums of a tile's rows and vectors lie. Its panels are so many `apart`.
+struct TileSums {
+  float* data;
+  int64_t pitch;
+  int64_t apart;
+
+  SARDONYX_VECTOR_INLINE float* at(int r, int v) const {
+    return data + r * pitch + v / kAcross * apart * kWidth + v % kAcross * kLanes<float>;
   }
 };
 
@@ -160,14 +168,13 @@ template <Code kCode>
 struct FloatTile {
   template <int kRows, int kPanels>
   static void run(const std::byte* panel, const QuantizedLayout& shared, const std::byte* a, int64_t a_pitch,
-                  float* sums, int64_t pitch) {
-    constexpr int kChains = kRows * kPanels == 1 ? 2 : 1;  // enough independent sums to hide their latency
+                  TileSums sums) {
     constexpr int kVectors = kPanels * kAcross, kPlaces = kPerWord<kCode> / 2;
     const QuantizedLayout layout = shared;
     for (int64_t b = 0; b < layout.blocks; ++b, a += sizeof(BlockSummary)) {
-      const Block block(panel, layout, b);
+      const Block block(panel, layout, b, sums.apart);
       block.prefetch_after<kPanels>(block.scales);
-      Floats products[kRows][kVectors][kChains] = {}, zeros[kVectors][kPlaces];
+      Floats products[kRows][kVectors] = {}, zeros[kVectors][kPlaces];
       SARDONYX_UNROLLED for (int v = 0; v < kVectors; ++v) {
         const Floats zero = whole_part(block.zero_point(v));
         SARDONYX_UNROLLED for (int i = 0; i < kPlaces; ++i) zeros[v][i] = zero + code_origin<kCode>(i);
@@ -186,7 +193,7 @@ struct FloatTile {
             SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
               const Floats element = splat(load_as<float>(a + r * a_pitch + i * sizeof(float)));
               SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
-                multiply_add(products[r][first + v][i % kChains], element, codes[v]);
+                multiply_add(products[r][first + v], element, codes[v]);
               }
             }
           }
@@ -196,9 +203,8 @@ struct FloatTile {
         const Floats zero_point = block.zero_point(v) - whole_part(block.zero_point(v)),
                      scale = block.scale(v);
         SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
-          if constexpr (kChains > 1) products[r][v][0] += products[r][v][1];
-          add_block(sums + r * pitch + v * kLanes<float>, products[r][v][0],
-                    load_as<BlockSummary>(a + r * a_pitch).negated_sum, zero_point, scale);
+          add_block(sums.at(r, v), products[r][v], load_as<BlockSummary>(a + r * a_pitch).negated_sum,
+                    zero_point, scale);
         }
       }
     }
@@ -244,22 +250,19 @@ template <class Sums, int kWords, bool kIsOneRun>
 struct Int8Tile {
   template <int kRows, int kPanels>
   static void run(const std::byte* panel, const QuantizedLayout& shared, const std::byte* a, int64_t a_pitch,
-                  float* sums, int64_t pitch) {
+                  TileSums sums) {
     constexpr int kRun = kWords * kPerWord<Code::Nibble>;
     const QuantizedLayout layout = shared;
     for (int64_t b = 0; b < layout.blocks; ++b, a += sizeof(BlockSummary)) {
-      const Block block(panel, layout, b);
+      const Block block(panel, layout, b, sums.apart);
       const std::byte* words = block.words;
       for (int64_t left = kIsOneRun ? kRun : layout.block; left > 0;
            left -= kRun, a += kRun, words += kWords * kRowBytes) {
         SARDONYX_UNROLLED for (int first = 0; first < kPanels * kAcross; first += kAcross) {
           UInts products[kRows][kAcross] = {};
           SARDONYX_UNROLLED for (int quad = 0; quad < 2 * kWords; ++quad) {
-            // A row at a time, since a burst stalls. The next group of panels would crowd this one out of L1.
-            if (quad == 0 || quad % 2) {
-              block.prefetch_panel<kPanels, kIntoL2>(quad ? words + quad / 2 * kRowBytes : block.scales,
-                                                     first / kAcross);
-            }
+            if (quad == 0 || quad % 2)  // a row at a time, since a burst stalls
+              block.prefetch_panel(quad ? words + quad / 2 * kRowBytes : block.scales, first / kAcross);
             UInts codes[kAcross];
             SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
               codes[v] =
@@ -281,7 +284,7 @@ struct Int8Tile {
             const Floats row_scale = splat(summary->scale);
             const float row_sum = summary->negated_sum;
             SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
-              add_block(sums + r * pitch + (first + v) * kLanes<float>,
+              add_block(sums.at(r, first + v),
                         convert_lanes<float>(bit_cast<Ints>(Sums::total(products[r][v]))) * row_scale,
                         row_sum, zero_points[v], scales[v]);
             }
@@ -292,24 +295,26 @@ struct Int8Tile {
   }
 };
 
+// Every tile adds a sum's terms in the same order, so its bits do not depend on how the work was cut.
 template <class Tile>
 void multiply_panels(const std::byte* panels, int64_t count, const QuantizedLayout& layout,
                      const std::byte* a, int64_t a_pitch, int64_t rows, float* sums) {
   const int64_t pitch = count * kWidth, panel_bytes = layout.blocks * layout.block_bytes;
   __builtin_memset(sums, 0, rows * pitch * sizeof(float));
-  int64_t p = 0;
-  for (; rows == 1 && p + kStreamedPanels <= count; p += kStreamedPanels) {
-    Tile::template run<1, kStreamedPanels>(panels + p * panel_bytes, layout, a, a_pitch, sums + p * kWidth,
-                                           pitch);
-  }
+  const auto run = [&]<int kRows, int kPanels>(int64_t row, int64_t panel, int64_t apart) {
+    Tile::template run<kRows, kPanels>(panels + panel * panel_bytes, layout, a + row * a_pitch, a_pitch,
+                                       {sums + row * pitch + panel * kWidth, pitch, apart});
+  };
+  // Each stream runs on through its share of the panels, since the hardware only follows a long one.
+  const int64_t share = rows == 1 ? count / kStreamedPanels : 0;
+  for (int64_t p = 0; p < share; ++p) run.template operator()<1, kStreamedPanels>(0, p, share);
+  int64_t p = share * kStreamedPanels;
+  for (; rows == 1 && p + 2 <= count; p += 2) run.template operator()<1, 2>(0, p, 1);
   for (; p < count; ++p) {
-    const std::byte* panel = panels + p * panel_bytes;
-    float* to = sums + p * kWidth;
     int64_t r = 0;
-    for (; r + kTileRows <= rows; r += kTileRows)
-      Tile::template run<kTileRows, 1>(panel, layout, a + r * a_pitch, a_pitch, to + r * pitch, pitch);
-    for (; r < rows; ++r)
-      Tile::template run<1, 1>(panel, layout, a + r * a_pitch, a_pitch, to + r * pitch, pitch);
+    for (; r + kTileRows <= rows; r += kTileRows) run.template operator()<kTileRows, 1>(r, p, 1);
+    for (; r + 2 <= rows; r += 2) run.template operator()<2, 1>(r, p, 1);
+    if (r < rows) run.template operator()<1, 1>(r, p, 1);
   }
 }
 
