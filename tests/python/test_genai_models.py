@@ -13,6 +13,8 @@ import sardonyx.ort
 pytestmark = [pytest.mark.heavy, pytest.mark.large]
 
 PROMPT, STEPS = 11, 20
+# Whether past and present are one buffer, where the file allows only one way.
+BINDINGS = {"WhisperForConditionalGeneration": [False], "Phi3SmallForCausalLM": [True]}
 
 
 def first_state(value, layers, head_size, is_bound):
@@ -88,11 +90,11 @@ def logits_of(module, folder, is_bound):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int4"])
-@pytest.mark.parametrize("name", genai.ARCHITECTURES)
+@pytest.mark.parametrize("name", [*genai.ARCHITECTURES, *genai.RELATIVES])
 def test_logits(name, precision, tmp_path):
     # At its default level the builder lets activations be rounded to 8 bits, where a last bit can tip a code.
     folder = genai.build(name, precision, tmp_path, *(["accuracy_level=1"] if precision == "int4" else []))
-    for is_bound in (False, True)[: 1 if name.startswith("Whisper") else 2]:
+    for is_bound in BINDINGS.get(name, (False, True)):
         got, want = (logits_of(module, folder, is_bound) for module in (sardonyx.ort, onnxruntime))
         assert want.std() > 0.01
         np.testing.assert_allclose(got, want, rtol=0, atol=1e-4 * abs(want).max())

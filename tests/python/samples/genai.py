@@ -1,10 +1,13 @@
 """Tiny language models with random weights, as the builder of onnxruntime-genai writes them."""
 
+import contextlib
 import os
 from pathlib import Path
 from types import SimpleNamespace
 
 import onnx
+
+from samples.genai_relatives import RELATIVES, standing_in
 
 VOCABULARY, WINDOW = 96, 8
 TEXT = {
@@ -128,6 +131,12 @@ ARCHITECTURES = {
     },
 }
 
+# These only lend their weights.
+LENDERS = {
+    "Qwen2ForCausalLM-wide": {"head_dim": 32, "hidden_size": 128},
+    "Starcoder2ForCausalLM": {},
+}
+
 
 def add_mxfp4_experts(path):
     """The builder takes gpt-oss's quantized experts from the form in which they were released."""
@@ -158,7 +167,10 @@ def save_checkpoint(name, folder):
     import torch
     import transformers
 
-    architecture, settings = getattr(transformers, name.partition("-")[0]), TEXT | ARCHITECTURES[name]
+    architecture, settings = (
+        getattr(transformers, name.partition("-")[0]),
+        TEXT | (ARCHITECTURES | LENDERS)[name],
+    )
     if name.startswith("Whisper"):
         settings = {
             key: value for key, value in settings.items() if key in ARCHITECTURES[name] or "token" in key
@@ -187,12 +199,15 @@ def build(name, precision, scratch, *options):
     if not (folder / "genai_config.json").exists():
         from onnxruntime_genai.models import builder
 
-        save_checkpoint(name, scratch / "checkpoint")
-        arguments = (None, str(scratch / "checkpoint"), str(folder), precision, "cpu", str(scratch / "cache"))
+        checkpoint = scratch / "checkpoint"
+        save_checkpoint(RELATIVES[name][0] if name in RELATIVES else name, checkpoint)
+        arguments = (None, str(checkpoint), str(folder), precision, "cpu", str(scratch / "cache"))
         parsed = builder.parse_extra_options(*arguments, ["hf_token=false", *options])
         if name.startswith(("Gemma3", "Gemma4")):
             parsed["hf_details"]["hf_config"] = as_released(name, parsed["hf_details"]["hf_config"])
-        builder.create_model(*arguments, **parsed)
+        config = parsed["hf_details"]["hf_config"]
+        with standing_in(name, config, checkpoint) if name in RELATIVES else contextlib.nullcontext():
+            builder.create_model(*arguments, **parsed)
         if name == "Gemma4ForConditionalGeneration":  # ONNX Runtime has GEGLU experts on CUDA only.
             proto = onnx.load(folder / "model.onnx", load_external_data=False)
             for attribute in (a for node in proto.graph.node for a in node.attribute if a.s == b"geglu"):
