@@ -20,6 +20,10 @@ Conversion::Conversion(DType from, DType to, CastMode mode, Isa isa)
     : from_width_(size_of(from)), to_width_(size_of(to)), mode_(mode) {
   ensure(is_real(from) && is_real(to), "no loop converts ", from, " to ", to);
   const auto& table = loops<ConvertLoops>(isa);
+  if (const ConvertLoop whole = table.shortcut(from, to)) {
+    steps_[step_count_++] = whole;
+    return;
+  }
   for (const ConvertLoop step :
        {table.widen[static_cast<int>(from)], table.bridge(from, to), table.narrow[static_cast<int>(to)]}) {
     if (step) steps_[step_count_++] = step;

@@ -30,6 +30,13 @@
 
 #define SARDONYX_VECTOR_INLINE [[gnu::always_inline]] inline
 
+// The constraint of an empty asm statement that pins a vector.
+#ifdef __x86_64__
+#define SARDONYX_IN_VECTOR_REGISTER "+v"
+#else
+#define SARDONYX_IN_VECTOR_REGISTER "+w"
+#endif
+
 // At global scope, at the end of a file: defines what loops<Loops>(isa) returns. The initialiser sees the
 // names of this build's namespace.
 #define SARDONYX_EXPORT_LOOPS(Loops, ...)                                                    \

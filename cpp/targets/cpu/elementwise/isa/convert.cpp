@@ -104,6 +104,22 @@ struct Widen {
   }
 };
 
+template <class Byte>
+struct ToShorts {
+  using From = Byte;
+  using To = int16_t;
+  static constexpr int kBlock = kLanes<To>;
+
+  static void apply(const From* from, To* to, CastMode /*mode*/) {
+#if defined(SARDONYX_BUILD_AVX2)
+    const auto bytes = load_as<__m128i>(from);
+    store(to, std::is_signed_v<Byte> ? _mm256_cvtepi8_epi16(bytes) : _mm256_cvtepu8_epi16(bytes));
+#else
+    store(to, convert_lanes<To>(load_as<Vector<Byte, kBlock>>(from)));
+#endif
+  }
+};
+
 template <DType D>
 struct Narrow {
   using From = typename Format<D>::Compute;
@@ -296,6 +312,13 @@ ConvertLoop bridge(DType from, DType to) {
   return kBridges.items[static_cast<int>(from)][static_cast<int>(to)];
 }
 
+ConvertLoop shortcut(DType from, DType to) {
+  if (to != DType::Int16) return nullptr;
+  return from == DType::UInt8  ? loop<ToShorts<uint8_t>>
+         : from == DType::Int8 ? loop<ToShorts<int8_t>>
+                               : nullptr;
+}
+
 template <template <DType> class Step>
 constexpr auto kSteps = tabulate<ConvertLoop>(
     []<DType D>() -> ConvertLoop {
@@ -305,7 +328,7 @@ constexpr auto kSteps = tabulate<ConvertLoop>(
     kAllCodes);
 
 constexpr ConvertLoops all_loops() {
-  ConvertLoops loops{.bridge = bridge};
+  ConvertLoops loops{.bridge = bridge, .shortcut = shortcut};
   for (int code = 0; code < kDTypeCount; ++code) {
     loops.widen[code] = kSteps<Widen>.items[code];
     loops.narrow[code] = kSteps<Narrow>.items[code];

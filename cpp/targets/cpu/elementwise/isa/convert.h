@@ -18,6 +18,8 @@ struct ConvertLoops {
   // From compute_type(from) to compute_type(to). Its result is fit only for narrow[to], where there is one:
   // on the way to a narrow float it rounds to odd, so that the two steps round once.
   ConvertLoop (*bridge)(DType from, DType to);
+  // All three steps in one, or null: for the bytes that a product reads as int16.
+  ConvertLoop (*shortcut)(DType from, DType to);
 };
 
 }  // namespace sardonyx::cpu

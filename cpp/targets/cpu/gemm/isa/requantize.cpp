@@ -11,62 +11,109 @@ constexpr int kWidth = kLanes<float>;
 constexpr int kRows = 4;
 using Codes = Vector<uint8_t, kWidth>;
 
+// A value passes through a dozen dependent instructions. The processor keeps busy only if all of a tile's
+// values take each step together, and GCC would put them back in single file.
+template <int kCount, class Step>
+SARDONYX_VECTOR_INLINE void each(Floats (&x)[kCount], const Step& step) {
+  SARDONYX_UNROLLED for (int i = 0; i < kCount; ++i) {
+    x[i] = step(x[i], i);
+    asm volatile("" : SARDONYX_IN_VECTOR_REGISTER(x[i]));
+  }
+}
+
 // One correction of the product with a rounded reciprocal gives the rounded quotient, short of underflow
 // (Brisebarre, Muller and Raina, 2004).
-SARDONYX_VECTOR_INLINE Floats quotient(Floats x, const Quantizer& how) {
-  if constexpr (!kHasFma) return x / how.divisor;
-  const Floats guess = x * how.reciprocal;
-  return fma(fma(guess, splat(-how.divisor), x), splat(how.reciprocal), guess);
+template <int kCount>
+SARDONYX_VECTOR_INLINE void divide(Floats (&x)[kCount], const Quantizer& how) {
+  if constexpr (!kHasFma) return each(x, [&](Floats v, int) { return v / how.divisor; });
+  constexpr int kTogether = 4;  // since each needs a second register
+  SARDONYX_UNROLLED for (int first = 0; first < kCount; first += kTogether) {
+    Floats guesses[kTogether] = {}, rests[kTogether] = {};
+    each(guesses, [&](Floats, int i) { return x[first + i] * how.reciprocal; });
+    each(rests, [&](Floats, int i) { return plus(x[first + i], -how.divisor, guesses[i]); });
+    each(rests, [&](Floats v, int i) { return x[first + i] = plus(guesses[i], how.reciprocal, v); });
+  }
 }
 
-// In the low bits of a float.
-SARDONYX_VECTOR_INLINE Floats whole_quotient(Floats x, const Quantizer& how) {
+// Leaves each code, less its zero point, in the low bits of a float.
+template <int kCount>
+SARDONYX_VECTOR_INLINE void round_to_codes(Floats (&x)[kCount], const Quantizer& how) {
   const Floats least = splat(static_cast<float>(how.least)), most = splat(static_cast<float>(how.most));
-  return min(max(quotient(x, how), least), most) + kRounder;
+  each(x, [&](Floats v, int) { return min(max(v, least), most); });
+  each(x, [&](Floats v, int) { return v + kRounder; });
 }
 
-SARDONYX_VECTOR_INLINE void store_codes(const Floats (&x)[kRows], const Quantizer& how, uint8_t* to,
+// From quotients, row by row.
+template <int kCount>
+SARDONYX_VECTOR_INLINE void store_codes(Floats (&x)[kCount], const Quantizer& how, uint8_t* to,
                                         int64_t pitch) {
+  constexpr int kVectors = kCount / kRows;
 #if defined(SARDONYX_BUILD_AVX2)
   // Counted from the least, the codes are clamped by the packing's saturation and one minimum.
-  const auto pair = [&](int r) __attribute__((always_inline)) {
-    return _mm256_subs_epi16(_mm256_packs_epi32(_mm256_cvtps_epi32(quotient(x[r], how)),
-                                                _mm256_cvtps_epi32(quotient(x[r + 1], how))),
+  each(x, [](Floats v, int) { return bit_cast<Floats>(_mm256_cvtps_epi32(v)); });
+  const auto pair = [&](int i) __attribute__((always_inline)) {
+    return _mm256_subs_epi16(_mm256_packs_epi32(bit_cast<__m256i>(x[i]), bit_cast<__m256i>(x[i + 1])),
                              _mm256_set1_epi16(static_cast<int16_t>(how.least)));
   };
-  const auto bytes = min(bit_cast<Vector<uint8_t>>(_mm256_packus_epi16(pair(0), pair(2))),
-                         splat(static_cast<uint8_t>(how.most - how.least))) +
-                     static_cast<uint8_t>(how.least + how.zero_point);
-  const auto quads = bit_cast<UInts>(bytes);
-  const auto rows = bit_cast<Doubles>(__builtin_shufflevector(quads, quads, 0, 4, 1, 5, 2, 6, 3, 7));
-  SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) store(to + r * pitch, rows[r]);
+  SARDONYX_UNROLLED for (int i = 0; i < kCount; i += 4) {
+    const auto bytes = min(bit_cast<Vector<uint8_t>>(_mm256_packus_epi16(pair(i), pair(i + 2))),
+                           splat(static_cast<uint8_t>(how.most - how.least))) +
+                       static_cast<uint8_t>(how.least + how.zero_point);
+    const auto quads = bit_cast<UInts>(bytes);
+    const auto rows = bit_cast<Doubles>(__builtin_shufflevector(quads, quads, 0, 4, 1, 5, 2, 6, 3, 7));
+    uint8_t* const row = to + i / kVectors * pitch;
+    if constexpr (kVectors == 2) {
+      store(row, __builtin_shufflevector(rows, rows, 0, 1));
+      store(row + pitch, __builtin_shufflevector(rows, rows, 2, 3));
+    } else {
+      SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) store(row + r * pitch, rows[r]);
+    }
+  }
 #else
-  SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) store(
-      to + r * pitch, Codes(convert_lanes<uint8_t>(bits_of(whole_quotient(x[r], how))) + how.zero_point));
+  round_to_codes(x, how);
+  SARDONYX_UNROLLED for (int i = 0; i < kCount; ++i) {
+    store(to + i / kVectors * pitch + i % kVectors * kWidth,
+          Codes(convert_lanes<uint8_t>(bits_of(x[i])) + how.zero_point));
+  }
 #endif
+}
+
+template <bool kTwice, bool kAdds, int kVectors>
+SARDONYX_VECTOR_INLINE void store_tile(const RequantizedBlock& block, int64_t row, int64_t column) {
+  const auto column_of = [&](int i) { return column + i % kVectors * kWidth; };
+  const auto offset_of = [&](int i, int64_t pitch) { return (row + i / kVectors) * pitch + column_of(i); };
+  Floats x[kRows * kVectors] = {};
+  each(x, [&](Floats, int i) {
+    return convert_lanes<float>(bit_cast<Ints>(load(block.sums + offset_of(i, block.sum_pitch)) +
+                                               load(block.offsets + column_of(i))));
+  });
+  each(x, [&](Floats v, int i) { return v * load(block.scales + column_of(i)); });
+  each(x, [&](Floats v, int i) { return v + load(block.biases + column_of(i)); });
+  divide(x, block.first);
+  if constexpr (kTwice) {
+    round_to_codes(x, block.first);
+    each(x, [&](Floats v, int) { return v - kRounder; });
+    each(x, [&](Floats v, int i) {
+      if constexpr (!kAdds) return v * block.own_scale;
+      const Ints codes = load_extended(block.residual + offset_of(i, block.residual_pitch));
+      return v * block.own_scale +
+             (convert_lanes<float>(codes ^ block.residual_sign) - block.residual_zero_point) *
+                 block.residual_scale;
+    });
+    divide(x, block.second);
+  }
+  store_codes(x, kTwice ? block.second : block.first, block.output + offset_of(0, block.output_pitch),
+              block.output_pitch);
 }
 
 // For a block of whole tiles. It is a copy, since bytes that are stored could alias any field.
 template <bool kTwice, bool kAdds>
-[[gnu::noinline]] void store_tiles(const RequantizedBlock block) {
+[[gnu::noinline, gnu::flatten]] void store_tiles(const RequantizedBlock block) {
   for (int64_t row = 0; row < block.rows; row += kRows) {
-    for (int64_t i = 0; i < block.columns; i += kWidth) {
-      const UInts offsets = load(block.offsets + i);
-      const Floats scales = load(block.scales + i), biases = load(block.biases + i);
-      Floats x[kRows];
-      SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
-        const UInts sums = load(block.sums + (row + r) * block.sum_pitch + i) + offsets;
-        x[r] = convert_lanes<float>(bit_cast<Ints>(sums)) * scales + biases;
-        if constexpr (kTwice) x[r] = (whole_quotient(x[r], block.first) - kRounder) * block.own_scale;
-        if constexpr (kAdds) {
-          const Ints codes = load_extended(block.residual + (row + r) * block.residual_pitch + i);
-          x[r] += (convert_lanes<float>(codes ^ block.residual_sign) - block.residual_zero_point) *
-                  block.residual_scale;
-        }
-      }
-      store_codes(x, kTwice ? block.second : block.first, block.output + row * block.output_pitch + i,
-                  block.output_pitch);
-    }
+    int64_t column = 0;
+    for (; column + kWidth < block.columns; column += 2 * kWidth)
+      store_tile<kTwice, kAdds, 2>(block, row, column);
+    if (column < block.columns) store_tile<kTwice, kAdds, 1>(block, row, column);
   }
 }
 
@@ -90,7 +137,8 @@ RequantizedBlock part_of(RequantizedBlock block, int64_t row, int64_t rows, int6
 // Fewer columns than a vector go through buffers, so that nothing beyond them is touched.
 void store_narrow(const RequantizedBlock& block) {
   uint32_t sums[kRows][kWidth];
-  uint8_t residual[kRows + 3][kWidth], codes[kRows + 3][kWidth];  // each row can be used as a whole vector
+  constexpr int kSpareRows = kVectorBytes / kWidth - 1;  // so that the last row can be a whole vector too
+  uint8_t residual[kRows + kSpareRows][kWidth], codes[kRows + kSpareRows][kWidth];
   RequantizedBlock tile = block;
   tile.sums = sums[0];
   tile.residual = block.residual ? residual[0] : nullptr;
@@ -113,6 +161,7 @@ void store_narrow(const RequantizedBlock& block) {
 // The last tile of each direction steps back to stay whole, and a lone row stands for all of its tile's.
 void store_block(const RequantizedBlock& block) {
   if (block.columns < kWidth) return store_narrow(block);
+  if (block.rows % kRows == 0 && block.columns % kWidth == 0) return store_whole(block);
   const auto store_rows = [&](int64_t row, int64_t rows) {
     const int64_t whole = block.columns / kWidth * kWidth;
     RequantizedBlock part = part_of(block, row, rows, 0, block.columns);

@@ -18,12 +18,6 @@ constexpr int32_t kLargestStaged = (127 + 100) << 23;
 // Adding this rounds to an integer, and leaves it in the low bits.
 constexpr float kRounder = 0x1.8p23f;
 
-#ifdef __x86_64__
-#define SARDONYX_IN_VECTOR_REGISTER "+v"
-#else
-#define SARDONYX_IN_VECTOR_REGISTER "+w"
-#endif
-
 using Shorts = Vector<int16_t>;
 using Quad = Vector<float, 4>;
 using QuadBits = Vector<int32_t, 4>;
