@@ -37,7 +37,7 @@ def with_vision_adapters(model):
     return peft.inject_adapter_in_model(config, model, "vision")
 
 
-# The relative, the settings that the builder also reads, and what gives it the modules that the builder expects.
+# The relative, further settings for the builder, and what gives it the modules that the builder expects.
 # PhiMoE is absent: the builder takes it only with LongRoPE, and then refuses that.
 RELATIVES = {
     "ChatGLMModel": ("Qwen2ForCausalLM-wide", {}, None),
