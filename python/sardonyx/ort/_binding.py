@@ -1,5 +1,6 @@
 """IOBinding: the memory that a run reads and writes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,14 @@ def _at_address(target: str, element_type: Any, shape: Sequence[int], address: i
 
 def _layout(value: OrtValue) -> tuple[int, list[int]] | None:
     return (value.element_type(), value.shape()) if value.is_tensor() else None
+
+
+def _host_copy(value: Any) -> Any:
+    if isinstance(value, list):
+        return [*map(_host_copy, value)]
+    if isinstance(value, dict):
+        return {key: _host_copy(item) for key, item in value.items()}
+    return value.numpy().copy() if isinstance(value, _core.Tensor) else value
 
 
 class IOBinding:
@@ -62,6 +71,7 @@ class IOBinding:
         target = target_of(device_type, device_id)
         if buffer_ptr is None:
             self._places[name] = target
+            self._results.pop(name, None)
             self._handed_out.discard(name)
         elif element_type is None or shape is None:
             raise InputError(f"output {name!r} is bound by address, so it needs an element_type and a shape.")
@@ -79,11 +89,9 @@ class IOBinding:
 
     get_outputs_as_ortvaluevector = get_outputs
 
-    def copy_outputs_to_cpu(self) -> list[NDArray[Any]]:
-        """The same as new arrays."""
-        return [
-            self._results[name]._tensor().numpy().copy() for name in self._places if name in self._results
-        ]
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        """The same as `run` gives them: in new arrays, lists and dicts."""
+        return [_host_copy(self._results[name]._value) for name in self._places if name in self._results]
 
     def clear_binding_inputs(self) -> None:
         """Forgets every input."""
@@ -130,6 +138,7 @@ class IOBinding:
                     continue
                 place = self._results[name]
             try:
-                place.update_inplace(result)
+                # A scalar, such as a loss, may be bound as one element of any rank.
+                place._overwrite(result._tensor(), may_reshape=math.prod(result.shape()) == 1)
             except InputError as error:
                 raise InputError(f"output {name!r} does not fit the memory bound to it: {error}") from None

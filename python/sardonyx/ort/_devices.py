@@ -58,6 +58,12 @@ class OrtMemoryInfo:
     allocator_type: OrtAllocatorType
     device_id: int
     mem_type: OrtMemType
+    device_mem_type = OrtDeviceMemoryType.DEFAULT
+
+    @property
+    def device_vendor_id(self) -> int:
+        """An OrtDeviceVendorId."""
+        return OrtDeviceVendorId.NVIDIA if self.name.startswith("Cuda") else OrtDeviceVendorId.NONE
 
 
 class OrtArenaCfg:

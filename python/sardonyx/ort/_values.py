@@ -16,6 +16,8 @@ from sardonyx._dtypes import DTYPES_BY_ONNX_CODE, DType
 from sardonyx._errors import InputError
 from sardonyx.ort._devices import OrtMemoryInfo, target_of
 
+_SCALAR_NAMES = {int: "int64", float: "float", str: "string"}  # In the maps that ZipMap makes.
+
 
 def element_name(dtype: DType) -> str:
     """As ONNX spells it in a type: "float" for float32."""
@@ -37,7 +39,7 @@ class OrtValue:
     Until then a result may share its memory with others, as a key/value cache that grows in place does.
     """
 
-    def __init__(self, ortvalue: Any, numpy_obj: object = None) -> None:
+    def __init__(self, ortvalue: Any, numpy_obj: object = None, session: object = None) -> None:
         self._value: Any = ortvalue._memory() if isinstance(ortvalue, OrtValue) else ortvalue
         self._is_settled = isinstance(ortvalue, OrtValue)
 
@@ -110,8 +112,14 @@ class OrtValue:
 
     def data_type(self) -> str:
         """The type as ONNX spells it: "tensor(float)"."""
-        if self.is_tensor_sequence() and self._value:
+        if isinstance(self._value, list) and self._value:
             return f"seq({OrtValue(self._value[0]).data_type()})"
+        if isinstance(self._value, dict) and self._value:
+            key, item = next(iter(self._value.items()))
+            inside = (
+                f"tensor({name})" if (name := _SCALAR_NAMES.get(type(item))) else OrtValue(item).data_type()
+            )
+            return f"map({_SCALAR_NAMES[type(key)]},{inside})"
         return f"tensor({element_name(self._tensor().dtype)})"
 
     def element_type(self) -> int:
@@ -148,8 +156,17 @@ class OrtValue:
         return False
 
     def update_inplace(self, data: NDArray[Any] | OrtValue) -> None:
-        """Overwrites the elements with others of the same shape and type."""
-        source, place = data._tensor() if isinstance(data, OrtValue) else Tensor(data), self._memory()
+        """Overwrites the elements with as many others of the same type."""
+        self._overwrite(data._tensor() if isinstance(data, OrtValue) else Tensor(data), may_reshape=True)
+
+    def to_dlpack(self) -> object:
+        """A capsule. ONNX Runtime has this on the value inside, which is `_ortvalue`."""
+        return self.__dlpack__()
+
+    def _overwrite(self, source: Tensor, may_reshape: bool) -> None:
+        place = self._memory()
+        if may_reshape and source.shape != place.shape and math.prod(source.shape) == math.prod(place.shape):
+            source = Tensor(source.numpy().reshape(place.shape))
         if (source.dtype, source.shape) != (place.dtype, place.shape):
             raise InputError(
                 f"expected {self.data_type()} of shape {self.shape()}, "
@@ -163,6 +180,8 @@ class OrtValue:
     def _get_c_value(self) -> OrtValue:
         """Private in ONNX Runtime too, but PyTorch hands it to `from_dlpack`."""
         return self
+
+    _ortvalue = property(_get_c_value)
 
     def _tensor(self) -> Tensor:
         if not isinstance(self._value, Tensor):

@@ -314,5 +314,7 @@ def test_the_manual_lists_exactly_the_names_that_are_absent():
         names |= absent(getattr(onnxruntime, name), getattr(sardonyx.ort, name))
     for name in ("SessionOptions", "RunOptions"):
         names |= absent(getattr(onnxruntime, name), getattr(sardonyx.ort, name)())
+    memory = lambda ort: ort.InferenceSession(SUM).get_input_memory_infos()[0]  # noqa: E731
+    names |= absent(memory(onnxruntime), memory(sardonyx.ort))
     page = (Path(__file__).parents[3] / "docs" / "moving-from-onnxruntime.md").read_text()
     assert names == set(re.findall(r"`(\w+)`", page.partition("## Absent on purpose")[2]))

@@ -80,6 +80,40 @@ def test_a_binding_that_runs_again_writes_over_its_results_unless_they_are_bound
         binding.bind_output("total")
 
 
+def test_memory_that_is_no_longer_bound_is_left_alone(ort):
+    session, mine = ort.InferenceSession(SUM), wrap(ort, 0)
+    binding = bound(session, a=wrap(ort, 1), b=wrap(ort, 2))
+    binding.bind_ortvalue_output("total", mine)
+    binding.bind_output("total")
+    binding.get_outputs()
+    session.run_with_iobinding(binding)
+    assert (mine.numpy(), binding.copy_outputs_to_cpu()) == (0, [3])
+
+
+def test_a_scalar_fills_one_element_and_an_update_may_have_another_shape(ort):
+    session = ort.InferenceSession(model("g (float[n] x) => (float y) { y = ReduceSum <keepdims = 0> (x) }"))
+    x, loss = wrap(ort, 0, 0), np.zeros(1, np.float32)
+    x.update_inplace(np.float32([[3, 4]]))
+    binding = bound(session, x=x)
+    binding.bind_output("y", "cpu", 0, np.float32, [1], loss.ctypes.data)
+    session.run_with_iobinding(binding)
+    assert (x.shape(), loss.tolist()) == ([2], [7])
+
+
+def test_sequences_and_maps_as_bound_outputs(ort):
+    session = ort.InferenceSession(
+        model("""g (float[1, 2] x) => (list, scores) { list = SequenceConstruct (x, x)
+            scores = ai.onnx.ml.ZipMap <classlabels_strings = ["a", "b"]> (x) }""")
+    )
+    binding = bound(session, x=wrap(ort, [1, 2]))
+    binding.bind_output("list")
+    binding.bind_output("scores")
+    session.run_with_iobinding(binding)
+    arrays, scores = binding.copy_outputs_to_cpu()
+    assert ([array.tolist() for array in arrays], scores) == ([[[1, 2]]] * 2, [{"a": 1, "b": 2}])
+    assert binding.get_outputs()[1].data_type() == "seq(map(string,tensor(float)))"
+
+
 def test_the_steps_of_a_growing_cache_share_no_memory(ort):
     session, caches = ort.InferenceSession(GROW), [wrap(ort, [0] * 8)]
     for token in (1, 2, 3):
@@ -112,6 +146,7 @@ def test_numpy_and_dlpack_both_ways(ort):
     assert (value.data_ptr(), value.__dlpack_device__()) == (array.ctypes.data, (1, 0))
     for view in (np.asarray(value), np.from_dlpack(value)):
         assert view.dtype == np.int32 and np.shares_memory(view, array)
+    assert ort.OrtValue.from_dlpack(value._ortvalue.to_dlpack()).data_ptr() == array.ctypes.data
     assert np.array(value, np.float64).tolist() == array.tolist()
     assert ort.OrtValue.ortvalue_from_numpy(array.T).numpy().tolist() == array.T.tolist()
     with pytest.raises((ValueError, RuntimeError), match="contiguous"):
