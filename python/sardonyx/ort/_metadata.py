@@ -11,7 +11,7 @@ from sardonyx._dtypes import DType
 from sardonyx._errors import Error
 from sardonyx._model import Model
 from sardonyx._read import types
-from sardonyx._read.types import ValueInfo
+from sardonyx._read.types import Shape, ValueInfo
 from sardonyx._read.vendor_operators import VENDOR_OPERATORS
 from sardonyx.ort._values import element_name
 
@@ -22,7 +22,15 @@ class NodeArg:
 
     name: str
     type: str
-    shape: list[int | str | None]
+    _shape: Shape
+
+    @property
+    def shape(self) -> list[int | str | None]:
+        """A new list each time: programs write their batch size into it."""
+        return [*self._shape]
+
+    def __repr__(self) -> str:
+        return f"NodeArg(name={self.name!r}, type={self.type!r}, shape={self.shape})"
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,12 @@ class ModelMetadata:
     description: str
     graph_description: str
     version: int
-    custom_metadata_map: dict[str, str]
+    _entries: tuple[tuple[str, str], ...]
+
+    @property
+    def custom_metadata_map(self) -> dict[str, str]:
+        """The `metadata_props`, in a new dict each time."""
+        return dict(self._entries)
 
 
 def metadata_of(model: Model) -> ModelMetadata:
@@ -47,7 +60,7 @@ def metadata_of(model: Model) -> ModelMetadata:
         proto.doc_string,
         proto.graph.doc_string,
         proto.model_version if proto.HasField("model_version") else 2**63 - 1,
-        dict(model.metadata),
+        tuple(model.metadata.items()),
     )
 
 
@@ -57,7 +70,7 @@ def node_arg(value: ValueInfo) -> NodeArg:
 
     text = re.sub(r"(\w+)\[.*\]", lambda match: f"tensor({element(match[1])})", value.type)
     text = text.replace("sequence<", "seq<").replace(", ", ",").translate(str.maketrans("<>", "()"))
-    return NodeArg(value.name, text, [] if "<" in value.type else list(value.shape or ()))
+    return NodeArg(value.name, text, () if re.search("sequence<|map<", value.type) else value.shape or ())
 
 
 def inferred_outputs(model: Model) -> list[ValueInfo]:

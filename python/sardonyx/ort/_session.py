@@ -11,7 +11,7 @@ from sardonyx._errors import InputError
 from sardonyx._read.sources import Source
 from sardonyx.ort._binding import IOBinding
 from sardonyx.ort._devices import OrtAllocatorType, OrtMemoryInfo, OrtMemType
-from sardonyx.ort._metadata import ModelMetadata, NodeArg, inferred_outputs, metadata_of, node_arg
+from sardonyx.ort._metadata import ModelMetadata, NodeArg, metadata_of, node_arg
 from sardonyx.ort._options import RunOptions, SessionOptions
 from sardonyx.ort._providers import CPU, CUDA, Provider, choices_for
 from sardonyx.ort._runner import Runner
@@ -65,7 +65,7 @@ class InferenceSession:
 
     @functools.cached_property
     def _outputs_meta(self) -> list[NodeArg]:
-        return [*map(node_arg, inferred_outputs(self._sess.model))]
+        return [*map(node_arg, self._sess.outputs)]
 
     def run(
         self,

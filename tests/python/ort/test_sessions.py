@@ -83,10 +83,46 @@ def test_what_a_session_says_and_gives(ort):
         np.testing.assert_equal(session.run(names, FEEDS, ort.RunOptions()), want)
 
 
+def test_what_a_session_says_is_the_callers_to_change(ort):
+    session = ort.InferenceSession(NAMED)
+    x, meta = session.get_inputs()[0], session.get_modelmeta()
+    x.shape[0] = 1
+    meta.custom_metadata_map.clear()
+    assert str(x) == "NodeArg(name='x', type='tensor(float)', shape=['batch', 2])"
+    assert meta.custom_metadata_map == {"a": "b"}
+    assert len({*session.get_inputs(), meta}) == 3
+
+
+def test_an_optional_input_has_its_shape_and_may_be_left_out(ort):
+    session = ort.InferenceSession(model("g (optional(float[n, 2]) x) => (y) { y = OptionalHasElement (x) }"))
+    assert described(session.get_inputs()) == [("x", "optional(tensor(float))", ["n", 2])]
+    assert [session.run(None, feeds)[0] for feeds in ({}, {"x": None}, X)] == [False, False, True]
+
+
 def test_none_leaves_an_input_at_its_default(ort):
     session = ort.InferenceSession(NAMED)
     assert session.run(["y"], FEEDS | {"bias": None})[0].tolist() == [[2, 4]]
     assert session.run(["y"], FEEDS | {"bias": np.float32([0, 0])})[0].tolist() == [[1, 2]]
+
+
+def test_output_names_may_be_any_iterable(ort):
+    session = ort.InferenceSession(SUM)
+    for names in ((name for name in ("both", "total")), dict.fromkeys(["both", "total"]).keys()):
+        assert [result.tolist() for result in session.run(names, PAIR)] == [[1, 2], [3]]
+
+
+def test_an_input_that_is_declared_as_a_scalar_takes_any_shape(ort):
+    session = ort.InferenceSession(model("g (float[2] x, float by) => (y) { y = Mul (x, by) }"))
+    for by in (np.array(2, np.float32), np.float32([3]), [[1.0], [2.0]], np.array(4, np.float32)):
+        (y,) = session.run(None, {"x": np.float32([1, 2]), "by": by})
+        np.testing.assert_array_equal(y, np.float32([1, 2]) * np.float32(by), strict=True)
+    assert [value.shape for value in session.get_inputs() + session.get_outputs()] == [[2], [], [2]]
+
+
+def test_any_object_is_a_string(ort):
+    session = ort.InferenceSession(model("g (string[n, 1] x) => (y) { y = Identity (x) }"))
+    column = np.array([["é"], [7], [np.nan], [None]], object)
+    assert session.run(None, {"x": column})[0].tolist() == [["é"], ["7"], ["nan"], ["None"]]
 
 
 @pytest.mark.parametrize(
@@ -205,7 +241,7 @@ def test_set_seed_repeats_the_draws_of_a_new_session(ort, monkeypatch):
 
     first = draws(5)
     assert len(set(first)) == 32
-    np.testing.assert_array_equal(draws(5), first)
+    np.testing.assert_array_equal(draws(np.int64(5)), first)
     assert (draws(6) != first).all()
 
 
