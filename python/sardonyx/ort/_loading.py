@@ -13,7 +13,7 @@ import onnx
 from google.protobuf.message import Message
 
 from sardonyx import _core
-from sardonyx._errors import Error, InputError, ModelError, UnsupportedError
+from sardonyx._errors import Error, InputError, ModelError, TargetError, UnsupportedError
 from sardonyx._files import replacing
 from sardonyx._model import Model, checked_options
 from sardonyx._read.sources import Source, open_model
@@ -54,6 +54,10 @@ def load_model(
             optimize=int(options.graph_optimization_level) != GraphOptimizationLevel.ORT_DISABLE_ALL,
             **choice,
         )
+        if settings["target"] == "cpu" and options._entries.get("session.disable_cpu_ep_fallback") == "1":
+            raise TargetError(
+                "the model would run on the CPU, which session.disable_cpu_ep_fallback forbids."
+            )
         _fix_dimensions(opened.skeleton.graph, options)
         weights = _replace_initializers(opened.skeleton.graph, options)
         opened = replace(opened, files=options._files)
@@ -63,7 +67,7 @@ def load_model(
         if options.optimized_model_filepath:
             with contextlib.ExitStack() as files:
                 _save(opened.skeleton, Weights(opened, files, dict(weights)), options)
-    return model, options
+    return model, copy.copy(options)
 
 
 def _with_stored_options(options: SessionOptions, skeleton: onnx.ModelProto) -> SessionOptions:
@@ -96,21 +100,37 @@ def _fix_dimensions(graph: onnx.GraphProto, options: SessionOptions) -> None:
 
 def _replace_initializers(graph: onnx.GraphProto, options: SessionOptions) -> dict[Key, _core.Constant]:
     """Makes them external data that has been read already."""
-    if missing := options._required_initializers - {tensor.name for tensor in graph.initializer}:
+    if not options._initializers:
+        return {}
+    constants = [*_constants_in(graph)]
+    if missing := options._required_initializers - {name for name, _ in constants}:
         raise InputError(f"the model has no initializer named {min(missing)!r}.")
     weights = {}
-    for tensor in graph.initializer:
-        if (value := options._initializers.get(tensor.name)) is None:
+    for name, tensor in constants:
+        if (value := options._initializers.get(name)) is None:
             continue
+        if tensor is None:
+            raise UnsupportedError(f"{name!r} cannot be replaced, since it is not stored as a dense tensor.")
         if (value.element_type(), value.shape()) != (tensor.data_type, list(tensor.dims)):
             element = onnx.TensorProto.DataType.Name(tensor.data_type).lower()
             raise InputError(
-                f"initializer {tensor.name!r} must be tensor({element}) "
+                f"initializer {name!r} must be tensor({element}) "
                 f"of shape {list(tensor.dims)}, got {value.data_type()} of shape {value.shape()}."
             )
-        tensor.CopyFrom(_external(tensor, location=f"#{tensor.name}"))
+        tensor.CopyFrom(_external(tensor, location=f"#{name}"))
         weights[key_of(tensor)] = _core.Constant(_core.copy_tensor(value._tensor()))
     return weights
+
+
+def _constants_in(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto | None]]:
+    """ONNX Runtime's initializers: Constant nodes count, as do subgraphs. None is any other storage."""
+    yield from ((tensor.name, tensor) for tensor in graph.initializer)
+    yield from ((sparse.values.name, None) for sparse in graph.sparse_initializer)
+    for node in graph.node:
+        for attribute in node.attribute:
+            if node.op_type == "Constant":
+                yield from ((name, attribute.t if attribute.HasField("t") else None) for name in node.output)
+            yield from _constants_in(attribute.g)
 
 
 def _external(like: onnx.TensorProto, **entries: object) -> onnx.TensorProto:
@@ -147,6 +167,10 @@ def _save(skeleton: onnx.ModelProto, weights: Weights, options: SessionOptions) 
         for tensor in tensors
     ]
     location = options._entries.get("session.optimized_model_external_initializers_file_name")
+    if location and (
+        os.path.isabs(location) or ".." in Path(location).parts or path.parent / location == path
+    ):
+        raise InputError(f"the data must be in another file under the folder of '{path}', got {location!r}.")
     least = int(options._entries.get("session.optimized_model_external_initializers_min_size_in_bytes", 1024))
     if (
         sum(OrtValue(each).tensor_size_in_bytes() for each in contents if each is not None)

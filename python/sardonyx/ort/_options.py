@@ -5,6 +5,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from sardonyx._errors import InputError, UnsupportedError
 from sardonyx.ort._values import OrtValue
 
@@ -18,6 +20,9 @@ _REFUSED_ENTRIES = {
     "session.save_model_format": ("", "ONNX"),
     "session.set_denormal_as_zero": ("0",),
 }
+
+# An option keeps its kind: "0" from the environment must not turn a flag on.
+_KINDS = ((int, np.integer, np.bool_), (str, os.PathLike))
 
 
 class _Named(enum.IntEnum):
@@ -63,6 +68,10 @@ class _Options:
         is_ours = type(self) in (SessionOptions, RunOptions)  # A subclass may add its own.
         if is_ours and "_is_complete" in vars(self) and name not in vars(self):
             raise AttributeError(f"{type(self).__name__} has no option {name!r}.")
+        if is_ours and name in vars(self):
+            kind = next((kind for kind in _KINDS if isinstance(vars(self)[name], kind)), object)
+            if not isinstance(value, kind):
+                raise TypeError(f"{name} must be a value such as {vars(self)[name]!r}, got {value!r}.")
         super().__setattr__(name, value)
 
     def _entry(self, key: str) -> str:

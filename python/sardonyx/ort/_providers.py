@@ -40,6 +40,8 @@ def choices_for(
 ) -> list[dict[str, Any]]:
     """The options of `load` for each provider that Sardonyx has, in the order of preference."""
     providers = [providers] if isinstance(providers, str) else providers or []
+    if options and isinstance(options, Mapping):
+        raise InputError(f"provider_options must be a list with a dict for each provider, got {options!r}.")
     if options and len(options) != len(providers):
         raise InputError(f"{len(providers)} providers need as many provider_options, got {len(options)}.")
     cpu = {"target": "cpu", "matmul_precision": "float32"}
@@ -56,8 +58,8 @@ def choices_for(
 
 
 def _cuda_choice(settings: Mapping[str, Any]) -> dict[str, Any]:
-    # 0 and 1 are both the legacy default stream, which ours follow.
-    if str(settings.get("user_compute_stream", 0)) not in ("0", "1"):
+    # 0 and 1 are both the legacy default stream, which ours follow. Without a GPU, the next provider runs.
+    if str(settings.get("user_compute_stream", 0)) not in ("0", "1") and CUDA in get_available_providers():
         raise UnsupportedError(
             "user_compute_stream is not supported. Synchronize that stream before each run."
         )

@@ -45,6 +45,8 @@ class InferenceSession:
             os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1" and int(read_config_from_model) == 1
         )
         options = sess_options or SessionOptions()
+        if not isinstance(options, SessionOptions):
+            raise TypeError(f"sess_options must be a SessionOptions, got {options!r}.")
         choices = choices_for(providers or options._providers, provider_options)
         self._sess = Runner(path_or_bytes, options, choices, reads_config)
         self._sess_options = self._sess.options

@@ -209,6 +209,29 @@ def test_a_misspelt_option_is_refused(ort):
         ort.RunOptions().terminated = True
 
 
+def test_an_option_of_the_wrong_type_is_refused(ort):
+    for name, value in (("enable_profiling", "0"), ("intra_op_num_threads", "2"), ("logid", None)):
+        with pytest.raises(TypeError):
+            setattr(ort.SessionOptions(), name, value)
+    with pytest.raises(TypeError):
+        ort.InferenceSession(SUM, [CPU])
+
+
+def test_a_session_keeps_the_options_that_it_was_made_with(ort):
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = np.int64(1)
+    session = ort.InferenceSession(SUM, options)
+    options.intra_op_num_threads = 2
+    assert session.get_session_options().intra_op_num_threads == 1
+
+
+def test_the_cpu_can_be_forbidden(ort, errors):
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    with pytest.raises(errors.Fail, match="CPU"):
+        ort.InferenceSession(SUM, options)
+
+
 @pytest.mark.parametrize("is_ended", [True, False])
 def test_a_profile_is_written(ort, tmp_path, is_ended):
     assert ort.InferenceSession(SUM).end_profiling() == ""
@@ -250,6 +273,22 @@ def test_add_initializer_takes_the_place_of_a_weight(ort):
     options.add_initializer("w", value)
     for _ in range(2):
         assert_multiplies(ort.InferenceSession(product().SerializeToString(), options), W * 2)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "w = Constant <value = float[1] {1}> () y = Add (a, w)",
+        """y = If (on) <then_branch = t () => (float[1] p) <float[1] w = {1}> { p = Add (a, w) },
+                        else_branch = e () => (float[1] q) { q = Neg (a) }>""",
+    ],
+    ids=["Constant", "subgraph"],
+)
+def test_add_initializer_reaches_every_constant(ort, nodes):
+    options, value = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(np.float32([10]))
+    options.add_initializer("w", value)
+    session = ort.InferenceSession(model(f"g (float[1] a, bool on) => (y) {{ {nodes} }}"), options)
+    assert session.run(None, {"a": PAIR["a"], "on": np.array(True)}) == [11]
 
 
 def test_external_initializers_need_no_file(ort, errors, tmp_path):
@@ -335,6 +374,43 @@ def test_what_cannot_be_done_raises(tmp_path):
     with pytest.raises(sx.UnsupportedError, match="own format"):
         sardonyx.ort.InferenceSession(SUM, options)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_stream_of_ones_own_is_refused_only_where_cuda_can_run(monkeypatch):
+    providers = [(CUDA, {"device_id": 999, "user_compute_stream": "64"}), CPU]
+    monkeypatch.setattr("sardonyx.ort._providers.get_available_providers", lambda: [CPU])
+    with pytest.warns(UserWarning, match=CUDA):
+        assert sardonyx.ort.InferenceSession(SUM, providers=providers).get_providers() == [CPU]
+    monkeypatch.setattr("sardonyx.ort._providers.get_available_providers", lambda: [CUDA, CPU])
+    with pytest.raises(sx.UnsupportedError, match="user_compute_stream"):
+        sardonyx.ort.InferenceSession(SUM, providers=providers)
+
+
+def test_provider_options_come_in_a_list():
+    with pytest.raises(sx.InputError, match="a list with a dict"):
+        sardonyx.ort.InferenceSession(SUM, providers=[CUDA], provider_options={"device_id": 1})
+
+
+def test_a_constant_that_cannot_be_replaced_is_refused():
+    options = sardonyx.ort.SessionOptions()
+    options.add_initializer("y", sardonyx.ort.OrtValue.ortvalue_from_numpy(np.float32([2])))
+    with pytest.raises(sx.UnsupportedError, match="'y' cannot be replaced"):
+        sardonyx.ort.InferenceSession(
+            model("g () => (y) { y = Constant <value_floats = [1.0]> () }"), options
+        )
+
+
+@pytest.mark.parametrize("location", ["m.onnx", "../w.bin", "{}/w.bin"])
+def test_no_model_is_written_that_could_not_find_its_data(tmp_path, location):
+    options, folder = sardonyx.ort.SessionOptions(), tmp_path / "out"
+    folder.mkdir()
+    options.optimized_model_filepath = folder / "m.onnx"
+    options.add_session_config_entry(
+        "session.optimized_model_external_initializers_file_name", location.format(folder)
+    )
+    with pytest.raises(sx.InputError, match="another file"):
+        sardonyx.ort.InferenceSession(product().SerializeToString(), options)
+    assert [*tmp_path.rglob("*")] == [folder]
 
 
 def test_the_manual_lists_exactly_the_names_that_are_absent():
