@@ -3,9 +3,7 @@
 import enum
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
-
-import numpy as np
+from typing import Any, SupportsIndex, SupportsInt
 
 from sardonyx._errors import InputError, UnsupportedError
 from sardonyx.ort._values import OrtValue
@@ -20,9 +18,6 @@ _REFUSED_ENTRIES = {
     "session.save_model_format": ("", "ONNX"),
     "session.set_denormal_as_zero": ("0",),
 }
-
-# An option keeps its kind: "0" from the environment must not turn a flag on.
-_KINDS = ((int, np.integer, np.bool_), (str, os.PathLike))
 
 
 class _Named(enum.IntEnum):
@@ -55,6 +50,16 @@ class ExecutionOrder(_Named):
     MEMORY_EFFICIENT = 2
 
 
+def _like(old: object, new: object, name: str) -> object:
+    """An option keeps its kind: "0" from the environment must not turn a flag on."""
+    if isinstance(old, bool):
+        if new is None or isinstance(new, SupportsInt):
+            return bool(new)
+    elif isinstance(new, SupportsIndex if isinstance(old, SupportsIndex) else (str, os.PathLike)):
+        return new
+    raise TypeError(f"{name} must be a value such as {old!r}, got {new!r}.")
+
+
 class _Options:
     """Setting an attribute that ONNX Runtime does not have is an AttributeError, as it is there."""
 
@@ -68,10 +73,8 @@ class _Options:
         is_ours = type(self) in (SessionOptions, RunOptions)  # A subclass may add its own.
         if is_ours and "_is_complete" in vars(self) and name not in vars(self):
             raise AttributeError(f"{type(self).__name__} has no option {name!r}.")
-        if is_ours and name in vars(self):
-            kind = next((kind for kind in _KINDS if isinstance(vars(self)[name], kind)), object)
-            if not isinstance(value, kind):
-                raise TypeError(f"{name} must be a value such as {vars(self)[name]!r}, got {value!r}.")
+        if is_ours and name in vars(self) and not name.startswith("_"):
+            value = _like(vars(self)[name], value, name)
         super().__setattr__(name, value)
 
     def _entry(self, key: str) -> str:

@@ -54,7 +54,9 @@ class InferenceSession:
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         self._enable_fallback = bool(int(enable_fallback))
         self._inputs_meta = [*map(node_arg, self._sess.model.inputs)]
-        self._overridable_initializers = [*map(node_arg, self._sess.model.overridable_inputs)]
+        # Before IR version 4 every weight had to be listed as an input.
+        defaults = self._sess.model.overridable_inputs if self._sess.model._skeleton.ir_version >= 4 else []
+        self._overridable_initializers = [*map(node_arg, defaults)]
         self._model_meta = metadata_of(self._sess.model)
         self.__describe_providers()
 

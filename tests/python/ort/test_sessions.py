@@ -99,6 +99,13 @@ def test_an_optional_input_has_its_shape_and_may_be_left_out(ort):
     assert [session.run(None, feeds)[0] for feeds in ({}, {"x": None}, X)] == [False, False, True]
 
 
+def test_the_weights_of_an_old_file_are_not_listed_as_defaults(ort):
+    proto = onnx.parser.parse_model("""<ir_version: 3, opset_import: ["": 8]>
+        g (float[1] a, float[1] w) => (float[1] y) <float[1] w = {1}> { y = Add (a, w) }""")
+    session = ort.InferenceSession(proto.SerializeToString())
+    assert [value.name for value in session.get_inputs() + session.get_overridable_initializers()] == ["a"]
+
+
 def test_none_leaves_an_input_at_its_default(ort):
     session = ort.InferenceSession(NAMED)
     assert session.run(["y"], FEEDS | {"bias": None})[0].tolist() == [[2, 4]]
@@ -219,10 +226,11 @@ def test_an_option_of_the_wrong_type_is_refused(ort):
 
 def test_a_session_keeps_the_options_that_it_was_made_with(ort):
     options = ort.SessionOptions()
-    options.intra_op_num_threads = np.int64(1)
+    options.intra_op_num_threads, options.enable_mem_pattern = np.int64(1), None
     session = ort.InferenceSession(SUM, options)
     options.intra_op_num_threads = 2
-    assert session.get_session_options().intra_op_num_threads == 1
+    kept = session.get_session_options()
+    assert (kept.intra_op_num_threads, kept.enable_mem_pattern) == (1, False)
 
 
 def test_the_cpu_can_be_forbidden(ort, errors):
