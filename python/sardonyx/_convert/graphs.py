@@ -4,16 +4,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import onnx
 import onnx.inliner
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, defs
 
 from sardonyx._errors import UnsupportedError
 from sardonyx._read.graph import opsets_of
 from sardonyx._read.operators import canonical_domain
 from sardonyx.testing._graphs import subgraphs as subgraphs
+from sardonyx.testing._verify.bodies import _bind
 from sardonyx.testing._verify.graph import _execution_order
 
 _FIRST_IR_WITH_CONSTANTS = 4  # Before it, every initializer is an input too.
 _SOFTMAX_ALONG_ONE_AXIS, _RESHAPE_WITH_INFERRED_RANK = 13, 14  # Opsets.
+_ONNX_FAILURES = RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError
 
 
 def graphs_in(graph: GraphProto) -> Iterator[GraphProto]:
@@ -23,7 +25,7 @@ def graphs_in(graph: GraphProto) -> Iterator[GraphProto]:
             yield from graphs_in(inner)
 
 
-def nodes_in(graph: GraphProto) -> Iterator[NodeProto]:
+def nodes_in(graph: GraphProto | FunctionProto) -> Iterator[NodeProto]:
     """In the order in which they run."""
     for node in graph.node:
         for inner in subgraphs(node):
@@ -41,6 +43,12 @@ def tensors_in(graph: GraphProto) -> Iterator[TensorProto]:
         yield from each.initializer
         yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
         yield from (attribute.t for attribute in attributes if attribute.HasField("t"))
+
+
+def tensors_with_functions(model: ModelProto) -> Iterator[TensorProto]:
+    """Only to be read: those of its functions are copies."""
+    for graph in (model.graph, *(GraphProto(node=function.node) for function in model.functions)):
+        yield from tensors_in(graph)
 
 
 def names_given(graph: GraphProto) -> list[str]:
@@ -131,8 +139,7 @@ def normalized(source: ModelProto, least_opset: int) -> ModelProto:
     model = copy_of(source)
     edit_graphs(model.graph, lambda graph: [graph.node[index] for index in _execution_order(graph.node)])
     if model.functions:
-        inlined = onnx.inliner.inline_local_functions(model, convert_version=True)
-        model = _with_nodes_of(inlined, model)
+        model = _inlined(model)
     if model.ir_version < _FIRST_IR_WITH_CONSTANTS:
         _drop_initialized_inputs(model.graph)
         model.ir_version = _FIRST_IR_WITH_CONSTANTS
@@ -141,6 +148,53 @@ def normalized(source: ModelProto, least_opset: int) -> ModelProto:
     _make_names_unique(model.graph, {}, set(), Names(model.graph))  # Those that onnx has added.
     prune(model.graph)
     return model
+
+
+def _inlined(model: ModelProto) -> ModelProto:
+    """onnx's inliner loses a function's default attributes and its imports, so both are settled first."""
+    functions = {(f.domain, f.name, f.overload): f for f in copy_of(model).functions}
+    model.ClearField("functions")
+    overloads: dict[tuple[object, ...], str] = {}  # One for each function and set of attributes.
+
+    def bind_calls(body: GraphProto | FunctionProto) -> None:
+        for node in body.node:
+            name = node.domain, node.op_type, node.overload
+            if name not in functions:
+                for inner in subgraphs(node):
+                    bind_calls(inner)
+                continue
+            key = name, *(attribute.SerializeToString() for attribute in node.attribute)
+            if key not in overloads:
+                own = model.functions.add()
+                own.CopyFrom(functions[name])
+                own.overload = overloads[key] = str(len(overloads))
+                _bind(own.node, {each.name: each for each in (*own.attribute_proto, *node.attribute)}, set())
+                _share_imports(model, own)
+                bind_calls(own)
+            node.overload = overloads[key]
+
+    bind_calls(model.graph)
+    try:
+        return _with_nodes_of(onnx.inliner.inline_local_functions(model, convert_version=True), model)
+    except (*_ONNX_FAILURES, onnx.checker.ValidationError) as error:
+        raise UnsupportedError(f"onnx cannot inline the model's functions: {error}") from None
+
+
+def _share_imports(model: ModelProto, function: FunctionProto) -> None:
+    """A valid function may import another version than its model, if its operators are the same in both."""
+
+    def revisions(domain: str, opset: int) -> list[int]:
+        used = [node.op_type for node in nodes_in(function) if canonical_domain(node.domain) == domain]
+        return [
+            defs.get_schema(op, opset, domain).since_version for op in used if defs.has(op, opset, domain)
+        ]
+
+    for entry in function.opset_import:
+        domain = canonical_domain(entry.domain)
+        if (opset := opsets_of(model).get(domain)) is None:
+            model.opset_import.append(entry)
+        elif revisions(domain, opset) == revisions(domain, entry.version):
+            entry.version = opset
 
 
 def _drop_initialized_inputs(graph: GraphProto) -> None:
@@ -158,7 +212,7 @@ def _at_opset(model: ModelProto, least: int) -> ModelProto:
         if opset < _SOFTMAX_ALONG_ONE_AXIS <= least:
             _count_last_axes_from_the_end(model)
         raised = _with_nodes_of(onnx.version_converter.convert_version(model, least), model)
-    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+    except _ONNX_FAILURES as error:
         raise UnsupportedError(
             f"this format needs opset {least}, and onnx cannot raise the model from opset {opset}: {error}"
         ) from None

@@ -233,12 +233,17 @@ def _peak(x: Array, below: float = math.inf) -> float:
         return peak if peak < below else float(magnitudes.max(initial=0, where=magnitudes < below))
 
 
+def _is_inferred(node: NodeProto) -> bool:
+    domain = canonical_domain(node.domain)
+    if not defs.has(node.op_type, domain):
+        return False
+    return defs.get_schema(node.op_type, domain=domain).has_type_and_shape_inference_function
+
+
 def _element_types(network: Network, feeds: Feeds | None) -> dict[str, int]:
-    """By onnx's inference. That stops at a vendor's operator, whose types a run has to show."""
+    """By onnx's inference. That stops at vendors' operators and a few others, whose types a run shows."""
     skeleton = graphs.copy_of(network.skeleton)
-    nodes = [
-        node for node in skeleton.graph.node if not defs.has(node.op_type, canonical_domain(node.domain))
-    ]
+    nodes = [node for node in skeleton.graph.node if not _is_inferred(node)]
     if unknown := [name for node in nodes for name in node.output if name]:
         model = network.load(network.skeleton)
         with contextlib.suppress(Error):  # Made-up feeds may be refused; those nodes then stay as they are.

@@ -34,7 +34,7 @@ def is_outside(tensor: TensorProto) -> bool:
 
 def size_of(skeleton: ModelProto) -> int:
     """In bytes with all of its tensors, to within the few that frame each."""
-    outside = [tensor for tensor in graphs.tensors_in(skeleton.graph) if is_outside(tensor)]
+    outside = [tensor for tensor in graphs.tensors_with_functions(skeleton) if is_outside(tensor)]
     references = sum(entry.ByteSize() + 2 for tensor in outside for entry in tensor.external_data)
     return skeleton.ByteSize() - references + sum(map(bytes_of, outside))
 

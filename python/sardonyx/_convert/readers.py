@@ -94,7 +94,8 @@ def _readers(network: Network) -> Iterator[Reader]:
             axis = _channel_axis(node, index, shape)
             if axis is None or (is_transposed and len(shape) > 2):
                 continue
-            factor = _factor(node, shape) if index == 1 else None
+            is_computed = transposed.get(node.input[0], node.input[0]) not in network.constants
+            factor = _factor(node, shape) if index == 1 and is_computed else None
             has_rows = (
                 attribute_of(node, "group", 1) == 1 and np.prod(shape) <= _LARGEST_HESSIAN * shape[axis]
             )

@@ -198,3 +198,60 @@ def test_a_raised_model_that_computes_something_else_is_refused(monkeypatch):
     monkeypatch.setattr(onnx.version_converter, "convert_version", faulty)
     with pytest.raises(sx.UnsupportedError, match="version converter changes this model's outputs"):
         convert(perceptron(), "int4")
+
+
+@pytest.mark.parametrize("to", LIMITS)
+@pytest.mark.parametrize("product", ["MatMul (a, b)", "MatMul (a, a)", "Gemm (t, b)"])
+def test_a_product_of_two_weights(product, to):
+    """As in a LoRA adapter that was not merged."""
+    text = f"""g (float[n, 32] x) => (float[n, 32] y) {{
+        t = Transpose (a)  d = {product}  v = Add (w, d)  y = MatMul (x, v) }}"""
+    source = model_of(text, a=(32, 32), b=(32, 32), w=(32, 32))
+    assert_converts(source, to, draws(16, 32), draws(8, 32, seed=1))
+
+
+@pytest.mark.parametrize("to", ["float16", "int8", "int4"])
+@pytest.mark.parametrize(
+    ("call", "slope"), [("Layer", 0.5), ("Layer <slope = 2.0>", 2), ("Block", 0.5), ("Block <s = 3.0>", 3)]
+)
+def test_the_default_attributes_of_functions(call, slope, to):
+    signature, imports = "g (float[n, 32] x) => (float[n, 32] y)", '"": 17, "local": 1'
+    text = f"""{signature} {{ h = local.{call} (x, w)  y = local.Layer <slope = 1.0> (h, w) }}
+        <domain: "local", opset_import: [{imports}]> Block <s> (a, b) => (c) {{
+            c = local.Layer <slope: float = @s> (a, b) }}
+        <domain: "local", opset_import: [{imports}]> Layer <slope: float = 0.5> (a, b) => (c) {{
+            p = MatMul (a, b)  c = LeakyRelu <alpha: float = @slope> (p) }}"""
+    flat = f"{signature} {{ p = MatMul (x, w)  h = LeakyRelu <alpha = {slope:.1f}> (p)  y = MatMul (h, w) }}"
+    converted = convert(model_of(text, ir=9, imports=', "local": 1', w=(32, 32)), to).model
+    assert error_of(converted, convert(model_of(flat, w=(32, 32)), to).model, draws(8, 32)) < 1e-6
+
+
+@pytest.mark.parametrize("to", ["float16", "int8", "int4"])
+@pytest.mark.parametrize("imports_the_standard", [True, False])
+def test_a_domain_that_only_a_function_imports(imports_the_standard, to):
+    text = """g (float[n, 32] x) => (float[n, 32] y) { y = local.Layer (x, w) }
+        <domain: "local", opset_import: ["": 17, "com.microsoft": 1]> Layer (a, b) => (c) {
+            p = MatMul (a, b)  c = com.microsoft.Gelu (p) }"""
+    source = model_of(text, imports=', "local": 1', w=(32, 32))
+    if not imports_the_standard:
+        del source.opset_import[0]
+    converted = convert(source, to, draws(16, 32)).model
+    onnx.checker.check_model(converted, full_check=True)
+    assert 0 < error_of(converted, source, draws(8, 32, seed=1), "onnxruntime") < LIMITS[to]
+
+
+def test_what_follows_an_operator_that_onnx_infers_no_types_for():
+    text = """g (float[n, 32] x) => (float[n, 8] y) {
+        s = ai.onnx.ml.Scaler <offset = [0.5], scale = [2.0]> (x)  p = MatMul (s, w)  y = Relu (p) }"""
+    result = convert(model_of(text, imports=', "ai.onnx.ml": 1', w=(32, 8)), "float16")
+    onnx.checker.check_model(result.model, full_check=True)
+    assert stored(result.model) == ["float16"]
+
+
+@pytest.mark.parametrize("opset", [16, 18])
+def test_a_function_at_another_opset_than_its_model(opset):
+    text = f"""g (float[n, 32] x) => (float[n, 32] y) {{ y = local.Layer (x, w) }}
+        <domain: "local", opset_import: ["": {opset}]> Layer (a, b) => (c) {{
+            p = MatMul (a, b)  c = Relu (p) }}"""
+    source = model_of(text, imports=', "local": 1', w=(32, 32))
+    assert_converts(source, "int8", draws(16, 32), draws(8, 32, seed=1))
