@@ -32,13 +32,19 @@ def convert(
 ) -> None:
     """Convert as much of a model to a narrower type as the tolerance allows."""
     from sardonyx import _convert
+    from sardonyx._convert.graphs import tensors_with_functions
     from sardonyx._convert.result import refuse_to_replace
     from sardonyx.testing._graphs import fed_inputs
 
     with open_model(model) as opened:
         declared = [value_info(value) for value in fed_inputs(opened.skeleton.graph)]
-    for path in filter(None, (output, html)):
-        refuse_to_replace(path, [Path(name).expanduser() for name in (model, *(data or ()))])
+        tensors = tensors_with_functions(opened.skeleton)
+        locations = {entry.value for t in tensors for entry in t.external_data if entry.key == "location"}
+    sources = [*_convert.files_of(model, None, locations), *(Path(name).expanduser() for name in data or ())]
+    for path in (each.expanduser() for each in (output, html) if each):
+        refuse_to_replace(path, sources)
+        if path.is_dir():
+            raise InputError(f"'{path}' is a folder. Give the name of a file to write.")
     if html and html.resolve() == output.resolve():
         raise InputError(f"the model and the page cannot both be written to '{output}'.")
     files = [options.read_feeds(declared, [file], None) for file in data or ()]
@@ -67,6 +73,6 @@ def _feeds_in(arrays: Mapping[str, Any], declared: Sequence[ValueInfo]) -> list[
         return [{name: array[index, ...] for name, array in arrays.items()} for index in range(length)]
     firsts = {shape[0] if shape else None for shape in shapes.values()}
     if len(firsts) == 1 and isinstance(size := firsts.pop(), int) and size > 0:
-        starts = range(0, length, size)
+        starts = range(0, max(length - size + 1, 1), size)  # Samples short of a last batch are left out.
         return [{name: array[at : at + size] for name, array in arrays.items()} for at in starts]
     return [*batches(declared, arrays, max(_LEAST_FEEDS, length // _LARGEST_BATCH))] or [arrays]

@@ -45,7 +45,7 @@ def convert(
     """
     to = to.strip().lower() if isinstance(to, str) else to
     if not any(allowed == to for allowed in LEAST_OPSETS):
-        raise InputError(f"to must be one of {', '.join(LEAST_OPSETS)}, got {to!r}.")
+        raise InputError(f"to must be one of {', '.join(LEAST_OPSETS)}, got {to!r:.80}.")
     if tolerance is not None and not (isinstance(tolerance, numbers.Real) and 0 <= tolerance <= math.inf):
         raise InputError(f"tolerance must be None or a number from 0 up, got {tolerance!r}.")
     if metric is not None and not callable(metric):
@@ -56,13 +56,13 @@ def convert(
         )
     feeds = [] if data is None else data_sets.collect(data)
     model = load(source, threads=threads, base_dir=base_dir)
-    files = _files_of(source, base_dir, {location for location, *_ in model._weights})
+    files = files_of(source, base_dir, {location for location, *_ in model._weights})
     with progress_bar() as bar:
         limit = None if tolerance is None else float(tolerance)
         return Converter(model, DType(to), feeds, limit, metric, bar, files).run()
 
 
-def _files_of(source: Source, base_dir: str | os.PathLike[str] | None, locations: set[str]) -> list[Path]:
+def files_of(source: Source, base_dir: str | os.PathLike[str] | None, locations: set[str]) -> list[Path]:
     """The model's own file and its external data, which a result must not be saved over."""
     name = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
     path = folder = None

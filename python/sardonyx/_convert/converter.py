@@ -22,6 +22,7 @@ from sardonyx._convert.summary import NodeRow
 from sardonyx._dtypes import DType
 from sardonyx._errors import Error, InputError, ToleranceError, UnsupportedError
 from sardonyx._model import Model
+from sardonyx._read.graph import opsets_of
 
 # Max and Min broadcast from 8, DequantizeLinear has an axis from 13, float8 from 19 and blocks from 21, and
 # convolutions take bfloat16 from 22.
@@ -60,7 +61,7 @@ class Converter:
             self._refuse_a_floor(samples[0])
         least_opset = self._least_opset()
         self._network = Network(source, least_opset, {name for each in feeds for name in each})
-        if source.opsets.get("", math.inf) < least_opset:
+        if opsets_of(source._skeleton).get("") != opsets_of(self._network.skeleton).get(""):
             self._check_the_raised_opset(samples[0].feeds if samples else None)
         self._choosing: Sequence[Sample] = ()
         self._tried: list[tuple[float, Plan]] = []
@@ -68,7 +69,7 @@ class Converter:
         self._task = bar.add_task("measuring", total=None, visible=False)
 
     def _least_opset(self) -> int:
-        tensors = graphs.tensors_in(self._source._skeleton.graph)
+        tensors = graphs.tensors_with_functions(self._source._skeleton)
         types = {tensor.data_type for tensor in tensors if len(tensor.dims) > 1}
         has_16_bit_scales = self._to not in _FLOATS and any(dtype.onnx in types for dtype in _FLOATS)
         return max(LEAST_OPSETS[self._to], _OPSET_OF_16_BIT_SCALES * has_16_bit_scales)
@@ -85,7 +86,7 @@ class Converter:
         if error > _LARGEST_CHANGE_BY_OPSET and judge(self._source, [sample]).distance == 0:
             raise UnsupportedError(
                 f"{self._to} needs opset {self._least_opset()}, and onnx's version converter changes this "
-                f"model's outputs on the way from opset {self._source.opsets['']}. Export it again."
+                "model's outputs on the way there. Export it again."
             )
 
     def _refuse_a_floor(self, sample: Sample) -> None:
@@ -162,13 +163,18 @@ class Converter:
                 "The first choice failed its check. More was widened to suit that data, and checked on the "
                 "data that chose first. The error is the larger of the two."
             )
+        reshaped = [
+            f"Output {name!r} changes its shape, which counts as wholly wrong. A metric can judge it better."
+            for name in (() if self._metric else errors.reshaped)
+        ]
+        self._notes += reshaped
         result = self._result(plan, errors)
         if errors.error <= limit and self._is_worthwhile(plan):
             return result
         goal = "gives finite outputs" if limit == _FINITE else f"is within the tolerance of {limit:g}"
         best = f"The best has an error of {errors.error:.3g}, at {result.size_ratio:.2f} of the size"
         found = best if self._is_worthwhile(plan) else "Every node overflows"
-        raise ToleranceError(f"no conversion to {self._to} {goal}. {found}.", result)
+        raise ToleranceError(" ".join([f"no conversion to {self._to} {goal}. {found}.", *reshaped]), result)
 
     def _search(self, start: Plan, samples: Sequence[Sample], limit: float) -> Plan:
         if self._to in _FLOATS:  # These need no calibration, so its data helps to choose.
@@ -204,7 +210,9 @@ class Converter:
                 rows[identity] = NodeRow(network.labels[identity], node.op_type, "unchanged", None, 0, reason)
 
         if lost := len(self._source._skeleton.graph.input) - len(skeleton.graph.input):
-            self._notes.append(f"{lost} weights that the source also lists as inputs can no longer be fed.")
+            self._notes.append(
+                f"Of the weights that the source also lists as inputs, {lost} can no longer be fed."
+            )
         return Conversion(
             to=self._to,
             method=self._scheme.description,

@@ -76,6 +76,8 @@ def sample_of(source: Model, feeds: Feeds, index: int) -> Sample:
 
 def split(source: Model, samples: Sequence[Sample]) -> Split:
     """The parts take turns, since data is often sorted."""
+    if not any(x.size for sample in samples for x in arrays_in([*sample.outputs.values()])):
+        raise InputError("the source's outputs are empty for all of the data, so no error can be measured.")
     if len(samples) == 1:
         with contextlib.suppress(InputError):  # The first axis may be no batch after all.
             pieces = batches(source.inputs, samples[0].feeds, PARTS)
@@ -86,16 +88,22 @@ def split(source: Model, samples: Sequence[Sample]) -> Split:
 
 
 def batches(declared: Sequence[ValueInfo], feeds: Feeds, count: int) -> list[Feeds]:
-    """Up to `count` pieces along the first axis. None unless it is dynamic, and equal, in every input."""
+    """Up to `count` pieces along the first axis. None unless it is dynamic, and equal, in every input.
+
+    An input that is a single number goes whole into each piece.
+    """
     dynamic = {value.name for value in declared if value.shape and not isinstance(value.shape[0], int)}
+    shared = {name: value for name, value in feeds.items() if name not in dynamic}
+    feeds = {name: value for name, value in feeds.items() if name in dynamic}
     lengths = {np.shape(value)[:1] if hasattr(value, "shape") else () for value in feeds.values()}
-    if feeds.keys() - dynamic or len(lengths) != 1 or lengths & {(), (0,)}:
+    are_single = all(x.size == 1 for value in shared.values() for x in arrays_in(value))
+    if not are_single or len(lengths) != 1 or lengths & {(), (0,)}:
         return []
-    length = lengths.pop()[0]
+    length = np.shape(next(iter(feeds.values())))[0]
     count = min(count, length)
     bounds = [length * index // count for index in range(count + 1)]
     return [
-        {name: arrays_in(value)[0][start:stop] for name, value in feeds.items()}
+        shared | {name: arrays_in(value)[0][start:stop] for name, value in feeds.items()}
         for start, stop in itertools.pairwise(bounds)
     ]
 

@@ -1,5 +1,6 @@
 """How far a converted model's outputs are from the source's."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ class Errors:
     distance: float  # The largest of `outputs`.
     outputs: dict[str, float]
     worst: Sample
+    reshaped: Sequence[str] = ()  # The outputs whose shape changed for some sample.
 
 
 def judge(model: Model, samples: Sequence[Sample], metric: Metric | None = None) -> Errors:
@@ -36,10 +38,17 @@ def judge(model: Model, samples: Sequence[Sample], metric: Metric | None = None)
     ]
     names, power = floats or list(samples[0].outputs), 0.5 if floats else 1
     sums, changes = np.zeros((len(samples), len(names), 2)), np.zeros(len(samples))
+    reshaped: set[str] = set()
     for index, sample in enumerate(samples):
         try:
             outputs = model.run(sample.feeds)
-            sums[index] = [_sums(arrays_in(outputs[name]), arrays_in(sample.outputs[name])) for name in names]
+            for at, name in enumerate(names):
+                got, want = arrays_in(outputs[name]), arrays_in(sample.outputs[name])
+                if [array.shape for array in got] == [array.shape for array in want]:
+                    sums[index, at] = _sums(got, want)
+                else:
+                    sums[index, at] = _unpaired_sums(got, want)
+                    reshaped.add(name)
         except (InputError, ModelError):  # A rounded float may become an index or a size that is refused.
             sums[index] = math.inf
         if not np.isfinite(sums[index]).all():
@@ -62,7 +71,8 @@ def judge(model: Model, samples: Sequence[Sample], metric: Metric | None = None)
             (abs(changes.mean()), _standard_error(changes)) if np.isfinite(changes).all() else (math.inf, 0)
         )
     by_name = dict(zip(names, (ratios**power).tolist(), strict=True))
-    return Errors(float(error), float(doubt), distance, by_name, samples[int(wrong[:, worst].argmax())])
+    hardest = samples[int(wrong[:, worst].argmax())]
+    return Errors(float(error), float(doubt), distance, by_name, hardest, sorted(reshaped))
 
 
 def _standard_error(values: Any) -> float:
@@ -70,17 +80,22 @@ def _standard_error(values: Any) -> float:
 
 
 def score(metric: Metric, sample: Sample, outputs: Mapping[str, Any]) -> float:
-    value = metric(sample.outputs, outputs)
+    value = metric(copy.deepcopy(sample.outputs), copy.deepcopy(outputs))  # It may work in place.
     try:
         return float(value)
     except (TypeError, ValueError):
         raise InputError(f"metric must return one number, got {value!r:.100}.") from None
 
 
+def _unpaired_sums(got: Sequence[Any], want: Sequence[Any]) -> tuple[float, float]:
+    """Outputs of different shapes, such as a detector's boxes, count as wholly wrong."""
+    ours, theirs = (_sums(arrays, arrays)[1] for arrays in (got, want))
+    is_finite = [all(np.isfinite(x).all() for x in filter(is_float, arrays)) for arrays in (got, want)]
+    return math.inf if is_finite == [False, True] else max(ours, theirs), theirs
+
+
 def _sums(got: Sequence[Any], want: Sequence[Any]) -> Any:
     """The squared error, and what it is relative to."""
-    if [array.shape for array in got] != [array.shape for array in want]:
-        return np.array([math.inf, 0])
     sums = np.zeros(2)
     for ours, theirs in zip(map(np.ravel, got), map(np.ravel, want), strict=True):
         if not is_float(theirs):

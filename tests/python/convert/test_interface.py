@@ -27,6 +27,7 @@ GOOD = draws(4, 64, count=4)
         ({"data": GOOD, "metric": "top1"}, "metric must be a function"),
         ({"data": GOOD, "metric": lambda a, b: a}, "metric must return one number"),
         ({"data": []}, "got none"),
+        ({"data": draws(0, 64)}, "outputs are empty for all of the data"),
         ({"data": itertools.repeat({})}, "from 1 to 10000 feeds, got more"),
         ({"data": "samples.npz"}, "data must be an iterable of feeds"),
         ({"data": [GOOD[0]["x"]]}, r"data\[0\] must map input names to arrays, got ndarray"),
@@ -126,7 +127,7 @@ def test_the_page_plots_each_node_and_escapes_its_name(tmp_path):
 @pytest.fixture
 def command(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    onnx.save(perceptron(), "model.onnx")
+    onnx.save(perceptron(), "model.onnx", save_as_external_data=True, location="weights.bin")
     np.savez("samples.npz", x=normal(64, 64))
     np.savez("wrong.npz", x=normal(64, 3))
 
@@ -142,7 +143,7 @@ def command(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("batch", "shape"), [("n", (64, 64)), ("n", (8, 8, 64)), (2, (64, 64)), (2, (32, 2, 64))]
+    ("batch", "shape"), [("n", (64, 64)), ("n", (8, 8, 64)), (2, (64, 64)), (2, (63, 64)), (2, (32, 2, 64))]
 )
 def test_the_command_divides_its_samples(command, batch, shape):
     source = model_of(f"g (float[{batch}, 64] x) => (float[{batch}, 8] y) {{ y = MatMul (x, w) }}", w=(64, 8))
@@ -169,6 +170,8 @@ def test_the_command_divides_its_samples(command, batch, shape):
         ("model.onnx --to int4", 2, "is not written over"),
         ("out.onnx --to int4 --html model.onnx", 2, "is not written over"),
         ("samples.npz --to int4 --data samples.npz", 2, "is not written over"),
+        ("out.onnx --to int4 --html weights.bin", 2, "is not written over"),
+        ("out.onnx --to int4 --html .", 2, "is a folder"),
         ("out.onnx --to int4 --html out.onnx", 2, "cannot both be written"),
     ],
 )
@@ -177,3 +180,15 @@ def test_a_command_that_fails_writes_nothing(command, tmp_path, line, code, mess
     status, text = command(line)
     assert (status, message in text) == (code, True)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_external_weights_inside_a_function_count_and_are_guarded(command):
+    text = """g (float[n, 64] x) => (float[n, 64] y) { y = local.Layer (x) }
+        <domain: "local", opset_import: ["": 17]> Layer (a) => (c) {
+            w = Constant <value = float {0}> ()  c = MatMul (a, w) }"""
+    source = model_of(text, imports=', "local": 1')
+    source.functions[0].node[0].attribute[0].t.CopyFrom(onnx.numpy_helper.from_array(normal(64, 64)))
+    onnx.save(source, "model.onnx", save_as_external_data=True, convert_attribute=True, location="w.bin")
+    assert convert("model.onnx", "float16").size_ratio == pytest.approx(0.5, abs=0.02)
+    assert command("out.onnx --to int4 --html w.bin")[0] == 2
+    assert not Path("out.onnx").exists()

@@ -189,3 +189,51 @@ def test_no_pair_of_codes_can_saturate():
     result = convert(source, "int8", draws(64, 64))
     (codes,) = (onnx.numpy_helper.to_array(t) for t in result.model.graph.initializer if len(t.dims) == 2)
     assert 120 < (codes[0::2].astype(int) + codes[1::2]).max() <= 128
+
+
+def detector():
+    """The length of its output depends on the values."""
+    text = """g (float[n, 32] x) => (float[k] y) { p = MatMul (x, w)  s = Constant <value_ints = [-1]> ()
+        scores = Reshape (p, s)  z = Constant <value_float = 0.0> ()  c = Greater (scores, z)
+        y = Compress (scores, c) }"""
+    return model_of(text, w=(32, 32))
+
+
+def test_an_output_whose_shape_changes_is_wholly_wrong():
+    data = draws(256, 32, count=2)
+    result = convert(detector(), "int4", data)
+    got, want = (sx.load(model).run(data[1])["y"] for model in (result.model, detector()))
+    assert got.shape != want.shape
+    assert result.error == pytest.approx(max(1, np.linalg.norm(got) / np.linalg.norm(want)))
+    assert not result.kept
+    assert "Output 'y' changes its shape" in str(result)
+    with pytest.raises(sx.ToleranceError, match="Output 'y' changes its shape"):
+        convert(detector(), "float8_e4m3fn", data, 0.1)
+
+
+def test_a_metric_judges_an_output_whose_shape_changes():
+    data = draws(256, 32, count=2)
+    result = convert(detector(), "int4", data, 0.05, lambda a, b: len(b["y"]) / len(a["y"]))
+    got, want = (sx.load(model).run(data[1])["y"] for model in (result.model, detector()))
+    assert 0 < result.error == pytest.approx(abs(len(got) / len(want) - 1))
+    assert not result.kept
+
+
+def test_a_metric_may_work_in_place():
+    def in_place(original, converted):
+        original["y"] *= 2
+        converted["y"] *= 2
+        return abs(original["y"] - converted["y"]).mean()
+
+    got, want = (
+        convert(perceptron(), "int8", draws(16, 64), metric=metric)
+        for metric in (in_place, lambda a, b: abs(2 * a["y"] - 2 * b["y"]).mean())
+    )
+    assert (got.error, got.output_errors) == (want.error, want.output_errors)
+
+
+def test_one_feed_is_divided_though_it_has_a_single_number():
+    text = "g (float[n, 32] x, float gain) => (float[n, 8] y) { p = MatMul (x, w)  y = Mul (p, gain) }"
+    source, feeds = model_of(text, w=(32, 8)), {"x": normal(32, 32), "gain": np.array(2, np.float32)}
+    result = convert(source, "int4", [feeds])
+    assert result.error == pytest.approx(error_of(result.model, source, [feeds | {"x": feeds["x"][8:16]}]))
