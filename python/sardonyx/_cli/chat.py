@@ -1,6 +1,7 @@
 """`sardonyx chat`: talk to a language model."""
 
 import contextlib
+import io
 import re
 import sys
 from collections.abc import Iterable
@@ -44,6 +45,8 @@ def chat(
         seed=seed,
     )
     Sampling().updated(sampling)  # Refuses a wrong option before the download.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A model may write what the locale cannot.
     question = None if sys.stdin.isatty() else _piped_text()
     llm = LanguageModel(
         model, file, target=target, threads=threads, precision=precision, matmul_precision=matmul_precision

@@ -3,7 +3,7 @@
 from typing import Any
 
 from sardonyx._errors import InputError, ModelError
-from sardonyx._generate.folder import Folder
+from sardonyx._generate.folder import Folder, section_of
 from sardonyx._generate.sampling import Sampling
 
 _CONTEXT_NAMES = ("context_length", "max_position_embeddings", "n_positions", "max_seq_len", "n_ctx")
@@ -17,15 +17,15 @@ class Config:
     def __init__(self, folder: Folder) -> None:
         model, genai = folder.settings("config.json"), folder.settings("genai_config.json")
         generation = folder.settings("generation_config.json")
-        built = _section(genai, "model")
-        self._sizes = model | _section(model, "text_config") | built | _section(built, "decoder")
+        built = section_of(genai, "model")
+        self._sizes = model | section_of(model, "text_config") | built | section_of(built, "decoder")
 
         self.context_length = self._size(*_CONTEXT_NAMES)
         heads, width = self._size("num_attention_heads", "n_head"), self._size("hidden_size", "n_embd")
         self.cache_heads = self._size("num_key_value_heads", "num_kv_heads") or heads
         self.head_size = self._size("head_size", "head_dim") or (width // heads if width and heads else None)
         # LongRoPE rotates all positions in another way once there are more than this many.
-        rope = _section(self._sizes, "rope_scaling") | _section(self._sizes, "rope_parameters")
+        rope = section_of(self._sizes, "rope_scaling") | section_of(self._sizes, "rope_parameters")
         self._sizes = rope | self._sizes
         is_long = rope.get("rope_type", rope.get("type")) in ("longrope", "su")
         self.short_rope_length = self._size("original_max_position_embeddings") if is_long else None
@@ -33,7 +33,7 @@ class Config:
             self.short_rope_length = _SHORT_ROPE_LENGTHS.get(str(built.get("type")))
         self.end_tokens = _end_tokens(generation) | _end_tokens(built) or _end_tokens(self._sizes)
 
-        search = _section(genai, "search") | generation or model
+        search = section_of(genai, "search") | generation or model
         self.samples = bool(search.get("do_sample"))
         stated = {name: search[name] for name in Sampling.DISTRIBUTION if name in search}
         try:
@@ -47,13 +47,6 @@ class Config:
                 raise ModelError(f"the configuration's {name} must be a positive integer, got {size!r}.")
             return size
         return None
-
-
-def _section(settings: dict[str, Any], name: str) -> dict[str, Any]:
-    section = settings.get(name, {})
-    if not isinstance(section, dict):
-        raise ModelError(f"the configuration's {name!r} must be an object, got {section!r:.40}.")
-    return section
 
 
 def _end_tokens(settings: dict[str, Any]) -> set[int]:

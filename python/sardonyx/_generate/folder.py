@@ -52,14 +52,15 @@ class Folder:
 
     def _choose(self, inner: PurePosixPath, file: str | None) -> PurePosixPath:
         models = [PurePosixPath(name) for name in sorted(self._names) if name.lower().endswith(".onnx")]
-        models = [model for model in models if model.is_relative_to(inner)]
+        # macOS writes a "._" file beside each one that it copies to another kind of disk.
+        models = [model for model in models if model.is_relative_to(inner) and model.name[:2] != "._"]
         if not models:
             raise ModelError(f"'{self.source}' holds no .onnx file. Export one with: {HOW_TO_EXPORT}")
         if file is None and len(models) == 1:
             return models[0]
         if file is None:
             named = self._json(self._fetch(inner / "genai_config.json"))
-            wanted = [str(named.get("model", {}).get("decoder", {}).get("filename")), *_USUAL_FILES]
+            wanted = [str(section_of(section_of(named, "model"), "decoder").get("filename")), *_USUAL_FILES]
         else:
             wanted = [file]
         for name in wanted:
@@ -107,6 +108,13 @@ class Folder:
         if not isinstance(found, dict):
             raise ModelError(f"'{path}' must hold a JSON object, got {found!r:.40}.")
         return found
+
+
+def section_of(settings: dict[str, Any], name: str) -> dict[str, Any]:
+    section = settings.get(name, {})
+    if not isinstance(section, dict):
+        raise ModelError(f"the configuration's {name!r} must be an object, got {section!r:.40}.")
+    return section
 
 
 def _without_nulls(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from sardonyx._generate.sampling import Options, Sampling
 from sardonyx._generate.tokenizer import TextStream, Tokenizer
 from sardonyx._model import Model, load
 
-Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | NDArray[np.integer[Any]]
 
 # For a model that states no context length, and might never end.
 _DEFAULT_MAX_TOKENS = 2048
@@ -113,6 +113,7 @@ class LanguageModel:
 
     def _reply(self, prompt: Any, sampling: Sampling) -> _Reply:
         tokenizer, context, is_chat = self._tokenizer, self.context_length, False
+        prompt = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
         items = prompt if isinstance(prompt, list | tuple) else []
         if isinstance(prompt, str):
             tokens = tokenizer.encode(prompt, context) or (
@@ -140,7 +141,7 @@ class LanguageModel:
             limit = context if sampling.max_tokens is None else min(limit, context)
         text = TextStream(tokenizer, [] if is_chat else tokens, sampling.stop_strings)
         return _Reply(
-            tokens, limit, self.end_tokens | (self._turn_ends if is_chat else set()), sampling, text
+            tokens, limit, {*self.end_tokens, *(self._turn_ends if is_chat else ())}, sampling, text
         )
 
     def _pieces(self, replies: Sequence[_Reply], sampling: Sampling) -> Iterator[str]:
@@ -192,4 +193,7 @@ class LanguageModel:
 
 
 def _is_message(item: Any) -> bool:
-    return isinstance(item, Mapping) and isinstance(item.get("role"), str) and len(item) > 1
+    """A template writes a missing content as nothing. Only a call of a tool may have none."""
+    if not isinstance(item, Mapping) or not isinstance(item.get("role"), str):
+        return False
+    return item.get("content") is not None or "tool_calls" in item

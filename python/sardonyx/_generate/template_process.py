@@ -31,7 +31,12 @@ def _compile(source: str) -> Any:
     jinja = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    jinja.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime, "tools": None}
+    jinja.globals |= {
+        "raise_exception": _refuse,
+        "strftime_now": time.strftime,
+        "tools": None,
+        "documents": None,
+    }
     jinja.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     # This block only marks the assistant's text, for training.
     return jinja.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", source))

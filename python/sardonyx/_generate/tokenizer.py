@@ -1,6 +1,7 @@
 """From text and messages to tokens, and from tokens back to a stream of text."""
 
 import json
+import os
 import random
 import re
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from sardonyx._imports import importing
 
 # For each token of the context: several times what a token has on average.
 _SAMPLED_CHARACTERS = 32
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
 class Tokenizer:
@@ -147,9 +149,11 @@ class TextStream:
         if token is not None and self._tokenizer.is_text(token):
             self._pending.append(token)
         before = self._tokenizer.decode(self._context)
-        fresh = self._tokenizer.decode(self._context + self._pending)[len(before) :]
-        is_whole = is_last or not fresh.endswith("\N{REPLACEMENT CHARACTER}")
-        text = self._held + (fresh if is_whole else fresh.rstrip("\N{REPLACEMENT CHARACTER}"))
+        after = self._tokenizer.decode(self._context + self._pending)
+        if before.endswith(_BROKEN):  # A prompt of token ids may end within a character.
+            before = os.path.commonprefix([before, after])  # noqa: RUF071  (these are no paths)
+        fresh, is_whole = after[len(before) :], is_last or not after.endswith(_BROKEN)
+        text = self._held + (fresh if is_whole else fresh.rstrip(_BROKEN))
         if stops := [at for stop in self._stop_strings if (at := text.find(stop)) >= 0]:
             self.is_stopped = True
             return text[: min(stops)]

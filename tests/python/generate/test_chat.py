@@ -96,3 +96,11 @@ def test_a_conversation(tiny, chat, monkeypatch):
 def test_a_terminal_gets_no_control_characters(tiny, chat):
     tiny(**reciting("\n\x1b[2Ja"))
     assert chat(["Hello"])[1].strip() == "[2Ja"
+
+
+def test_a_character_that_the_locale_lacks(tiny, chat, monkeypatch):
+    tiny(**reciting("\né日a"))
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", latin := io.TextIOWrapper(io.BytesIO(), "latin-1", write_through=True))
+        assert chat(b"Hello")[0] == 0
+    assert latin.buffer.getvalue() == "é?a\n".encode("latin-1")

@@ -30,6 +30,7 @@ def publish(folder, *names, kind="optimum"):
         (["onnx/model.onnx", "onnx/model_q4.onnx"], "onnx/model_q4.onnx", None, "1"),
         (["onnx/model.onnx", "onnx/model_q4.onnx"], "onnx", None, "0"),
         (["decoder_model.onnx", "decoder_model_merged.onnx", "decoder_with_past_model.onnx"], "", None, "1"),
+        (["._phi.onnx", "phi.onnx"], "", None, "1"),
         (["cpu/int4/phi.onnx"], "", None, "0"),
     ],
 )
@@ -97,6 +98,9 @@ def test_a_choice_that_cannot_be_made(tmp_path):
         sx.LanguageModel(tmp_path)
     with pytest.raises(sx.InputError, match=r"no model 'c.onnx'"):
         sx.LanguageModel(tmp_path, file="c.onnx")
+    (tmp_path / "genai_config.json").write_text('{"model": "a.onnx"}')
+    with pytest.raises(sx.ModelError, match="'model' must be an object"):
+        sx.LanguageModel(tmp_path)
     with pytest.raises(FileNotFoundError, match="starts with hf://"):
         sx.LanguageModel("HuggingFaceTB/SmolLM2-135M-Instruct")
 

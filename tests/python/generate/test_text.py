@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import pytest
 from samples import tiny_decoders
 from samples.tiny_decoders import END, START, reciting
@@ -76,7 +77,7 @@ def test_messages_cannot_spell_one_together_but_a_template_can(tiny, read):
     [
         ("{{ messages[0] | tojson }}", '{"role": "user", "content": "é <|end|>"}'),
         ("{% for m in messages %}\n  {%- generation -%} a{% endgeneration %}{% break %}{% endfor %}", "a"),
-        ("{{ strftime_now('%%') }}{{ tools is none }}", "%True"),
+        ("{{ strftime_now('%%') }}{{ tools is none }}{{ documents is none }}", "%TrueTrue"),
         ([{"name": "tool_use", "template": "a"}, {"name": "default", "template": "b"}], "b"),
     ],
 )
@@ -168,6 +169,8 @@ def test_an_empty_prompt_is_the_start_token(tiny, read):
         (["a", "b"], "a prompt must be a string"),
         ([], "a prompt must be a string"),
         ([{"content": "a"}], "a prompt must be a string"),
+        ([{"role": "user", "text": "a"}], "a prompt must be a string"),
+        ([{"role": "user", "content": None}], "a prompt must be a string"),
         ([258], "token ids below 258"),
         ("\udc80", "not valid Unicode"),
         ([{"role": "user", "content": "\udc80"}], "not valid Unicode"),
@@ -186,3 +189,25 @@ def test_messages_need_a_template_and_a_batch_needs_a_list(tiny):
         llm.generate(HELLO)
     with pytest.raises(sx.InputError, match="a list of prompts"):
         llm.generate_batch("abc")
+
+
+@pytest.mark.parametrize(("cut", "rest"), [(1, "é日🙂b"), (2, "日🙂b"), (3, "日🙂b"), (6, "🙂b"), (8, "🙂b")])
+def test_token_ids_that_end_within_a_character(tiny, cut, rest):
+    assert tiny(**reciting("é日🙂b")).generate(letters("é日🙂b")[:cut]) == rest
+
+
+def test_a_replacement_character_in_a_prompt_is_not_repeated(tiny):
+    assert tiny(**reciting("a\ufffdéb")).generate("a\ufffd") == "éb"
+
+
+def test_token_ids_in_an_array_and_end_tokens_in_a_list(tiny):
+    llm = tiny(**reciting("abcde"))
+    llm.end_tokens = letters("e")
+    assert llm.generate_batch(np.array([letters("ab"), letters("bc")])) == ["cd", "d"]
+
+
+def test_a_call_of_a_tool_needs_no_content(tiny, read):
+    llm = tiny(files=with_template("{{ messages[0].tool_calls[0].name }}"))
+    assert read(llm, [{"role": "assistant", "content": None, "tool_calls": [{"name": "add"}]}]) == letters(
+        "add"
+    )
