@@ -87,13 +87,11 @@ Scoring group_scoring(const Node& node, Value query, const CacheLayout& layout, 
   const Value key_at = arange(keys) + skipped;
   const Value query_at = per_query(layout.first_positions() - layout.evicted() + arange(query.dim(2)));
   const std::optional<Dim> first = layout.first_slot();
-  if (!node.flag("causal", true)) {
-    scoring.mask = less(key_at, per_query(layout.lengths()));
-  } else if (first) {
-    scoring.causal_offset = *first - skipped;
-  } else {
-    scoring.mask = less_equal(key_at, query_at);
-  }
+  const bool is_causal = node.flag("causal", true);
+  if (is_causal && first) scoring.causal_offset = *first - skipped;
+  if (is_causal && !first) scoring.mask = less_equal(key_at, query_at);
+  if (!is_causal || layout.has_padded_queries())
+    scoring.mask = both_masks(scoring.mask, less(key_at, per_query(layout.lengths())));
   // The window counts the query's own position.
   const int64_t window = node.integer("local_window_size", -1);
   if (window >= 0 && keys > window) scoring.mask = both_masks(scoring.mask, less(query_at - key_at, window));

@@ -61,6 +61,10 @@ std::optional<Dim> CacheLayout::first_slot() const {
   return rows_.size() == 1 ? std::optional(rows_[0].first_position - rows_[0].evicted) : std::nullopt;
 }
 
+bool CacheLayout::has_padded_queries() const {
+  return std::ranges::any_of(step_.lengths, [&](Dim length) { return length < step_.queries; });
+}
+
 Value CacheLayout::column(Dim Row::*field) const {
   Dims values;
   for (const Row& row : rows_) values.push_back(row.*field);

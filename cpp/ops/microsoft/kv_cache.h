@@ -33,6 +33,8 @@ class CacheLayout {
   Dim keys() const { return keys_; }
   // If all rows are alike, the slot of the first query.
   std::optional<Dim> first_slot() const;
+  // Whether some row has fewer tokens than queries, as in a prompt that is padded on the right.
+  bool has_padded_queries() const;
   // int64[B or 1, 1]
   Value first_positions() const;  // of the queries, in the whole sequence
   Value evicted() const;          // the tokens before slot 0

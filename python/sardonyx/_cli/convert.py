@@ -73,6 +73,10 @@ def _feeds_in(arrays: Mapping[str, Any], declared: Sequence[ValueInfo]) -> list[
         return [{name: array[index, ...] for name, array in arrays.items()} for index in range(length)]
     firsts = {shape[0] if shape else None for shape in shapes.values()}
     if len(firsts) == 1 and isinstance(size := firsts.pop(), int) and size > 0:
-        starts = range(0, max(length - size + 1, 1), size)  # Samples short of a last batch are left out.
+        if length > size and length % size:
+            typer.echo(
+                f"The last {length % size} samples do not fill a batch of {size}, and are not used.", err=True
+            )
+        starts = range(0, max(length - size + 1, 1), size)
         return [{name: array[at : at + size] for name, array in arrays.items()} for at in starts]
     return [*batches(declared, arrays, max(_LEAST_FEEDS, length // _LARGEST_BATCH))] or [arrays]

@@ -92,7 +92,7 @@ class LanguageModel:
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Iterator[str]:
         """As `generate`, but gives the text in pieces as it comes. Stop iterating to stop it."""
         sampling = self._sampling(options)
-        return self._pieces([self._reply(prompt, sampling)], sampling)
+        return self._pieces([self._reply(prompt, sampling)], options.get("max_tokens"))
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[str]:
         """What `generate` gives for each prompt. They share steps while they are equally long."""
@@ -100,7 +100,7 @@ class LanguageModel:
             raise InputError(f"expected a list of prompts, got {prompts!r:.80}.")
         sampling = self._sampling(options)
         replies = [self._reply(prompt, sampling) for prompt in prompts]
-        collections.deque(self._pieces(replies, sampling), maxlen=0)
+        collections.deque(self._pieces(replies, options.get("max_tokens")), maxlen=0)
         return ["".join(reply.pieces) for reply in replies]
 
     def __repr__(self) -> str:
@@ -131,7 +131,9 @@ class LanguageModel:
         if not tokens:
             raise InputError("the prompt is empty, and the model has no token to start with.")
 
-        limit = len(tokens) + (_DEFAULT_MAX_TOKENS if sampling.max_tokens is None else sampling.max_tokens)
+        limit = len(tokens) + (
+            _DEFAULT_MAX_TOKENS if sampling.max_tokens is None else int(sampling.max_tokens)
+        )
         if context is not None:
             if len(tokens) >= context:
                 raise InputError(
@@ -144,7 +146,7 @@ class LanguageModel:
             tokens, limit, {*self.end_tokens, *(self._turn_ends if is_chat else ())}, sampling, text
         )
 
-    def _pieces(self, replies: Sequence[_Reply], sampling: Sampling) -> Iterator[str]:
+    def _pieces(self, replies: Sequence[_Reply], asked_for: int | None) -> Iterator[str]:
         """Padding means something else to each exporter, and nothing to some. So the shortest prompt starts,
         and each other one joins it when they are equally long."""
         decoder, waiting = self._decoder, collections.defaultdict[int, list[_Reply]](list)
@@ -169,10 +171,10 @@ class LanguageModel:
                 cache = decoder.select(cache, going_on)
             rows = [rows[index] for index in going_on]
 
-        if any(not reply.has_ended and len(reply.pieces) < (sampling.max_tokens or 0) for reply in replies):
+        if any(not reply.has_ended and len(reply.pieces) < (asked_for or 0) for reply in replies):
             error = InputError(
                 f"the prompt and the reply have filled the model's context length of {self.context_length} "
-                f"tokens, short of max_tokens={sampling.max_tokens}."
+                f"tokens, short of max_tokens={asked_for}."
             )
             vars(error)["texts"] = ["".join(reply.pieces) for reply in replies]
             raise error

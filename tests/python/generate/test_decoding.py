@@ -155,6 +155,11 @@ def test_the_context_length(tiny):
     assert raised.value.texts == [expected("Once upon a time", 4), expected("A", 5)]
 
 
+def test_the_models_own_limit_may_lie_past_its_context(tiny):
+    llm = tiny(files={"config": {"max_position_embeddings": 20}, "generation_config": {"max_new_tokens": 50}})
+    assert llm.generate("Once upon a time") == expected("Once upon a time", 4)
+
+
 def test_the_last_position_can_be_used(tiny):
     assert len(tiny().generate([5] * (CONTEXT - 2))) == 2
 

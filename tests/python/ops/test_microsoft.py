@@ -210,6 +210,7 @@ def test_packed_heads_mean_the_same_as_separate_ones(target, count):
 
 STEPS = {
     "prompt": (5, None, [5, 5]),
+    "padded prompt": (5, None, [5, 2]),
     "empty past": (5, 0, [5]),
     "token": (1, 6, [7, 7]),
     "chunk": (3, 4, [7]),
