@@ -1,7 +1,6 @@
 """`sardonyx conformance`: run a suite of cases on test targets."""
 
 import contextlib
-import json
 import re
 import signal
 import sys
@@ -52,6 +51,7 @@ def conformance(
     ] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with a heat map.")] = None,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
+    json_file: Annotated[Path | None, typer.Option(metavar="FILE", help="Write what --json prints.")] = None,
     as_json: options.AsJson = False,
     timeout: Annotated[
         float, typer.Option(min=0.001, callback=options.refuse_nan, help="Seconds that one case may take.")
@@ -64,7 +64,7 @@ def conformance(
     from rich.console import Console
 
     from sardonyx.testing._conformance import reports, suites
-    from sardonyx.testing._conformance.session import Session
+    from sardonyx.testing._conformance.session import JsonPrinter, Session
     from sardonyx.testing._conformance.verdicts import Run
     from sardonyx.testing._expectations import read_expectations
     from sardonyx.testing._targets import parse_targets
@@ -73,7 +73,7 @@ def conformance(
         raise InputError("--matrix, --cases and --random each name a suite: give one of them")
     if update_expectations and not expectations:
         raise InputError("--update-expectations needs --expectations FILE")
-    for file in filter(None, (html, junit, expectations if update_expectations else None)):
+    for file in filter(None, (html, junit, json_file, expectations if update_expectations else None)):
         file.parent.mkdir(parents=True, exist_ok=True)  # Now, and not after a long run.
         if file.is_dir():
             raise InputError(f"{file} is a folder, and a file is to be written there")
@@ -99,9 +99,8 @@ def conformance(
         raise InputError(str(error)) from None
 
     run = Run(suite, everything, targets, known, is_complete=False)
-    session = Session(
-        run, html, junit, save_failures, listed=None if as_json else "all" if verbose else "bad"
-    )
+    printer, listed = (JsonPrinter(), None) if as_json else (None, "all" if verbose else "bad")
+    session = Session(run, html, junit, json_file, printer, save_failures, listed)
     with _until_stopped():
         session.execute(selected, jobs, timeout, threads)
     if update_expectations and expectations:
@@ -109,9 +108,7 @@ def conformance(
         known = read_expectations(expectations)
         run = session.run = Run(suite, everything, targets, known, run.results, run.is_complete)
     session.write_reports()
-    if as_json:
-        typer.echo(json.dumps(run.to_dict(), indent=1))
-    else:
+    if not as_json:
         for each in targets:
             Console(soft_wrap=True).print(reports.summary_line(run, each))
         for entry in run.unmatched:

@@ -319,3 +319,36 @@ def test_the_matrix_on_two_targets():
     report = json.loads(invoke(*options, "--target", "cpu,reference").stdout)
     cells = {(r["target"], r["opset"], r["dtype"]) for r in report["results"] if r["status"] == "passed"}
     assert cells >= {(target, 13, dtype) for target in ("cpu", "reference") for dtype in ("float32", "int32")}
+
+
+def test_json_survives_sigkill_and_is_printed_once(tmp_path):
+    cases = write_cases(tmp_path / "cases", a="fine", b="wrong", c="hang")
+    printed, written = tmp_path / "printed.json", tmp_path / "written.json"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [
+        sys.executable,
+        "-m",
+        "sardonyx",
+        "conformance",
+        "--cases",
+        cases,
+        "--target",
+        FAULTY,
+        "--json",
+    ]
+    with (
+        printed.open("w") as out,
+        subprocess.Popen([*command, "--json-file", written], env=environment, stdout=out) as process,
+    ):
+        while process.poll() is None and not (written.exists() and '"b"' in written.read_text()):
+            time.sleep(0.05)
+        process.kill()
+    for file in (printed, written):
+        run = json.loads(file.read_text())
+        assert (run["complete"], [each["outcome"] for each in run["results"]]) == (False, ["passed", "wrong"])
+    for mode in "wa":
+        printed.unlink()
+        with printed.open(mode) as out:
+            print("earlier", file=out, flush=True)
+            subprocess.run([*command, "-k", "a|b"], env=environment, stdout=out, check=False)
+        assert json.loads(printed.read_text().removeprefix("earlier\n"))["complete"]

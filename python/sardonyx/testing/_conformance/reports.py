@@ -38,7 +38,11 @@ def summary_line(run: Run, target: str) -> Text:
     return Text.assemble((name, "bold"), f"  of {sum(counts.values())}: ", Text(", ").join(parts))
 
 
-def junit(run: Run) -> bytes:
+def json_text(run: Run) -> str:
+    return json.dumps(run.to_dict(), indent=1) + "\n"
+
+
+def junit(run: Run) -> str:
     """A test suite per target. Crashes and timeouts are errors, and expected failures are skips."""
     tags = {"passed": "", "expected": "skipped", "crashed": "error", "timeout": "error"}
     root = ElementTree.Element("testsuites", name=f"sardonyx conformance: {run.suite}")
@@ -68,7 +72,7 @@ def junit(run: Run) -> bytes:
             case, "error", type="unfinished", message="The run did not reach its last case."
         )
     ElementTree.indent(root)
-    return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
+    return str(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True), "utf-8")
 
 
 def html(run: Run) -> str:

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import fcntl
+import os
 import re
+import stat
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +17,7 @@ from pathlib import Path
 from rich.console import Console
 
 from sardonyx._errors import Error
-from sardonyx._files import is_stream, write_files, write_text
+from sardonyx._files import is_stream, write_text
 from sardonyx._progress import progress_bar
 from sardonyx.testing._conformance import reports
 from sardonyx.testing._conformance.suites import Case
@@ -25,6 +29,31 @@ from sardonyx.testing._layout import StoredCase
 _PAUSE_PER_WRITE = 30
 
 
+class JsonPrinter:
+    """Prints a report. If stdout is a file that nothing else writes to, each replaces the one before."""
+
+    def __init__(self) -> None:
+        self._start: int | None = None
+        with contextlib.suppress(OSError, ValueError):  # Either stream may have no descriptor.
+            sys.stdout.flush()
+            descriptor = sys.stdout.fileno()
+            status, start = os.fstat(descriptor), os.lseek(descriptor, 0, os.SEEK_CUR)
+            is_appended = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND
+            is_shared = is_appended or os.path.samestat(status, os.fstat(sys.stderr.fileno()))
+            if stat.S_ISREG(status.st_mode) and start == status.st_size and not is_shared:
+                self._start = start
+
+    def print(self, run: Run, in_passing: bool) -> None:
+        if self._start is not None:
+            text = reports.json_text(run)
+            sys.stdout.buffer.seek(self._start)
+            sys.stdout.buffer.write(text.encode())
+            sys.stdout.buffer.flush()
+            sys.stdout.buffer.truncate()
+        elif not in_passing:
+            print(reports.json_text(run), end="", flush=True)
+
+
 @dataclass
 class Session:
     """`listed` says which results are printed as they come: "all", "bad" or None."""
@@ -32,9 +61,11 @@ class Session:
     run: Run
     html: Path | None
     junit: Path | None
+    json_file: Path | None
+    printer: JsonPrinter | None
     failures: Path | None
     listed: str | None
-    _has_news: bool = False
+    _has_news: bool = True  # Even with no result, or an earlier run's reports might pass for this one's.
     _next_write: float = 0.0
 
     def execute(self, cases: Sequence[Case], jobs: int, timeout: float, threads: int | None) -> None:
@@ -91,8 +122,10 @@ class Session:
         run = self.run
         if not in_passing:
             run.results.sort(key=lambda result: (result.case.name, run.targets.index(result.target)))
-        if self.html and not (in_passing and is_stream(self.html)):
-            write_text(self.html, reports.html(run))
-        if self.junit and not (in_passing and is_stream(self.junit)):
-            write_files({self.junit: reports.junit(run)})
+        if self.printer:
+            self.printer.print(run, in_passing)
+        writers = (self.html, reports.html), (self.junit, reports.junit), (self.json_file, reports.json_text)
+        for file, render in writers:
+            if file and not (in_passing and is_stream(file)):
+                write_text(file, render(run))
         self._has_news = False
