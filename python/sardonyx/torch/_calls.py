@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import inspect
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -29,13 +32,17 @@ class Subject:
             raise InputError(
                 f"expected a torch.nn.Module, a function or an ExportedProgram, got a {self.name}"
             )
+        state = *self.module.parameters(), *self.module.buffers()
+        if any(map(torch.nn.parameter.is_lazy, state)):
+            raise InputError(f"{self.name} has lazy weights: call it once, so that they have their sizes")
         self.changing: set[str] = set()  # The buffers that a call was seen to change.
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         modes = [(part, part.training) for part in self.module.modules()]
-        if not self.program:  # Its mode was fixed when it was made.
-            self.module.eval()
+        for part in self.module.children() if self.function else [self.module]:
+            with contextlib.suppress(NotImplementedError):  # An ExportedProgram's mode is fixed.
+                part.eval()
         try:
             yield
         finally:
@@ -48,6 +55,9 @@ class Subject:
         import torch
 
         attributes = [(part, dict(vars(part))) for part in self.module.modules()]
+        internal = vars(torch.nn.Module()).keys() - {"_buffers"}
+        held = [value for _, each in attributes for key, value in each.items() if key not in internal]
+        containers = [(each, each.copy()) for each in _containers(held, set())]
         saved = {name: (part, key, tensor, tensor.clone()) for name, part, key, tensor in self._state()}
         try:
             yield
@@ -60,6 +70,9 @@ class Subject:
             for part, earlier in attributes:
                 vars(part).clear()
                 vars(part).update(earlier)
+            for container, contents in containers:
+                container.clear()
+                (container.update if isinstance(container, dict | set) else container.extend)(contents)
 
     @contextlib.contextmanager
     def on_copies(self) -> Iterator[None]:
@@ -105,6 +118,16 @@ class Subject:
         return list(_axes_per_tensor([*call.args, *call.kwargs.values()], shapes)) if shapes else []
 
 
+def _containers(values: Iterable[Any], seen: set[int]) -> Iterator[Any]:
+    """The lists, dicts and such among these values and within them, where a module may keep a cache."""
+    for value in values:
+        if type(value) in (list, dict, set, deque, OrderedDict, defaultdict, tuple) and id(value) not in seen:
+            seen.add(id(value))
+            if not isinstance(value, tuple):
+                yield value
+            yield from _containers(value.values() if isinstance(value, dict) else value, seen)
+
+
 def module_of(function: Callable[..., Any], parts: Mapping[str, Any]) -> Any:
     """A module that calls the function. An exporter finds the parameters that it uses in `parts`."""
     import torch
@@ -127,10 +150,16 @@ def module_of(function: Callable[..., Any], parts: Mapping[str, Any]) -> Any:
 def _modules_used_by(function: Any) -> dict[str, Any]:
     import torch
 
-    used = {"self": getattr(function, "__self__", None)}
+    used = {"self": getattr(function, "__self__", function)}
+    if isinstance(function, functools.partial):
+        used = _modules_used_by(function.func) | {"args": function.args, **function.keywords}
     if inspect.isfunction(function):
         variables = inspect.getclosurevars(function)
         used = {**variables.globals, **variables.nonlocals}
+    for name, value in list(used.items()):
+        if isinstance(value, list | tuple | dict):
+            items = value.values() if isinstance(value, dict) else value
+            used |= {f"{name}[{index}]": item for index, item in enumerate(items)}
     return {name: value for name, value in used.items() if isinstance(value, torch.nn.Module)}
 
 
@@ -146,24 +175,46 @@ class Call:
         self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
         self.names = [f"input_{index}" for index in range(len(self.tensors))]
 
+    def follow(self, first: Call) -> None:
+        """Name each tensor as the same argument is named in the exported call: dicts may be in any order."""
+        if len(self.tensors) != len(first.tensors):
+            raise InputError(f"each of other_args must hold {len(first.tensors)} tensors, as args does")
+        if self.structure != first.structure:
+            names, paths = dict(zip(first._paths(), first.names, strict=True)), self._paths()
+            if names.keys() == set(paths):
+                self.names = [names[path] for path in paths]
+
+    def _paths(self) -> list[str]:
+        import torch
+        from torch.utils import _pytree
+
+        leaves = _pytree.tree_leaves_with_path((self.args, self.kwargs))
+        return [_pytree.keystr(path) for path, leaf in leaves if isinstance(leaf, torch.Tensor)]
+
     def copies(self) -> tuple[Any, ...]:
         """A module may change its arguments in place, and one tensor may be given twice."""
         return tuple(tensor.detach().clone() for tensor in self.tensors)
 
     def apply(self, function: Callable[..., Any], tensors: Iterable[Any]) -> dict[int, Any]:
-        """Call with other tensors in the same places. Gives the result's tensors and numbers, by place."""
+        """Call with other tensors in the same places. Gives the leaves of the result, by place."""
         import torch
         from torch.utils import _pytree
 
         given = iter(tensors)
         leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
         args, kwargs = _pytree.tree_unflatten(leaves, self.structure)
-        results = enumerate(_pytree.tree_leaves(function(*args, **kwargs)))
-        return {
-            place: leaf
-            for place, leaf in results
-            if isinstance(leaf, torch.Tensor | torch.SymInt | int | float)
-        }
+        return dict(enumerate(leaves_of(function(*args, **kwargs))))
+
+
+def leaves_of(value: Any) -> Iterator[Any]:
+    """PyTorch looks inside a dataclass only if it was registered."""
+    from torch.utils import _pytree
+
+    for leaf in _pytree.tree_leaves(value):
+        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            yield from leaves_of([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])
+        else:
+            yield leaf
 
 
 def _axes_per_tensor(value: Any, shapes: Any) -> Iterator[dict[int, Any]]:
@@ -171,7 +222,11 @@ def _axes_per_tensor(value: Any, shapes: Any) -> Iterator[dict[int, Any]]:
 
     if isinstance(value, torch.Tensor):
         axes = shapes.items() if isinstance(shapes, Mapping) else enumerate(shapes or ())
-        yield {axis: dim for axis, dim in axes if dim is not None and not isinstance(dim, int)}
+        dynamic = {axis: dim for axis, dim in axes if dim is not None and not isinstance(dim, int)}
+        # The tracing exporter writes past its arrays for any other axis.
+        if outside := [axis for axis in dynamic if axis not in range(-value.ndim, value.ndim)]:
+            raise InputError(f"dynamic_shapes names the axis {outside[0]!r} of a tensor with {value.ndim}")
+        yield {axis % value.ndim: dim for axis, dim in dynamic.items()}
     elif isinstance(value, Mapping):
         for key, item in value.items():
             yield from _axes_per_tensor(item, (shapes or {}).get(key))

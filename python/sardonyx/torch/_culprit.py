@@ -20,7 +20,7 @@ from sardonyx.testing._compare import is_float, to_numpy, widen
 from sardonyx.testing._targets import Target
 from sardonyx.testing._verify.graph import Graph
 from sardonyx.testing._verify.measure import LIMITS, coarsest, float_types, measure
-from sardonyx.torch._calls import Call, Subject
+from sardonyx.torch._calls import Call, Subject, leaves_of
 from sardonyx.torch._exporters import Exported, Exporter, like
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n +(?!File )(\S.*))?')
@@ -75,12 +75,11 @@ def _error(got: Any, want: Any) -> float:
 def _tapped(subject: Subject, call: Call, tensors: Sequence[Any]) -> dict[Tap, Any]:
     """The tapped tensors of one call, in the order in which they are made."""
     import torch
-    from torch.utils import _pytree
 
     taps, counts = dict[Tap, Any](), Counter[tuple[str, str]]()
 
     def tap(owner: str, kind: str, place: str, value: Any, stack: str = "") -> None:
-        for leaf in _pytree.tree_leaves(value):
+        for leaf in leaves_of(value):
             if isinstance(leaf, torch.Tensor):
                 counts[owner, place] += 1
                 taps[Tap(owner, kind, place, counts[owner, place], stack)] = (

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import enum
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -14,6 +16,7 @@ from sardonyx._progress import progress_bar
 from sardonyx.testing._axes import select_opsets
 from sardonyx.testing._compare import Comparison, is_float, to_numpy, widen
 from sardonyx.testing._targets import Target, current_selection, enabled_targets, parse_targets
+from sardonyx.testing._verify.measure import is_all_nan
 from sardonyx.torch._calls import Call, Subject
 from sardonyx.torch._culprit import describe_culprit
 from sardonyx.torch._exporters import Exporter, like
@@ -71,8 +74,8 @@ def check_export(
         raise InputError("opsets is empty, so nothing would be checked")
     chosen = _available(targets)
     calls = [Call(each, kwargs or {}) for each in (() if args is None else args, *other_args)]
-    if any(len(call.tensors) != len(calls[0].tensors) for call in calls):
-        raise InputError(f"each of other_args must hold {len(calls[0].tensors)} tensors, as args does")
+    for call in calls[1:]:
+        call.follow(calls[0])
 
     axes, comparison = (
         subject.dynamic_axes(calls[0], dynamic_shapes),
@@ -120,6 +123,13 @@ def _available(names: str | Iterable[str] | None) -> list[Target]:
     return targets
 
 
+def _may_hold_data(leaf: Any) -> bool:
+    import torch
+
+    is_object = hasattr(leaf, "__dict__") and not isinstance(leaf, torch.Tensor | enum.Enum)
+    return is_object or isinstance(leaf, np.ndarray)
+
+
 class _Judge:
     """Holds what PyTorch computes for one call."""
 
@@ -129,14 +139,25 @@ class _Judge:
         def results(function: Any, tensors: Iterable[Any]) -> dict[int, Any]:
             with subject.restoring(), torch.no_grad():  # An output may be a buffer, so it is copied first.
                 leaves = call.apply(function, tensors).items()
+                for name in {type(x).__name__ for _, x in leaves if _may_hold_data(x)}:
+                    message = f"the {name} that {subject.name} returns is not exported or checked"
+                    warnings.warn(message, stacklevel=2)
                 return {
-                    place: to_numpy(x).copy() if isinstance(x, torch.Tensor) else x for place, x in leaves
+                    place: to_numpy(x).copy() if isinstance(x, torch.Tensor) else x
+                    for place, x in leaves
+                    if isinstance(x, torch.Tensor | int | float)
                 }
 
         self.comparison, self.eager, self.exact = comparison, results(subject.module, call.copies()), {}
         self.tensors = [place for place, value in self.eager.items() if isinstance(value, np.ndarray)]
         if not self.tensors:
             raise InputError(f"{subject.name} returns no tensor, so nothing would be checked")
+        for index, place in enumerate(self.tensors):
+            if is_all_nan(self.eager[place]):
+                raise InputError(
+                    f"output {index} of {subject.name} is all NaN in PyTorch, which proves nothing. "
+                    "Give arguments on which it is finite"
+                )
         if against != "eager":
             function = against if callable(against) else copy.deepcopy(subject.module).double()
             doubles = (t.double() if t.is_floating_point() else t for t in call.copies())

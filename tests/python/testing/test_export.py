@@ -1,6 +1,9 @@
 """check_export, and PyTorch's mixed-precision cases through it at every opset that the exporters write."""
 
 import contextlib
+import dataclasses
+import functools
+import types
 
 import pytest
 
@@ -150,6 +153,7 @@ def test_a_failure_to_export_is_not_a_wrong_answer():
         ({"opsets": []}, "nothing would be checked"),
         ({"targets": "backend:absent"}, "is not available"),
         ({"dynamic_shapes": {"y": {0: "n"}}}, r"the arguments are \['input'\]"),
+        ({"dynamic_shapes": ({1: "n"},), "exporter": "trace"}, "the axis 1 of a tensor with 1"),
     ],
 )
 def test_bad_requests(options, message):
@@ -229,3 +233,52 @@ def test_an_exported_program_brings_its_arguments_and_dynamic_shapes():
     with pytest.raises(AssertionError) as failure:
         check_export(program, opsets=17, targets="backend:support.planted.wrong_sin")
     assert f"submodule '1' (Case), at {__file__}:{forward.__code__.co_firstlineno + 2}" in str(failure.value)
+
+
+@EXPORTERS
+def test_a_negative_dynamic_axis(exporter):
+    options = {"exporter": exporter, "dynamic_shapes": ({-1: "n"},), "other_args": [torch.randn(2, 7)]}
+    (model,) = check_export(torch.nn.ReLU(), torch.randn(2, 4), **options).values()
+    assert [dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim] == [2, 0]
+
+
+def test_nothing_passes_unchecked():
+    def forward(x):
+        box = dataclasses.make_dataclass("Box", ["scaled"])
+        return x + 1, box(x * (2 if torch.onnx.is_in_onnx_export() else 3))
+
+    x = torch.ones(3)
+    with pytest.raises(AssertionError, match="output 1: 3 of 3 elements"):
+        check_export(forward, x, opsets=17)
+    with pytest.warns(UserWarning, match="the SimpleNamespace that <lambda> returns is not exported"):
+        check_export(lambda x: (x + 1, types.SimpleNamespace(y=x)), x, opsets=17)
+    with pytest.raises(sx.InputError, match="output 1 of <lambda> is all NaN"):
+        check_export(lambda x: (x, (-x).log()), x, opsets=17)
+    with pytest.raises(sx.InputError, match="lazy weights"):
+        check_export(torch.nn.LazyBatchNorm1d(), torch.ones(2, 3), opsets=17)
+
+
+def test_other_args_may_hold_a_dict_in_another_order():
+    a, b = torch.randn(2, 3)
+    check_export(lambda d: d["a"] - d["b"], ({"a": a, "b": b},), other_args=[({"b": a, "a": b},)], opsets=17)
+
+
+@EXPORTERS
+def test_a_module_that_fills_a_cache_is_left_as_it_was(exporter):
+    def forward(self, x):
+        self.cache["keys"].append(x)
+        self.total = x if self.total is None else self.total + x
+        return torch.cat(self.cache["keys"]) * self.total
+
+    module = module_of(forward, cache={"keys": []}, total=None)
+    if exporter == "dynamo":  # The tracer refuses a buffer that appears.
+        del module.total
+        module.register_buffer("total", None)
+    check_export(module, torch.randn(3), exporter=exporter, other_args=[torch.randn(3)])
+    assert (module.cache, module.total) == ({"keys": []}, None)
+
+
+def test_modules_in_a_partial_or_a_list_are_exported_in_eval_mode():
+    layers = [torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Dropout())]
+    for function in (lambda x: layers[0](x), functools.partial(lambda layer, x: layer(x), layers[0])):
+        check_export(function, torch.randn(8, 3), opsets=17)
