@@ -50,7 +50,7 @@ def verify(
     """Compare a model with another engine or with its original, and name the first node that diverges."""
     from sardonyx import testing
     from sardonyx.testing._graphs import fed_inputs, read_model
-    from sardonyx.testing._layout import is_case_folder
+    from sardonyx.testing._layout import is_case_folder, model_name
 
     sys.path.append(str(Path.cwd()))  # For backend:some.module
     feeds = None
@@ -60,7 +60,7 @@ def verify(
                 "--dim, --range and --runs are for random inputs, so they cannot be used with --input."
             )
         graph = read_model(
-            Path(model, "model.onnx") if is_case_folder(Path(model)) else model, weights=False
+            Path(model, model_name(Path(model))) if is_case_folder(Path(model)) else model, weights=False
         ).graph
         feeds = options.read_feed_sets([value_info(value) for value in fed_inputs(graph)], inputs)
     report = testing.verify(

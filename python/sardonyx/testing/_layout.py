@@ -112,7 +112,7 @@ class StoredCase:
     @staticmethod
     def read(folder: Traversable, weights: bool = True) -> StoredCase:
         """A data set may lack its outputs, and then expects none."""
-        file, settings = folder / "model.onnx", _read_settings(folder / "data.json")
+        file, settings = folder / model_name(folder), _read_settings(folder / "data.json")
         model = read_model(file if isinstance(file, Path) else file.read_bytes(), weights)
         inputs, outputs = fed_inputs(model.graph), model.graph.output
         data_sets = [
@@ -138,6 +138,14 @@ def is_case_folder(path: Path) -> bool:
     return path.is_dir() and bool(_data_set_folders(path))
 
 
+def model_name(folder: Traversable) -> str:
+    """The model zoo's archives name a model after itself."""
+    if (folder / "model.onnx").is_file():
+        return "model.onnx"
+    names = {each.name for each in folder.iterdir() if re.fullmatch(r"[^.].*\.onnx", each.name)} - {ORIGINAL}
+    return names.pop() if len(names) == 1 else "model.onnx"
+
+
 def _data_set_folders(folder: Traversable) -> list[Traversable]:
     found = [each for each in folder.iterdir() if re.fullmatch(r"test_data_set_\d+", each.name)]
     return sorted(found, key=lambda each: int(each.name.rpartition("_")[2]))
@@ -159,23 +167,31 @@ def _model_files(name: str, model: onnx.ModelProto) -> Iterator[tuple[str, bytes
 
 def _read_settings(file: Traversable) -> dict[str, Any]:
     try:
-        return dict(json.loads(file.read_bytes())) if file.is_file() else {}
+        settings = dict(json.loads(file.read_bytes())) if file.is_file() else {}
     except (TypeError, ValueError) as error:
         raise InputError(f"{file} does not hold a JSON object: {error}") from None
+    for key in ("rtol", "atol"):
+        if not (isinstance(value := settings.get(key, 0), int | float) and value >= 0):
+            raise InputError(f"{file}: {key} must be a number, zero or more, got {json.dumps(value)}")
+    return settings
 
 
 def _read_values(
     folder: Traversable, side: str, infos: Sequence[onnx.ValueInfoProto], optional: bool = False
 ) -> dict[str, Any]:
-    values = {}
+    """By place, unless the files hold tensors that have the model's names in another order."""
+    if (extra := folder / f"{side}_{len(infos)}.pb").is_file():
+        raise InputError(f"{extra} is one too many: the model has {[info.name for info in infos]}")
+    values, named = {}, {}
     for index, info in enumerate(infos):
         file = folder / f"{side}_{index}.pb"
         try:
             if not optional or file.is_file():
-                values[info.name] = _decode(file.read_bytes(), info)
+                name, value = _decode(file.read_bytes(), info)
+                values[info.name] = named[name] = value
         except (DecodeError, TypeError, ValueError) as error:
             raise InputError(f"{file} does not hold a value for {side} {info.name!r}: {error}") from None
-    return values
+    return {name: named[name] for name in values} if named.keys() == values.keys() else values
 
 
 def _encode(value: Any, info: onnx.ValueInfoProto) -> bytes:
@@ -193,12 +209,14 @@ def _encode(value: Any, info: onnx.ValueInfoProto) -> bytes:
     return bytes(proto.SerializeToString())
 
 
-def _decode(data: bytes, info: onnx.ValueInfoProto) -> Any:
+def _decode(data: bytes, info: onnx.ValueInfoProto) -> tuple[str, Any]:
+    """The value, and the name that a tensor gives itself."""
     match info.type.WhichOneof("value"):
         case "optional_type":
-            return numpy_helper.to_optional(onnx.OptionalProto.FromString(data))
+            return info.name, numpy_helper.to_optional(onnx.OptionalProto.FromString(data))
         case "sequence_type":
-            return numpy_helper.to_list(onnx.SequenceProto.FromString(data))
+            return info.name, numpy_helper.to_list(onnx.SequenceProto.FromString(data))
         case "map_type":
-            return numpy_helper.to_dict(onnx.MapProto.FromString(data))
-    return numpy_helper.to_array(onnx.TensorProto.FromString(data)).copy()
+            return info.name, numpy_helper.to_dict(onnx.MapProto.FromString(data))
+    tensor = onnx.TensorProto.FromString(data)
+    return tensor.name, numpy_helper.to_array(tensor).copy()

@@ -68,6 +68,19 @@ def test_a_wrong_node_inside_a_body(kind, fault, tmp_path):
     assert_repro_gives_the_verdict(report, tmp_path, 1 if fault == "wrong_sin" else 3, **options)
 
 
+def test_a_loop_that_fills_a_sequence(tmp_path):
+    body = """none = SequenceEmpty() list = Loop(trips, yes, none)
+        <body = b (int64 i, bool go, seq(float) earlier) => (bool on, seq(float) later)
+        { on = Identity(go) some = SequenceInsert(earlier, x) [culprit] s = Sin(x)
+        later = SequenceInsert(some, s) }>
+        y = ConcatFromSequence<axis = 0>(list)"""
+    model = parse(body, "(float[4, 8] x) => (float[16, 8] y)", trips=np.int64(2), yes=True)
+    options = {"target": PLANTED + "wrong_nested_sin", "against": "cpu"}
+    report = verify(model, X, **options)
+    assert (report.first_divergence.kind, report.first_divergence.node) == ("wrong", "culprit")
+    assert_repro_gives_the_verdict(report, tmp_path, 3, **options)
+
+
 def test_a_fault_that_shows_in_a_later_trip_of_an_inner_loop():
     inner = """sum = Loop(trips, yes, x)
         <body = b (int64 j, bool go2, float[4, 8] c) => (bool on2, float[4, 8] n)

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import onnx
 import pytest
-from support.verifying import invoke, parse, verify
+from support.verifying import X, invoke, parse, verify
 
 import sardonyx as sx
 
@@ -100,3 +100,41 @@ def test_the_command_line(tmp_path, monkeypatch):
     (output,) = json.loads(invoke("verify int8.onnx --original original.onnx --json").stdout)["outputs"]
     assert f"cosine {output['cosine']:.6g}, top-1 {output['top_1']:.0%}" in result.stdout
     assert output["top_1"] < 1
+
+
+TWO = "y = Neg(x) z = Abs(x)", "(float[8] x) => (float[8] y, float[8] z)"
+ONE = "y = Neg(x)", "(float[8] x) => (float[8] y)"
+UNREAD = "y = Neg(x)", "(float[8] x, float[2] u) => (float[8] y)"
+
+
+@pytest.mark.parametrize(
+    ("edited", "original"),
+    [
+        (("q = Neg(x) z = Abs(x)", "(float[8] x) => (float[8] z, float[8] q)"), TWO),
+        (ONE, UNREAD),
+        (UNREAD, ONE),
+        (("y = Neg(x)", "(int32[8] x) => (int32[8] y)"), ("y = Neg(x)", "(int64[8] x) => (int64[8] y)")),
+    ],
+)
+def test_harmless_changes_to_inputs_and_outputs(edited, original):
+    assert verify(parse(*edited), original=parse(*original), input_range=(1, 9)).ok
+
+
+def test_outputs_and_inputs_that_only_one_model_has(tmp_path):
+    assert "lacks the original's outputs ['z']" in str(verify(parse(*ONE), original=parse(*TWO)))
+    verify(
+        parse("y = Size(x) z = Abs(x)", "(float[8] x) => (int64 y, float[8] z)"), original=parse(*ONE)
+    ).save_repro(tmp_path)
+    assert verify(tmp_path).first_divergence.kind == "changed"
+    with pytest.raises(sx.InputError, match="the original needs the input 'u'"):
+        verify(parse(*ONE), original=parse("y = Add(x, u)", "(float[8] x, float[8] u) => (float[8] y)"))
+
+
+def test_both_models_get_the_same_draws():
+    original = parse("n = RandomNormalLike(x) a = Add(x, n) y = Tanh(a)")
+    assert verify(parse("r = RandomNormalLike(x) b = Add(r, x) y = Tanh(b)"), X, original=original).ok
+    for body in (
+        "n = RandomNormalLike(x) [culprit] a = Sub(x, n) y = Tanh(a)",
+        "[culprit] n = RandomNormalLike<scale = 9.0>(x) a = Add(x, n) y = Tanh(a)",
+    ):
+        assert verify(parse(body), X, original=original).first_divergence.node == "culprit"

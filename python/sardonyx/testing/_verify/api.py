@@ -18,9 +18,9 @@ from sardonyx._inputs import Ranges, explaining_default_dims, random_feeds
 from sardonyx._progress import progress_bar
 from sardonyx._read.types import value_info
 from sardonyx.testing._graphs import fed_inputs
-from sardonyx.testing._layout import ORIGINAL, DataSet, StoredCase, is_case_folder
+from sardonyx.testing._layout import ORIGINAL, DataSet, StoredCase, is_case_folder, model_name
 from sardonyx.testing._verify.examine import examine
-from sardonyx.testing._verify.feeds import prepare_feeds
+from sardonyx.testing._verify.feeds import prepare_feeds, without_defaults
 from sardonyx.testing._verify.findings import Findings
 from sardonyx.testing._verify.graph import Graph
 from sardonyx.testing._verify.measure import LIMITS, PRECISIONS, measure
@@ -70,12 +70,14 @@ def verify(
         raise InputError(f"tolerances must be zero or more, got rtol={rtol} and atol={atol}")
     if runs < 1 or not (timeout is None or timeout > 0):
         raise InputError(f"runs and timeout must be positive, got runs={runs} and timeout={timeout}")
+    if seed < 0:
+        raise InputError(f"seed must be zero or more, got {seed}")
     is_made_up = bool(dims) or runs > 1 or input_range is not None
     if feeds is not None and (runs > 1 or input_range is not None):
         raise InputError("runs and a range are for random inputs, so they cannot be used with given ones")
     stored = None
     if isinstance(model, str | os.PathLike) and is_case_folder(folder := Path(model)):
-        model, stored = folder / "model.onnx", StoredCase.read(folder, weights=False)
+        model, stored = folder / model_name(folder), StoredCase.read(folder, weights=False)
         original = folder / ORIGINAL if original is None and (folder / ORIGINAL).exists() else original
         rtol = stored.verify_options.get("rtol") if rtol is None else rtol
         atol = stored.verify_options.get("atol") if atol is None else atol
@@ -105,6 +107,7 @@ def verify(
             feeds if isinstance(feeds, list | tuple) and feeds and isinstance(feeds[0], Mapping) else [feeds]
         )
         feed_sets = [prepare_feeds(proto.graph, each) for each in listed]
+        proto, source = without_defaults(proto, feed_sets), source and without_defaults(source, feed_sets)
         return _report(setting, proto, source, feed_sets, stored)
 
 
@@ -138,6 +141,9 @@ def _report(
     notes = [f"This is set {worst} of {len(feed_sets)} sets of inputs, counted from 0."] * (
         len(feed_sets) > 1
     )
+    if not isinstance(final := finals[worst], SideFailure):
+        empty = [name for name, value in final.items() if getattr(value, "size", 1) == 0]
+        notes += [f"The output {name!r} is empty, so only its shape was compared." for name in empty]
     findings = Findings(
         target=str(setting.subject),
         against=str(setting.oracle) if original is None else f"the original on {setting.oracle}",

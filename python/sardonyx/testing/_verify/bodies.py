@@ -33,7 +33,7 @@ def wrapper_of(graph: Graph, index: int) -> Wrapper | None:
         return None
     wrappers = {
         "If": Wrapper(_in_branch, lambda value: value),
-        "Loop": Wrapper(_in_loop, lambda value: np.asarray(value[0])),
+        "Loop": Wrapper(_in_loop, lambda value: value if isinstance(value, list) else np.asarray(value[0])),
         "Scan": Wrapper(_in_scan, lambda value: np.asarray(value[0])),
     }
     return wrappers.get(node.op_type) if subgraphs(node) else None
@@ -211,7 +211,23 @@ def _in_loop(model: onnx.ModelProto) -> onnx.ModelProto:
     body.output.insert(0, goes_on)
     outer = _around(model, "Loop", [_fresh(model, "true")], np.array(1), body=body)
     outer.graph.initializer.append(onnx.numpy_helper.from_array(np.array(True), _fresh(model, "true")))
+    _carry_sequences(outer)
     return outer
+
+
+def _carry_sequences(outer: onnx.ModelProto) -> None:
+    """A Loop can stack only tensors, so a sequence leaves it as a carried value that starts empty."""
+    loop = outer.graph.node[-1]
+    body, carried = loop.attribute[0].g, 0
+    for place, value in enumerate(list(body.output)[1:]):
+        if value.type.HasField("sequence_type"):
+            empty, dtype = _fresh(outer, "empty"), value.type.sequence_type.elem_type.tensor_type.elem_type
+            outer.graph.node.insert(0, helper.make_node("SequenceEmpty", [], [empty], dtype=dtype))
+            loop.input.append(empty)
+            body.input.append(onnx.ValueInfoProto(name=_fresh(outer, "carried"), type=value.type))
+            loop.output.insert(carried, loop.output.pop(place))
+            body.output.insert(1 + carried, body.output.pop(1 + place))
+            carried += 1
 
 
 def _in_scan(model: onnx.ModelProto) -> onnx.ModelProto:

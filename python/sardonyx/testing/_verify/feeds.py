@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import onnx
 
 from sardonyx._errors import InputError
 from sardonyx.testing._compare import describe, dtype_name, to_numpy
-from sardonyx.testing._graphs import fed_inputs
+from sardonyx.testing._graphs import fed_inputs, with_initializers
 
 
 def prepare_feeds(graph: onnx.GraphProto, feeds: Any) -> dict[str, Any]:
@@ -20,7 +20,29 @@ def prepare_feeds(graph: onnx.GraphProto, feeds: Any) -> dict[str, Any]:
         raise InputError(f"feeds must be a dict with the keys {required}, got a {type(feeds).__name__}")
     if not set(required) <= set(feeds) <= set(declared):
         raise InputError(f"expected the inputs {required}, got {list(feeds)}")
-    return {name: _prepare(name, value, declared[name]) for name, value in feeds.items()}
+    prepared = {name: _prepare(name, value, declared[name]) for name, value in feeds.items()}
+    for name, value in prepared.items():
+        _check_shape(name, value, declared[name].tensor_type)
+    return prepared
+
+
+def without_defaults(model: onnx.ModelProto, feed_sets: Sequence[Mapping[str, Any]]) -> onnx.ModelProto:
+    """An input that overrides its initializer becomes a plain one, as `onnx.backend` and repros need."""
+    fed = {value.name for value in model.graph.input if all(value.name in feeds for feeds in feed_sets)}
+    kept = [tensor for tensor in model.graph.initializer if tensor.name not in fed]
+    return model if len(kept) == len(model.graph.initializer) else with_initializers(model, kept)
+
+
+def _check_shape(name: str, value: Any, declared: onnx.TypeProto.Tensor) -> None:
+    """Some engines do not look, and the one that does would be blamed."""
+    sizes = [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in declared.shape.dim]
+    if declared.HasField("shape") and (
+        len(sizes) != np.ndim(value)
+        or any(
+            isinstance(size, int) and size != got for size, got in zip(sizes, np.shape(value), strict=True)
+        )
+    ):
+        raise InputError(f"input {name!r} must have the shape {sizes}, got {list(np.shape(value))}")
 
 
 def _prepare(name: str, value: Any, declared: onnx.TypeProto) -> Any:

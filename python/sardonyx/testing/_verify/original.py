@@ -18,6 +18,8 @@ import numpy as np
 import onnx
 
 from sardonyx._errors import Error, InputError
+from sardonyx._inputs import random_feeds
+from sardonyx._read.types import value_info
 from sardonyx.testing._compare import describe, is_float, widen
 from sardonyx.testing._graphs import fed_inputs
 from sardonyx.testing._layout import StoredCase
@@ -34,7 +36,7 @@ from sardonyx.testing._verify.measure import (
     top_agreement,
 )
 from sardonyx.testing._verify.picture import with_picture
-from sardonyx.testing._verify.runs import ATOL_PER_RTOL, all_values, divergence, row_of
+from sardonyx.testing._verify.runs import ATOL_PER_RTOL, all_values, divergence, expose, layered, row_of
 from sardonyx.testing._verify.sides import Setting
 from sardonyx.testing._verify.verdicts import Examination, Verdict, as_case
 
@@ -52,14 +54,12 @@ class Pair(NamedTuple):
 
 
 def _matched(edited: list[str], original: list[str], kind: str) -> dict[str, str]:
-    """The original's name for each input or output: the same one, or the one in the same place."""
-    if set(edited) <= set(original) and (kind == "outputs" or len(edited) == len(original)):
-        return {name: name for name in edited}
-    if set(original) <= set(edited):
-        return {name: name for name in original}
-    if len(edited) != len(original):
+    """The original's name for each input or output: the same one, or else by place among the rest."""
+    new, gone = [n for n in edited if n not in original], [n for n in original if n not in edited]
+    if new and gone and len(new) != len(gone):
         raise InputError(f"the model's {kind} {edited} cannot be matched with the original's, {original}")
-    return dict(zip(edited, original, strict=True))
+    renamed = dict(zip(new, gone, strict=False))
+    return {name: renamed.get(name, name) for name in edited if name in original or name in renamed}
 
 
 class Departure:
@@ -76,12 +76,25 @@ class Departure:
         self.source_feeds = {
             to: _as_declared(feeds[name], self.source.declared[to]) for name, to in self.inputs.items()
         }
+        # An optimizer removes an input that nothing reads.
+        read = {name for index in self.source.live for name in self.source.reads[index]}
+        for value in fed_inputs(original.graph):
+            if value.name not in self.source_feeds:
+                if value.name in read or value.name in self.source.outputs:
+                    raise InputError(f"the original needs the input {value.name!r}, and the model has {ours}")
+                self.source_feeds |= random_feeds([value_info(value)], None, 0)
         self.is_quantized = any(map(operators.is_quantized, (*self.graph.nodes, *self.source.nodes)))
 
         graph = self.graph
         self.wanted = setting.oracle.run(self.source.model, self.source_feeds)
         self.values = all_values(setting.subject, graph, self.feeds)
         self.source_values = all_values(setting.oracle, self.source, self.source_feeds)
+        self.draws = self._draws()
+        if self.draws:
+            self.wanted = {name: self.source_values[name] for name in self.source.outputs}
+            self._drawless = [i for i in graph.live if self.draws.keys().isdisjoint(graph.writes[i])]
+            given = layered(self.draws, self.values)
+            self.values = layered(expose(setting.subject, graph, self._drawless, given, feeds), given)
         types = [t for each in (self.values, self.source_values) for t in float_types(each.values())]
         stored = [_stored_type(each) for g in (graph, self.source) for each in g.initializers.values()]
         dtype = coarsest([*types, *stored, setting.subject.precision, setting.oracle.precision])
@@ -92,9 +105,24 @@ class Departure:
         self._readers = defaultdict[str, list[int]](list)
         self._pair()
 
+    def _draws(self) -> dict[str, Any]:
+        """The original's random values by the model's names, if both have the same random nodes."""
+        (ours, our_kinds), (theirs, their_kinds) = (
+            _random_values(self.graph, self.values),
+            _random_values(self.source, self.source_values),
+        )
+        if our_kinds != their_kinds:
+            return {}
+        pairs = zip(ours, theirs, strict=True)
+        return {name: self.source_values[to].astype(self.values[name].dtype) for name, to in pairs}
+
     def examination(self, final: dict[str, Any]) -> Examination:
         """`final` has the edited model's outputs."""
         graph = self.graph
+        if self.draws:
+            shown = [name for name in graph.outputs if name not in self.draws]
+            cut = graph.cut(self._drawless, shown, self.values, self.feeds)
+            final = self.draws | (self.setting.subject.run(*cut) if shown else {})
         outputs = [self._output_row(name, final[name], self.wanted[to]) for name, to in self.outputs.items()]
         verdict = None
         if bad := [row.value for row in outputs if row.status == "differs"]:
@@ -108,6 +136,10 @@ class Departure:
         notes = [
             f"{len(rows)} of {len(graph.written(graph.live))} values have a counterpart in the original."
         ]
+        if self.draws:
+            notes.append("Random nodes were not checked: both models got the same draws.")
+        if lost := [name for name in self.source.outputs if name not in self.outputs.values()]:
+            notes.append(f"The model lacks the original's outputs {lost}, so those were not compared.")
         if self.is_quantized:
             notes.append(
                 "A model is quantized, so each relative error is a root mean square and not a maximum."
@@ -127,6 +159,9 @@ class Departure:
     def _gap(self, actual: Any, expected: Any) -> Gap:
         if _is_float(actual) and _is_float(expected) and actual.dtype != expected.dtype:
             actual, expected = widen(actual), widen(expected)
+        elif _is_integer(actual) and _is_integer(expected) and actual.dtype != expected.dtype:
+            common = np.result_type(actual, expected)
+            actual, expected = actual.astype(common), expected.astype(common)
         return measure(actual, expected, self.atol)
 
     def _output_row(self, name: str, actual: Any, expected: Any) -> Row:
@@ -145,7 +180,7 @@ class Departure:
             sketches[value.size][name] = _sketch(value)
         for name, value in _numbers(graph, self.values, self.feeds):
             alike = sketches[value.size]
-            if name not in self.inputs and (to := self._counterpart(name, _sketch(value), alike)):
+            if name in graph.producer and (to := self._counterpart(name, _sketch(value), alike)):
                 expected = self.source_values[to]
                 if _is_float(expected):
                     self.pairs[name] = Pair(to, self._gap(value.reshape(expected.shape), expected))
@@ -246,16 +281,30 @@ class Departure:
         return self._whole()
 
     def _whole(self) -> StoredCase:
-        expected = {
-            name: _as_declared(self.wanted[to], self.graph.declared[name])
-            for name, to in self.outputs.items()
-        }
+        expected = {name: self.values[name] for name in self.graph.outputs}  # For those that it has added.
+        for name, to in self.outputs.items():
+            expected[name] = _as_declared(self.wanted[to], self.graph.declared[name])
         case = as_case(self.graph.model, [self.feeds], [expected], self.limit)
         return dataclasses.replace(case, original=self.source.model)
 
 
 def _is_float(value: Any) -> bool:
     return isinstance(value, np.ndarray) and is_float(value.dtype)
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "iu"
+
+
+def _random_values(graph: Graph, values: Mapping[str, Any]) -> tuple[list[str], list[Any]]:
+    """The tensors that random nodes write, and what each is drawn from: an edit of that is no chance."""
+    written = graph.written(index for index in graph.live if graph.is_random(index, values))
+    names = [name for name in written if isinstance(values[name], np.ndarray)]
+    nodes = [graph.nodes[graph.producer[name]] for name in names]
+    return names, [
+        (node.op_type, values[name].shape, {a.name: a for a in node.attribute if a.name != "dtype"})
+        for name, node in zip(names, nodes, strict=True)
+    ]
 
 
 def _stored_type(tensor: onnx.TensorProto) -> str:
@@ -265,10 +314,11 @@ def _stored_type(tensor: onnx.TensorProto) -> str:
 
 
 def _as_declared(value: Any, declared: onnx.ValueInfoProto) -> Any:
-    """A model that was converted to another float type takes and gives that type."""
-    if _is_float(value) and (code := declared.type.tensor_type.elem_type):
+    """A model that was converted to another type of float or of integer takes and gives that type."""
+    if code := declared.type.tensor_type.elem_type:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(code)
-        return value.astype(dtype) if is_float(dtype) else value
+        if (_is_float(value) and is_float(dtype)) or (_is_integer(value) and dtype.kind in "iu"):
+            return value.astype(dtype)
     return value
 
 
