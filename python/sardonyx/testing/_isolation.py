@@ -23,7 +23,8 @@ from sardonyx.testing._targets import Target, smoke_test
 
 # Importing an engine can take long on a cold disk, and is not charged to a job.
 _START_SECONDS = 300.0
-_LAST_WORDS = 2000
+_LAST_WORDS = 900  # Characters of what an engine printed, and as many of the stack at its crash.
+_LOG_TAIL = 1 << 16
 _PR_SET_PDEATHSIG = 1
 
 
@@ -34,6 +35,7 @@ class Failure(Exception):
     """
 
     def __init__(self, outcome: str, message: str, error: Error | None = None) -> None:
+        message = message.encode(errors="backslashreplace").decode()  # Reports are UTF-8.
         super().__init__(outcome, message, error)
         self.outcome, self.message, self.error = outcome, message, error
 
@@ -76,7 +78,7 @@ class Worker:
         self.pipe, theirs = multiprocessing.Pipe()
         # A fork would inherit an engine's threads and GPU, and a spawn would run the user's script again.
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"import {__name__} as m; m.serve({theirs.fileno()})"],
+            [sys.executable, "-Pu", "-c", f"import {__name__} as m; m.serve({theirs.fileno()})"],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             stdin=subprocess.DEVNULL,
             stdout=self._log,  # What an engine prints must not mix with a JSON report.
@@ -141,8 +143,9 @@ class Worker:
             self._process.wait(5)
         code = self._process.returncode or 0
         cause = f"{signal.strsignal(-code)} (signal {-code})" if code < 0 else f"exited with status {code}"
-        self._log.seek(0)
-        return f"{cause}\n{self._log.read(_LAST_WORDS).decode(errors='replace')}".strip()
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL))
+        printed, fatal, stack = self._log.read().decode(errors="replace").partition("Fatal Python error")
+        return f"{cause}\n{printed[-_LAST_WORDS:]}{fatal}{stack[:_LAST_WORDS]}".strip()
 
     def close(self) -> None:
         if not self.pipe.closed:

@@ -39,7 +39,7 @@ _OPENVINO_NARROW_TYPES = {
 
 
 class OutputCountError(AssertionError):
-    """The engine ran, and gave more or fewer outputs than the model has."""
+    """The engine ran, and did not give one value for each output of the model."""
 
 
 def _named(names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
@@ -212,6 +212,7 @@ class Backend:
         self._prepared = self.find(module, device).prepare(model, device)
         self._inputs = [value.name for value in fed_inputs(model.graph)]
         self._names = [output.name for output in model.graph.output]
+        self._tensors = [output.name for output in model.graph.output if output.type.HasField("tensor_type")]
 
     @staticmethod
     def find(module: str, device: str) -> Any:
@@ -230,5 +231,11 @@ class Backend:
         if isinstance(values, Mapping):
             if set(values) != set(self._names):
                 raise OutputCountError(f"expected the outputs {self._names}, got {list(values)}")
-            return dict(values)
-        return _as_arrays(_named(self._names, values))
+            values = [values[name] for name in self._names]
+        elif values is None or hasattr(values, "dtype"):  # An array's rows are not the outputs.
+            raise OutputCountError(f"expected a list of the outputs, got {type(values).__name__}")
+        outputs = _as_arrays(_named(self._names, values))
+        for name in self._tensors:
+            if isinstance(outputs[name], list | tuple | None):
+                raise OutputCountError(f"{name!r}: expected a tensor, got {type(outputs[name]).__name__}")
+        return outputs

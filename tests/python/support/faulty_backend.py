@@ -17,6 +17,9 @@ def _misbehave(name):
     if name == "crash":
         print("about to crash", flush=True)
         os.kill(os.getpid(), signal.SIGSEGV)
+    if name == "chatter":
+        print("compiling a kernel\n" * 5000 + "the real cause")
+        os.abort()
     if name == "exit":
         os._exit(3)
     if name == "hang":
@@ -40,10 +43,14 @@ class _Prepared:
     def __init__(self, model):
         self.names = [value.name for value in model.graph.input]
         self.dropped = sum(node.name == "short" for node in model.graph.node)
+        self.quirks = {node.name for node in model.graph.node}
         self.loaded = get_target("onnxruntime").load(model, threads=1)
 
     def run(self, inputs):
-        return list(self.loaded.run(dict(zip(self.names, inputs, strict=False))).values())[self.dropped :]
+        outputs = list(self.loaded.run(dict(zip(self.names, inputs, strict=False))).values())
+        if "listed" in self.quirks:
+            return [value.tolist() for value in outputs]
+        return outputs[0] if "bare" in self.quirks else outputs[self.dropped :]
 
 
 def prepare(original, device="CPU"):

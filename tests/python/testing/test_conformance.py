@@ -218,7 +218,7 @@ def test_statuses(tmp_path):
         "timeout",
     ]
     assert [entry.pattern for entry in run.unmatched] == ["gone"]
-    assert b'<skipped type="expected" message="still true"' in reports.junit(run)
+    assert '<skipped type="expected" message="still true"' in reports.junit(run)
     assert judged(path, {"cpu b1": "passed", "cuda:1 b1": "wrong", "cuda-sim b1": "passed"}).ok
 
 
@@ -352,3 +352,40 @@ def test_json_survives_sigkill_and_is_printed_once(tmp_path):
             print("earlier", file=out, flush=True)
             subprocess.run([*command, "-k", "a|b"], env=environment, stdout=out, check=False)
         assert json.loads(printed.read_text().removeprefix("earlier\n"))["complete"]
+
+
+def test_the_message_has_the_cause(tmp_path):
+    result = invoke("--cases", write_cases(tmp_path, a="chatter", b="bare"), "--target", FAULTY, "--json")
+    chatty, bare = json.loads(result.stdout)["results"]
+    assert "compiling a kernel\nthe real cause\nFatal Python error: Aborted" in chatty["message"]
+    assert (bare["outcome"], bare["message"]) == ("wrong", "expected a list of the outputs, got ndarray")
+
+
+def test_folders_as_others_make_them(tmp_path):
+    names = ["bom größe", "extra", "latin\udce9", "no outputs", "tolerance", "zoo"]
+    root = write_cases(tmp_path / "cases", **dict.fromkeys(names, ""))
+    (root / "bom größe/data.json").write_bytes('\ufeff{"rtol": 0.1}\r\n'.encode())
+    (root / "extra/test_data_set_0/output_1.pb").touch()
+    (root / "latin\udce9/test_data_set_0/input_0.pb").unlink()
+    (root / "no outputs/test_data_set_0/output_0.pb").unlink()
+    (root / "tolerance/data.json").write_text('{"rtol": "1e-3"}')
+    (root / "zoo/model.onnx").rename(root / "zoo/resnet.onnx")
+    (root / "linked").symlink_to(write_cases(tmp_path, elsewhere="") / "elsewhere")
+    (root / "zoo/circle").symlink_to(root)
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 13]> g (float a, float b) => (float y) { y = Sub(a, b) }'
+    )
+    StoredCase(model, {"a": np.float32(5), "b": np.float32(1)}, {"y": np.array(4, "f")}).save(root / "named")
+    data = root / "named/test_data_set_0"
+    for old, new in ("02", "10", "21"):
+        (data / f"input_{old}.pb").rename(data / f"input_{new}.pb")
+
+    known = tmp_path / "known.toml"
+    result = invoke("--cases", root, "--json", "--expectations", known, "--update-expectations")
+    passed = [each["name"] for each in json.loads(result.stdout)["results"] if each["outcome"] == "passed"]
+    assert passed == ["bom größe", "linked", "named", "zoo"]
+    reasons = {entry.pattern: entry.reason for entry in read_expectations(known)}
+    assert list(reasons) == ["extra", "latin\\xe9", "no outputs", "tolerance"]
+    assert "one too many" in reasons["extra"]
+    assert "has no output_0.pb" in reasons["no outputs"]
+    assert "rtol must be a number" in reasons["tolerance"]

@@ -301,3 +301,30 @@ def test_resnet18_overflows_in_float16(resnet18):
     weight.raw_data = (numpy_helper.to_array(weight) * 2e5).tobytes()
     found = verify(model, resnet18[1], against="float64", precision="float16").first_divergence
     assert (found.node, found.kind) == ("layer3.0.conv1", "overflow")
+
+
+def test_a_feed_that_overrides_an_initializer(tmp_path):
+    signature = "(float[2] x, float[2] w) => (float[2] y)"
+    model = parse("[wrong] y = Mul(x, w)", signature, w=np.float32([1, 2]))
+    feeds = {"x": np.float32([1, 1]), "w": np.float32([5, 6])}
+    assert verify(model, feeds, original=model).ok
+    verify(model, feeds, target=FAULTY).save_repro(tmp_path)
+    assert StoredCase.read(tmp_path).expected["y"].tolist() == [5, 6]
+    assert verify(tmp_path, target=FAULTY).first_divergence.kind == "wrong"
+
+
+def test_a_feed_of_the_wrong_shape_is_no_fault_of_an_engine():
+    with pytest.raises(sx.InputError, match=r"'x' must have the shape \[4, 8\], got \[2, 8\]"):
+        verify(parse("y = Neg(x)"), {"x": X["x"][:2]}, target="onnxruntime")
+
+
+def test_an_empty_output_is_noted():
+    report = verify(parse("y = Neg(x)", "(float[n] x) => (float[n] y)"), dims={"n": 0})
+    assert report.notes == ["The output 'y' is empty, so only its shape was compared."]
+
+
+def test_a_repro_of_an_engine_that_gives_lists(tmp_path):
+    report = verify(chain("a", "listed", "c"), X, FAULTY)
+    assert (report.first_divergence.kind, report.first_divergence.node) == ("wrong", "listed")
+    report.save_repro(tmp_path)
+    assert "expected a tensor, got list" in verify(tmp_path, target=FAULTY).first_divergence.detail

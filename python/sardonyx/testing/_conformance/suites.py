@@ -18,10 +18,11 @@ import ml_dtypes
 import numpy as np
 import onnx
 
+from sardonyx._errors import InputError
 from sardonyx._files import replacing
 from sardonyx.testing._axes import DTYPE_GROUPS, DTYPE_NAMES
 from sardonyx.testing._graphs import fed_inputs, read_model
-from sardonyx.testing._layout import DataSet, StoredCase
+from sardonyx.testing._layout import DataSet, StoredCase, is_case_folder, model_name
 
 if TYPE_CHECKING:
     from sardonyx.testing._random.generator import Outline
@@ -123,17 +124,38 @@ def _reduce_random(outline: Outline, _: str, message: str, probe: Probe) -> tupl
 
 def folder_cases(root: Path) -> list[Case]:
     """The case in this folder, or those in the folders below it."""
-    folders = sorted(file.parent for file in root.resolve().rglob("model.onnx"))
+    folders = list(_case_folders(root.resolve(), ())) if root.is_dir() else []
     if not folders:
         raise ValueError(f"{root} has no test case: expected model.onnx and test_data_set_0/ in or below it")
     return [
         Case(
-            folder.relative_to(root.resolve()).as_posix() if folder != root.resolve() else folder.name,
-            *_classify(read_model(folder / "model.onnx", weights=False)),
-            functools.partial(StoredCase.read, folder),
+            _text(folder.relative_to(root.resolve()).as_posix() if folder != root.resolve() else folder.name),
+            *_classify(read_model(folder / model_name(folder), weights=False)),
+            functools.partial(_read_folder, folder),
         )
         for folder in folders
     ]
+
+
+def _text(name: str) -> str:
+    """A file's name need not be UTF-8, and reports are."""
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def _case_folders(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    """Links are followed, but not in circles."""
+    if folder.is_dir() and os.access(folder, os.R_OK) and (real := folder.resolve()) not in above:
+        if is_case_folder(folder) or (folder / "model.onnx").exists():
+            yield folder
+        for each in sorted(folder.iterdir()):
+            yield from _case_folders(each, (*above, real))
+
+
+def _read_folder(folder: Path) -> StoredCase:
+    case = StoredCase.read(folder)
+    if not all(data.expected for data in case.data_sets):
+        raise InputError(f"a data set in {folder} has no output_0.pb, so nothing would be checked")
+    return case
 
 
 def onnx_cases() -> list[Case]:
