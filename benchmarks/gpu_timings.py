@@ -9,6 +9,7 @@ import argparse
 import copy
 import io
 import json
+import os
 import statistics
 import tempfile
 import time
@@ -73,6 +74,8 @@ class Bench:
         feeds = {"x": sx.Tensor(x).to(self.options.target)}
         (ours,) = model.run(feeds, as_tensors=True).values()
         first_result = time.perf_counter() - start
+        if os.environ.get("SARDONYX_SIM_DRY"):  # Its kernels are compiled, and it has no result to compare.
+            return {"name": name, "bytes": 0, "microseconds": {"sardonyx": first_result}}
 
         exact = copy.deepcopy(module).double()(x.double() if x.is_floating_point() else x).double()
         results = {"sardonyx": torch.from_dlpack(ours.to(self.device)), "eager": module(x)}

@@ -9,9 +9,9 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, 
 from sardonyx._errors import UnsupportedError
 from sardonyx._read.graph import opsets_of
 from sardonyx._read.operators import canonical_domain
+from sardonyx.testing._graphs import bind_arguments
 from sardonyx.testing._graphs import subgraphs as subgraphs
-from sardonyx.testing._verify.bodies import _bind
-from sardonyx.testing._verify.graph import _execution_order
+from sardonyx.testing._verify.graph import execution_order
 
 _FIRST_IR_WITH_CONSTANTS = 4  # Before it, every initializer is an input too.
 _SOFTMAX_ALONG_ONE_AXIS, _RESHAPE_WITH_INFERRED_RANK = 13, 14  # Opsets.
@@ -137,7 +137,7 @@ class Names:
 def normalized(source: ModelProto, least_opset: int) -> ModelProto:
     """The same model with functions inlined, nodes in order, and no name that two graphs both define."""
     model = copy_of(source)
-    edit_graphs(model.graph, lambda graph: [graph.node[index] for index in _execution_order(graph.node)])
+    edit_graphs(model.graph, lambda graph: [graph.node[index] for index in execution_order(graph.node)])
     if model.functions:
         model = _inlined(model)
     if model.ir_version < _FIRST_IR_WITH_CONSTANTS:
@@ -168,7 +168,9 @@ def _inlined(model: ModelProto) -> ModelProto:
                 own = model.functions.add()
                 own.CopyFrom(functions[name])
                 own.overload = overloads[key] = str(len(overloads))
-                _bind(own.node, {each.name: each for each in (*own.attribute_proto, *node.attribute)}, set())
+                bind_arguments(
+                    own.node, {each.name: each for each in (*own.attribute_proto, *node.attribute)}, set()
+                )
                 _share_imports(model, own)
                 bind_calls(own)
             node.overload = overloads[key]

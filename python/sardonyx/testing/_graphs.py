@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -88,3 +88,20 @@ def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     constants = {tensor.name for tensor in graph.initializer}
     constants |= {tensor.values.name for tensor in graph.sparse_initializer}
     return [value for value in graph.input if value.name not in constants]
+
+
+def bind_arguments(
+    nodes: Sequence[onnx.NodeProto], attributes: Mapping[str, onnx.AttributeProto], absent: set[str]
+) -> None:
+    """Gives a function's nodes the attributes of one call, and leaves out the inputs that it did."""
+    for node in nodes:
+        node.input[:] = ["" if name in absent else name for name in node.input]
+        for body in subgraphs(node):
+            bind_arguments(body.node, attributes, absent)
+        for attribute in [each for each in node.attribute if each.ref_attr_name]:
+            if attribute.ref_attr_name in attributes:
+                name = attribute.name
+                attribute.CopyFrom(attributes[attribute.ref_attr_name])
+                attribute.name = name
+            else:
+                node.attribute.remove(attribute)

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from sardonyx.testing._graphs import subgraphs
+from sardonyx.testing._graphs import bind_arguments, subgraphs
 from sardonyx.testing._verify.graph import Graph
 from sardonyx.testing._verify.sides import Side, Wrapper
 
@@ -126,25 +126,9 @@ def _called(
             model.graph.initializer[-1].name = formal
     model.graph.node.extend(function.node)
     attributes = {each.name: each for each in (*function.attribute_proto, *call.attribute)}
-    _bind(model.graph.node, attributes, set(function.input).difference(given))
+    bind_arguments(model.graph.node, attributes, set(function.input).difference(given))
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in function.output)
     return _declared(outer, model, feeds)
-
-
-def _bind(
-    nodes: Sequence[onnx.NodeProto], attributes: Mapping[str, onnx.AttributeProto], absent: set[str]
-) -> None:
-    for node in nodes:
-        node.input[:] = ["" if name in absent else name for name in node.input]
-        for body in subgraphs(node):
-            _bind(body.node, attributes, absent)
-        for attribute in [each for each in node.attribute if each.ref_attr_name]:
-            if attribute.ref_attr_name in attributes:
-                name = attribute.name
-                attribute.CopyFrom(attributes[attribute.ref_attr_name])
-                attribute.name = name
-            else:
-                node.attribute.remove(attribute)
 
 
 def _body(model: onnx.ModelProto, inputs: Sequence[onnx.ValueInfoProto] = ()) -> onnx.GraphProto:

@@ -43,7 +43,7 @@ class Graph:
         self.outputs = [value.name for value in model.graph.output]
         self.initializers = {tensor.name: tensor for tensor in model.graph.initializer}
         self.sparse = {tensor.values.name: tensor for tensor in model.graph.sparse_initializer}
-        order = _execution_order(model.graph.node)
+        order = execution_order(model.graph.node)
         self.nodes = [model.graph.node[index] for index in order]
         self.labels = [model.graph.node[index].name or f"#{index}" for index in order]
         self.reads = [list(dict.fromkeys(_reads(node))) for node in self.nodes]
@@ -247,7 +247,7 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
         yield from Graph.captured(body)
 
 
-def _execution_order(nodes: Sequence[onnx.NodeProto]) -> list[int]:
+def execution_order(nodes: Sequence[onnx.NodeProto]) -> list[int]:
     """The file's order, changed only where a node comes before one that it depends on."""
     producer = {name: index for index, node in enumerate(nodes) for name in node.output}
     needs = [{producer[name] for name in _reads(node) if name in producer} for node in nodes]
