@@ -14,8 +14,8 @@ constexpr double kGrainProducts = 128 << 10;
 constexpr int64_t kRowsPerRead = 6;
 // Small tasks even out threads that are disturbed.
 constexpr int64_t kBlocksPerThread = 16;
-// But one or two rows only stream B, and memory is quick on runs of at least so many elements.
-constexpr double kStreamedElements = 256 << 10, kFewestBlocksPerThread = 2;
+// But a panel of codes is a short stream from memory, so a single row takes at least so many at a time.
+constexpr double kStreamedCodes = 256 << 10, kFewestBlocksPerThread = 2;
 // A block of A must be tall enough to pay for fetching B again.
 constexpr int64_t kFewestBlockRows = 12 * kRowMultiple;
 constexpr int64_t kMostScratchBytes = 8 << 20;
@@ -44,10 +44,10 @@ void Blocking::share_out(const GemmProblem& problem, const Caches& caches, int t
   const double elements =
       static_cast<double>(all_panels * problem.panel_width) * static_cast<double>(shape.segments * steps + 8);
   const double work = static_cast<double>(shape.batches * (rows + kRowsPerRead)) * elements;
-  const double streams =
-      std::floor(static_cast<double>(shape.batches) * elements / kStreamedElements / threads);
-  const double each =
-      rows > 2 ? kBlocksPerThread : std::clamp<double>(streams, kFewestBlocksPerThread, kBlocksPerThread);
+  const double streams = std::floor(static_cast<double>(shape.batches) * elements / kStreamedCodes / threads);
+  const bool streams_codes = rows == 1 && problem.access == Access::Decoded;
+  const double each = streams_codes ? std::clamp<double>(streams, kFewestBlocksPerThread, kBlocksPerThread)
+                                    : kBlocksPerThread;
   const double most_tasks = threads == 1 ? 1 : each * threads;
   const auto wanted = static_cast<int64_t>(std::clamp(work / kGrainProducts, 1.0, most_tasks));
   const int64_t wanted_each = divide_up(wanted, shape.batches);
