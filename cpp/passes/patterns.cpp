@@ -59,6 +59,14 @@ Value match_normalization(const Node& node) {
   });
 }
 
+// A 16-bit float that is widened and narrowed again, as transformers' softmax is exported.
+Value before_round_trip(Value x) {
+  const Values wide = size_of(x.dtype()) == 2 && is_float(x.dtype()) ? arguments_of(x, Cast) : Values();
+  if (wide.empty() || wide[0].dtype() != DType::Float32) return {};
+  const Value narrow = before_cast(wide[0]);
+  return narrow.dtype() == x.dtype() ? narrow : Value();
+}
+
 Value match(const Node& node) {
   if (node.as<MatMul>() || node.as<Conv>() || node.as<Gather>()) {
     if (const Value quantized = match_quantized(node)) return quantized;
@@ -73,6 +81,7 @@ Value match(const Node& node) {
   }
   if (node.as<Copy>()) return match_rotation(node);
   if (!node.as<Map>()) return {};
+  if (const Value narrow = before_round_trip(node.outputs[0])) return narrow;
   // Rounding follows Attention's layout, so that it can be the epilogue.
   if (const Values wide = arguments_of(node.outputs[0], Cast);
       !wide.empty() && producer_of<Attention>(wide[0]))

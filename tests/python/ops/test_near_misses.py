@@ -108,6 +108,24 @@ def test_attention_keeps_a_rounding_that_a_cast_asks_for_or_shows(target, name):
         assert_close(got, plain, rtol=0, atol=2e-5)
 
 
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_casts_that_lose_nothing_do_not_hide_attention(target, dtype):
+    body = "s = MatMul (q, k) p = Softmax (s) w = Cast <to = 1> (p) n = CastLike (w, v) y = MatMul (n, v)"
+    got, _, kernels = both_ways(target, body, heads(12, dtype))
+    want, _, _ = both_ways(target, "s = MatMul (q, k) p = Softmax (s) y = MatMul (p, v)", heads(12, dtype))
+    assert "Attention" in kernels
+    assert got.tobytes() == want.tobytes()
+
+
+@pytest.mark.parametrize("via", [1, 10, 16, 6])
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_a_round_trip_of_casts_loses_what_it_would(target, dtype, via):
+    x = np.arange(2**16, dtype=np.uint16).view(dtype).reshape(256, 256)
+    body = f"t = Transpose (x) w = Cast <to = {via}> (t) y = CastLike (w, x)"
+    got, plain, _ = both_ways(target, body, {"x": x})
+    assert_close(got, plain, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("widened", ["", "w"])
 def test_attention_in_one_dtype_is_one_kernel(target, widened):
     body = WIDENED + "s = MatMul (q#, k#) p = Softmax (s) y = MatMul (p, v#)".replace("#", widened)
