@@ -82,14 +82,13 @@ struct Block {
     return layout.has_zero_points ? read<Floats>(zero_points, v) : splat(layout.zero_point);
   }
 
-  SARDONYX_VECTOR_INLINE void prefetch_panel(const std::byte* row, int p) const {
-    SARDONYX_UNROLLED for (int line = 0; line < kRowBytes; line += kCacheLine) {
-      __builtin_prefetch(row + p * panel_pitch + kPrefetchBytes + line);
-    }
-  }
   template <int kPanels = 1>
   SARDONYX_VECTOR_INLINE void prefetch_after(const std::byte* row) const {
-    SARDONYX_UNROLLED for (int p = 0; p < kPanels; ++p) prefetch_panel(row, p);
+    SARDONYX_UNROLLED for (int p = 0; p < kPanels; ++p) {
+      SARDONYX_UNROLLED for (int line = 0; line < kRowBytes; line += kCacheLine) {
+        __builtin_prefetch(row + p * panel_pitch + kPrefetchBytes + line);
+      }
+    }
   }
 };
 
@@ -245,43 +244,40 @@ struct Int8Tile {
   template <int kRows, int kPanels>
   static void run(const std::byte* panel, const QuantizedLayout& shared, const std::byte* a, int64_t a_pitch,
                   TileSums sums) {
-    constexpr int kRun = kWords * kPerWord<Code::Nibble>;
+    constexpr int kRun = kWords * kPerWord<Code::Nibble>, kVectors = kPanels * kAcross;
     const QuantizedLayout layout = shared;
     for (int64_t b = 0; b < layout.blocks; ++b, a += sizeof(BlockSummary)) {
       const Block block(panel, layout, b, sums.apart);
       const std::byte* words = block.words;
       for (int64_t left = kIsOneRun ? kRun : layout.block; left > 0;
            left -= kRun, a += kRun, words += kWords * kRowBytes) {
-        SARDONYX_UNROLLED for (int first = 0; first < kPanels * kAcross; first += kAcross) {
-          UInts products[kRows][kAcross] = {};
-          SARDONYX_UNROLLED for (int quad = 0; quad < 2 * kWords; ++quad) {
-            if (quad == 0 || quad % 2)  // a row at a time, since a burst stalls
-              block.prefetch_panel(quad ? words + quad / 2 * kRowBytes : block.scales, first / kAcross);
-            UInts codes[kAcross];
-            SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
-              codes[v] =
-                  block.read<UInts>(words + quad / 2 * kRowBytes, first + v) >> quad % 2 * 4 & 0x0f0f0f0f;
-            }
-            SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
-              const UInts elements = splat(load_as<uint32_t>(a + r * a_pitch + 4 * quad));
-              SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v)
-                  Sums::add(products[r][v], codes[v], elements);
-            }
-          }
-          Floats zero_points[kAcross] = {}, scales[kAcross];
-          SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
-            if (left == kRun) zero_points[v] = block.zero_point(first + v);  // taken off with the last run
-            scales[v] = block.scale(first + v);
+        UInts products[kRows][kVectors] = {};
+        SARDONYX_UNROLLED for (int quad = 0; quad < 2 * kWords; ++quad) {
+          if (quad == 0 || quad % 2)  // a row at a time, since a burst stalls
+            block.prefetch_after<kPanels>(quad ? words + quad / 2 * kRowBytes : block.scales);
+          UInts codes[kVectors];
+          SARDONYX_UNROLLED for (int v = 0; v < kVectors; ++v) {
+            codes[v] = block.read<UInts>(words + quad / 2 * kRowBytes, v) >> quad % 2 * 4 & 0x0f0f0f0f;
           }
           SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
-            const auto* summary = reinterpret_cast<const BlockSummary*>(a + r * a_pitch + left);
-            const Floats row_scale = splat(summary->scale);
-            const float row_sum = summary->negated_sum;
-            SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
-              add_block(sums.at(r, first + v),
-                        convert_lanes<float>(bit_cast<Ints>(Sums::total(products[r][v]))) * row_scale,
-                        row_sum, zero_points[v], scales[v]);
-            }
+            const UInts elements = splat(load_as<uint32_t>(a + r * a_pitch + 4 * quad));
+            SARDONYX_UNROLLED for (int v = 0; v < kVectors; ++v)
+                Sums::add(products[r][v], codes[v], elements);
+          }
+        }
+        Floats zero_points[kVectors] = {}, scales[kVectors];
+        SARDONYX_UNROLLED for (int v = 0; v < kVectors; ++v) {
+          if (left == kRun) zero_points[v] = block.zero_point(v);  // taken off with the last run
+          scales[v] = block.scale(v);
+        }
+        SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
+          const auto* summary = reinterpret_cast<const BlockSummary*>(a + r * a_pitch + left);
+          const Floats row_scale = splat(summary->scale);
+          const float row_sum = summary->negated_sum;
+          SARDONYX_UNROLLED for (int v = 0; v < kVectors; ++v) {
+            add_block(sums.at(r, v),
+                      convert_lanes<float>(bit_cast<Ints>(Sums::total(products[r][v]))) * row_scale, row_sum,
+                      zero_points[v], scales[v]);
           }
         }
       }
