@@ -5,7 +5,6 @@
 namespace sardonyx::cpu {
 namespace {
 
-constexpr int64_t kMostRowsWidenedInRegisters = 4 * kRowMultiple;
 // With few rows or columns, the lanes are better spent along a depth of at least this.
 constexpr int64_t kShortestDot = 32;
 constexpr int64_t kMostDotRows = 8, kMostDotColumns = 3;
@@ -51,7 +50,7 @@ PackedPanels::PackedPanels(const Panels& panels, const GemmShape& shape, const G
                            const Nest<1>& batches)
     : panels_(panels), rule_(types.rule), batches_(batches) {
   width = panels.width;
-  if (types.packed_loop != types.loop && shape.rows > kMostRowsWidenedInRegisters) access = Access::Widened;
+  if (types.packed_loop != types.loop && shape.rows >= kRowMultiple) access = Access::Widened;
 }
 
 void PackedPanels::multiply(GemmCall& call, const Place& place, std::byte* buffer) const {
