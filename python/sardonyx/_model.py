@@ -252,10 +252,10 @@ def _deadline(timeout: float) -> Callable[[], None]:
     """A function that raises once so many seconds have passed."""
     if not (isinstance(timeout, numbers.Real) and timeout >= 0):
         raise InputError(f"timeout must be None or a number of seconds, got {timeout!r}.")
-    end = time.monotonic() + timeout
+    start = time.monotonic()
 
     def watch() -> None:
-        if time.monotonic() >= end:
+        if time.monotonic() - start >= timeout:
             raise TimeoutError(f"the run was stopped after its timeout of {timeout} seconds.")
 
     watch()

@@ -63,3 +63,9 @@ def test_a_timeout_stops_a_loop(timeout):
 def test_a_timeout_is_a_number_of_seconds(timeout):
     with pytest.raises(sx.InputError, match="timeout must be"):
         sx.load(ENDLESS).run({"trips": 1, "x": [1, 2]}, timeout=timeout)
+
+
+@pytest.mark.parametrize("timeout", [10**400, float("inf")], ids=["beyond float", "infinite"])
+def test_a_timeout_may_be_endless(timeout):
+    model, feeds = sx.load(ENDLESS), {"trips": 2, "x": [1, 2]}
+    np.testing.assert_equal(model.run(feeds, timeout=timeout), model.run(feeds))

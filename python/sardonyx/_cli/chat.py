@@ -47,7 +47,7 @@ def chat(
     Sampling().updated(sampling)  # Refuses a wrong option before the download.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model may write what the locale cannot.
-    question = None if sys.stdin.isatty() else _piped_text()
+    question = None if sys.stdin and sys.stdin.isatty() else _piped_text()
     llm = LanguageModel(
         model, file, target=target, threads=threads, precision=precision, matmul_precision=matmul_precision
     )
@@ -62,7 +62,8 @@ def chat(
 
 def _piped_text() -> str:
     try:
-        text = sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
+        piped = sys.stdin.buffer.read() if sys.stdin else b""  # None if it is closed.
+        text = piped.decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
     except UnicodeDecodeError as error:
         raise InputError(f"the input must be in UTF-8: {error}") from None
     if not text.strip():

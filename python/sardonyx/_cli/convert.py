@@ -34,7 +34,7 @@ def convert(
     from sardonyx import _convert
     from sardonyx._convert.graphs import tensors_with_functions
     from sardonyx._convert.result import refuse_to_replace
-    from sardonyx.testing._graphs import fed_inputs
+    from sardonyx._graphs import fed_inputs
 
     with open_model(model) as opened:
         declared = [value_info(value) for value in fed_inputs(opened.skeleton.graph)]

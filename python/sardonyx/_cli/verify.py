@@ -49,7 +49,7 @@ def verify(
 ) -> None:
     """Compare a model with another engine or with its original, and name the first node that diverges."""
     from sardonyx import testing
-    from sardonyx.testing._graphs import fed_inputs, read_model
+    from sardonyx._graphs import fed_inputs, read_model
     from sardonyx.testing._layout import is_case_folder, model_name
 
     sys.path.append(str(Path.cwd()))  # For backend:some.module

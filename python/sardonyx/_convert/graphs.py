@@ -7,11 +7,10 @@ import onnx.inliner
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, defs
 
 from sardonyx._errors import UnsupportedError
+from sardonyx._graphs import bind_arguments, execution_order
+from sardonyx._graphs import subgraphs as subgraphs
 from sardonyx._read.graph import opsets_of
 from sardonyx._read.operators import canonical_domain
-from sardonyx.testing._graphs import bind_arguments
-from sardonyx.testing._graphs import subgraphs as subgraphs
-from sardonyx.testing._verify.graph import execution_order
 
 _FIRST_IR_WITH_CONSTANTS = 4  # Before it, every initializer is an input too.
 _SOFTMAX_ALONG_ONE_AXIS, _RESHAPE_WITH_INFERRED_RANK = 13, 14  # Opsets.

@@ -28,7 +28,10 @@ class Tokenizer:
         except ImportError as error:
             raise UnsupportedError(f'this needs {error.name}: pip install "sardonyx[generate]"') from None
         if (stored := folder.text("tokenizer.json")) is None:
-            raise ModelError(f"'{folder.source}' has no tokenizer.json. Copy it from the original model.")
+            raise ModelError(
+                f"'{folder.source}' has no tokenizer.json. Copy it from the original model, "
+                "or name the folder that has it and choose the model with file=, or --file."
+            )
         try:
             self._inner = tokenizers.Tokenizer.from_str(stored)
         except Exception as error:  # It raises nothing narrower.

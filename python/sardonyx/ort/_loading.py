@@ -15,6 +15,7 @@ from google.protobuf.message import Message
 from sardonyx import _core
 from sardonyx._errors import Error, InputError, ModelError, TargetError, UnsupportedError
 from sardonyx._files import replacing
+from sardonyx._graphs import subgraphs
 from sardonyx._model import Model, checked_options
 from sardonyx._read.sources import Source, open_model
 from sardonyx._read.weights import Key, Weights, key_of
@@ -127,10 +128,10 @@ def _constants_in(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProt
     yield from ((tensor.name, tensor) for tensor in graph.initializer)
     yield from ((sparse.values.name, None) for sparse in graph.sparse_initializer)
     for node in graph.node:
-        for attribute in node.attribute:
-            if node.op_type == "Constant":
-                yield from ((name, attribute.t if attribute.HasField("t") else None) for name in node.output)
-            yield from _constants_in(attribute.g)
+        for attribute in node.attribute if node.op_type == "Constant" else ():
+            yield from ((name, attribute.t if attribute.HasField("t") else None) for name in node.output)
+        for body in subgraphs(node):
+            yield from _constants_in(body)
 
 
 def _external(like: onnx.TensorProto, **entries: object) -> onnx.TensorProto:

@@ -17,8 +17,8 @@ from onnx import numpy_helper
 
 from sardonyx._errors import InputError
 from sardonyx._files import write_files
+from sardonyx._graphs import fed_inputs, read_model, refer_to, stored_bytes, with_initializers
 from sardonyx.testing._compare import TOLERANCES, Comparison
-from sardonyx.testing._graphs import fed_inputs, read_model, refer_to, stored_bytes, with_initializers
 
 # What onnx's runner uses for a case that states no tolerance.
 DEFAULT_RTOL, DEFAULT_ATOL = 1e-3, 1e-7

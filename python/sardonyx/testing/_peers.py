@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import onnx
 
+from sardonyx._graphs import fed_inputs, read_model
 from sardonyx._read.sources import open_model
-from sardonyx.testing._graphs import fed_inputs, read_model
 
 Values = Mapping[str, Any]
 

@@ -2,6 +2,8 @@
 
 import builtins
 import io
+import os
+import subprocess
 import sys
 
 import pytest
@@ -69,6 +71,13 @@ def test_bad_input(chat, piped, option, message):
     status, out, error = chat(piped, option)
     assert (status, out) == (2, "")
     assert message in error
+
+
+def test_a_closed_input_is_an_empty_one(tmp_path):
+    command = [sys.executable, "-m", "sardonyx", "chat", str(tmp_path)]
+    done = subprocess.run(command, capture_output=True, text=True, preexec_fn=lambda: os.close(0))
+    assert done.returncode == 2
+    assert "is empty" in done.stderr
 
 
 def test_a_conversation(tiny, chat, monkeypatch):

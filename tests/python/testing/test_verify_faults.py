@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 from support.verifying import FAULTY, X, chain, invoke, parse, verify
 
 import sardonyx as sx
-from sardonyx.testing._graphs import subgraphs
+from sardonyx._graphs import subgraphs
 from sardonyx.testing._layout import DataSet, StoredCase
 from sardonyx.testing._verify import runs, storage
 
@@ -144,6 +144,13 @@ def test_an_output_that_is_all_nan_proves_nothing(tmp_path):
     assert "all NaN on both sides" in str(report)
     assert "agrees" not in str(report)
     assert_repro_gives_the_verdict(report, tmp_path, 2)
+
+
+def test_an_output_that_is_all_infinite_is_said_to_be():
+    report = verify(parse("a = Sub(x, x) y = Log(a)"), X, against="reference")
+    assert report.ok
+    assert "'y' is all infinite" in str(report)
+    assert "infinite" not in " ".join(verify(parse("y = Abs(x)"), X, against="reference").notes)
 
 
 def test_a_folder_s_stored_outputs_count(tmp_path):

@@ -20,8 +20,8 @@ import onnx
 
 from sardonyx._errors import InputError
 from sardonyx._files import replacing
+from sardonyx._graphs import fed_inputs, read_model
 from sardonyx.testing._axes import DTYPE_GROUPS, DTYPE_NAMES
-from sardonyx.testing._graphs import fed_inputs, read_model
 from sardonyx.testing._layout import DataSet, StoredCase, is_case_folder, model_name
 
 if TYPE_CHECKING:

@@ -14,16 +14,16 @@ from typing import Any
 import onnx
 
 from sardonyx._errors import InputError
+from sardonyx._graphs import fed_inputs
 from sardonyx._inputs import Ranges, explaining_default_dims, random_feeds
 from sardonyx._progress import progress_bar
 from sardonyx._read.types import value_info
-from sardonyx.testing._graphs import fed_inputs
 from sardonyx.testing._layout import ORIGINAL, DataSet, StoredCase, is_case_folder, model_name
 from sardonyx.testing._verify.examine import examine
 from sardonyx.testing._verify.feeds import prepare_feeds, without_defaults
 from sardonyx.testing._verify.findings import Findings
 from sardonyx.testing._verify.graph import Graph
-from sardonyx.testing._verify.measure import LIMITS, PRECISIONS, measure
+from sardonyx.testing._verify.measure import LIMITS, PRECISIONS, count_nonfinite, measure
 from sardonyx.testing._verify.original import Departure
 from sardonyx.testing._verify.report import Report
 from sardonyx.testing._verify.runs import divergence
@@ -142,8 +142,11 @@ def _report(
         len(feed_sets) > 1
     )
     if not isinstance(final := finals[worst], SideFailure):
-        empty = [name for name, value in final.items() if getattr(value, "size", 1) == 0]
-        notes += [f"The output {name!r} is empty, so only its shape was compared." for name in empty]
+        for name, value in final.items():
+            if (size := getattr(value, "size", None)) == 0:
+                notes.append(f"The output {name!r} is empty, so only its shape was compared.")
+            elif count_nonfinite(value) == (0, size):
+                notes.append(f"The output {name!r} is all infinite, so only its signs were compared.")
     findings = Findings(
         target=str(setting.subject),
         against=str(setting.oracle) if original is None else f"the original on {setting.oracle}",

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from sardonyx.testing._graphs import bind_arguments, subgraphs
+from sardonyx._graphs import bind_arguments, captured, subgraphs
 from sardonyx.testing._verify.graph import Graph
 from sardonyx.testing._verify.sides import Side, Wrapper
 
@@ -86,8 +86,8 @@ def _opened(
     outer: Graph, body: onnx.GraphProto, inputs: Sequence[Any], values: Mapping[str, Any]
 ) -> tuple[onnx.ModelProto, dict[str, Any]]:
     """The body with what it reads from outside, where constants stay constants."""
-    captured = outer.captured(body)
-    model, feeds = outer.cut([], captured, values)
+    outer_values = captured(body)
+    model, feeds = outer.cut([], outer_values, values)
     del model.graph.output[:]
     model.graph.MergeFrom(body)
     return _declared(

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 
 from sardonyx._errors import InputError
+from sardonyx._graphs import fed_inputs, with_initializers
 from sardonyx.testing._compare import describe, dtype_name, to_numpy
-from sardonyx.testing._graphs import fed_inputs, with_initializers
 
 
 def prepare_feeds(graph: onnx.GraphProto, feeds: Any) -> dict[str, Any]:

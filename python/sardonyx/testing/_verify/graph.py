@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import heapq
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,9 +10,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from sardonyx._errors import ModelError
+from sardonyx._graphs import execution_order, reads, subgraphs
 from sardonyx.testing._compare import dtype_name
-from sardonyx.testing._graphs import subgraphs
 
 _RANDOM_OPS = {
     "Bernoulli",
@@ -46,7 +43,7 @@ class Graph:
         order = execution_order(model.graph.node)
         self.nodes = [model.graph.node[index] for index in order]
         self.labels = [model.graph.node[index].name or f"#{index}" for index in order]
-        self.reads = [list(dict.fromkeys(_reads(node))) for node in self.nodes]
+        self.reads = [list(dict.fromkeys(reads(node))) for node in self.nodes]
         self.producer = {name: index for index, node in enumerate(self.nodes) for name in node.output if name}
         self.live = self.ancestors(self.outputs)
         # An optional output that nothing reads, like Dropout's mask, cannot make the model wrong.
@@ -66,15 +63,6 @@ class Graph:
 
     def function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
         return self._functions.get((node.domain, node.op_type, node.overload))
-
-    @staticmethod
-    def captured(body: onnx.GraphProto) -> list[str]:
-        """The outer values that a subgraph uses."""
-        local = {value.name for value in body.input} | {tensor.name for tensor in body.initializer}
-        local |= {tensor.values.name for tensor in body.sparse_initializer}
-        local |= {name for inner in body.node for name in inner.output}
-        used = [*(name for inner in body.node for name in _reads(inner)), *(v.name for v in body.output)]
-        return [name for name in dict.fromkeys(used) if name not in local]
 
     def is_constant(self, index: int) -> bool:
         return self.nodes[index].op_type == "Constant"
@@ -238,31 +226,3 @@ def _size(value: onnx.ValueInfoProto | None) -> int | None:
 def _element_type(array: Any) -> int:
     is_text = dtype_name(array) == "string"
     return int(onnx.TensorProto.STRING if is_text else helper.np_dtype_to_tensor_dtype(array.dtype))
-
-
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    """A node's inputs, and the outer values that its subgraphs use."""
-    yield from filter(None, node.input)
-    for body in subgraphs(node):
-        yield from Graph.captured(body)
-
-
-def execution_order(nodes: Sequence[onnx.NodeProto]) -> list[int]:
-    """The file's order, changed only where a node comes before one that it depends on."""
-    producer = {name: index for index, node in enumerate(nodes) for name in node.output}
-    needs = [{producer[name] for name in _reads(node) if name in producer} for node in nodes]
-    users = defaultdict(list)
-    for index, needed in enumerate(needs):
-        for earlier in needed:
-            users[earlier].append(index)
-    ready, order = [index for index, needed in enumerate(needs) if not needed], []
-    while ready:
-        order.append(heapq.heappop(ready))
-        for user in users[order[-1]]:
-            needs[user].remove(order[-1])
-            if not needs[user]:
-                heapq.heappush(ready, user)
-    if len(order) < len(nodes):
-        stuck = nodes[next(index for index, needed in enumerate(needs) if needed)]
-        raise ModelError(f"node {stuck.name!r} ({stuck.op_type}) is in a cycle of the graph, or after one")
-    return order

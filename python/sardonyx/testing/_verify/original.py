@@ -18,10 +18,10 @@ import numpy as np
 import onnx
 
 from sardonyx._errors import Error, InputError
+from sardonyx._graphs import fed_inputs
 from sardonyx._inputs import random_feeds
 from sardonyx._read.types import value_info
 from sardonyx.testing._compare import describe, is_float, widen
-from sardonyx.testing._graphs import fed_inputs
 from sardonyx.testing._layout import StoredCase
 from sardonyx.testing._verify import operators
 from sardonyx.testing._verify.findings import Row

@@ -13,9 +13,9 @@ from typing import IO, Any
 
 import onnx
 
+from sardonyx._graphs import external_tensors, read_model, refer_to, stored_bytes, whole_model
 from sardonyx._read.sources import open_model
 from sardonyx._read.weights import Weights
-from sardonyx.testing._graphs import external_tensors, read_model, refer_to, stored_bytes, whole_model
 from sardonyx.testing._peers import widely_readable
 from sardonyx.testing._verify.measure import tensors
 

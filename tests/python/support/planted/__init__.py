@@ -6,7 +6,7 @@ import onnx
 from onnx import helper
 
 import sardonyx as sx
-from sardonyx.testing._graphs import subgraphs
+from sardonyx._graphs import subgraphs
 
 
 def planted(fault):

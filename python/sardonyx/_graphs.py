@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import heapq
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ import onnx
 from google.protobuf.message import Message
 
 from sardonyx._dtypes import DTYPES_BY_ONNX_CODE
+from sardonyx._errors import ModelError
 from sardonyx._read.sources import OpenModel, open_model
 from sardonyx._read.weights import Weights
 
@@ -81,6 +84,43 @@ def with_initializers(model: onnx.ModelProto, tensors: Iterable[onnx.TensorProto
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [graph for each in node.attribute for graph in ([each.g] if each.HasField("g") else each.graphs)]
+
+
+def reads(node: onnx.NodeProto) -> Iterator[str]:
+    """A node's inputs, and the outer values that its subgraphs use."""
+    yield from filter(None, node.input)
+    for body in subgraphs(node):
+        yield from captured(body)
+
+
+def captured(body: onnx.GraphProto) -> list[str]:
+    """The outer values that a subgraph uses."""
+    local = {value.name for value in body.input} | {tensor.name for tensor in body.initializer}
+    local |= {tensor.values.name for tensor in body.sparse_initializer}
+    local |= {name for inner in body.node for name in inner.output}
+    used = [*(name for inner in body.node for name in reads(inner)), *(v.name for v in body.output)]
+    return [name for name in dict.fromkeys(used) if name not in local]
+
+
+def execution_order(nodes: Sequence[onnx.NodeProto]) -> list[int]:
+    """The file's order, changed only where a node comes before one that it depends on."""
+    producer = {name: index for index, node in enumerate(nodes) for name in node.output}
+    needs = [{producer[name] for name in reads(node) if name in producer} for node in nodes]
+    users = defaultdict(list)
+    for index, needed in enumerate(needs):
+        for earlier in needed:
+            users[earlier].append(index)
+    ready, order = [index for index, needed in enumerate(needs) if not needed], []
+    while ready:
+        order.append(heapq.heappop(ready))
+        for user in users[order[-1]]:
+            needs[user].remove(order[-1])
+            if not needs[user]:
+                heapq.heappush(ready, user)
+    if len(order) < len(nodes):
+        stuck = nodes[next(index for index, needed in enumerate(needs) if needed)]
+        raise ModelError(f"node {stuck.name!r} ({stuck.op_type}) is in a cycle of the graph, or after one")
+    return order
 
 
 def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
