@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/error.h"
+#include "targets/cpu/elementwise/isa/move.h"
 #include "targets/cpu/kernel.h"
 #include "targets/cpu/nest.h"
 
@@ -40,11 +41,6 @@ class Indexing {
   const Argument& plain_;
   const Argument& indexed_;
   std::span<const Argument> indices_;
-};
-
-// An element of 16 bytes.
-struct WideElement {
-  uint64_t halves[2];
 };
 
 // with_width(bytes, [&]<class T>() { ... }), where T is only good for copying.

@@ -29,6 +29,8 @@
 #endif
 
 #define SARDONYX_VECTOR_INLINE [[gnu::always_inline]] inline
+// GCC keeps an array in registers only if every loop over it is unrolled early.
+#define SARDONYX_UNROLLED _Pragma("GCC unroll 32")
 
 // The constraint of an empty asm statement that pins a vector.
 #ifdef __x86_64__
@@ -74,6 +76,8 @@ constexpr bool kHasFma = true;
 constexpr bool kHasFma = false;
 #endif
 
+constexpr int kCacheLine = 64;
+
 template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
 
@@ -99,6 +103,14 @@ template <class To, class From>
 SARDONYX_VECTOR_INLINE To bit_cast(From from) {
   return __builtin_bit_cast(To, from);
 }
+
+constexpr uint32_t kSignBit = 0x80000000;
+// Adding this rounds a small number to an integer, and leaves that integer in the low bits of the sum.
+constexpr float kRounder = 0x1.8p23f;
+
+SARDONYX_VECTOR_INLINE UInts bits_of(Floats x) { return bit_cast<UInts>(x); }
+SARDONYX_VECTOR_INLINE Floats from_bits(UInts bits) { return bit_cast<Floats>(bits); }
+SARDONYX_VECTOR_INLINE Floats abs(Floats x) { return from_bits(bits_of(x) & ~kSignBit); }
 
 // Lane by lane, as static_cast.
 template <class T, class V>
@@ -236,6 +248,22 @@ SARDONYX_VECTOR_INLINE Ints load_extended(const T* from) {
 #endif
 }
 
+// The same for bytes, to 16 bits.
+template <class Byte>
+SARDONYX_VECTOR_INLINE Vector<int16_t> load_shorts(const Byte* from) {
+#if defined(SARDONYX_BUILD_AVX512)
+  const auto v = load_as<__m256i>(from);
+  return bit_cast<Vector<int16_t>>(std::is_signed_v<Byte> ? _mm512_cvtepi8_epi16(v)
+                                                          : _mm512_cvtepu8_epi16(v));
+#elif defined(SARDONYX_BUILD_AVX2)
+  const auto v = load_as<__m128i>(from);
+  return bit_cast<Vector<int16_t>>(std::is_signed_v<Byte> ? _mm256_cvtepi8_epi16(v)
+                                                          : _mm256_cvtepu8_epi16(v));
+#else
+  return convert_lanes<int16_t>(load_as<Vector<Byte, kLanes<int16_t>>>(from));
+#endif
+}
+
 // a * b + c on whole vectors of any type. Floats round once where kHasFma, and twice elsewhere.
 template <class V>
 SARDONYX_VECTOR_INLINE V fma(V a, V b, V c) {
@@ -252,37 +280,42 @@ SARDONYX_VECTOR_INLINE V fma(V a, V b, V c) {
   return a * b + c;
 }
 
-// As a shuffle: a cast to two halves would keep the vector, and the loop that made it, in memory.
-template <int kFirst, class V, int... kLane>
-SARDONYX_VECTOR_INLINE Vector<LaneOf<V>, sizeof...(kLane)> lanes_from(V v,
-                                                                      std::integer_sequence<int, kLane...>) {
-  return __builtin_shufflevector(v, v, (kFirst + kLane)...);
-}
-
-// Combines the lanes in a fixed tree. `combine` takes two vectors of any one length.
-template <class V, class Combine>
-SARDONYX_VECTOR_INLINE LaneOf<V> fold_lanes(V v, Combine combine) {
-  if constexpr (kLanesOf<V> == 1) {
-    return v[0];
-  } else {
-    constexpr auto kHalf = std::make_integer_sequence<int, kLanesOf<V> / 2>();
-    return fold_lanes(combine(lanes_from<0>(v, kHalf), lanes_from<kLanesOf<V> / 2>(v, kHalf)), combine);
+// A comparison of whole vectors as one bit per lane.
+template <class Mask>
+SARDONYX_VECTOR_INLINE uint64_t lane_bits(Mask mask) {
+  [[maybe_unused]] constexpr int kWidth = sizeof(LaneOf<Mask>);
+#if defined(SARDONYX_BUILD_AVX512)
+  if constexpr (kWidth == 1) return _mm512_movepi8_mask(bit_cast<__m512i>(mask));
+  if constexpr (kWidth == 2) return _mm512_movepi16_mask(bit_cast<__m512i>(mask));
+  if constexpr (kWidth == 4) return _mm512_movepi32_mask(bit_cast<__m512i>(mask));
+  if constexpr (kWidth == 8) return _mm512_movepi64_mask(bit_cast<__m512i>(mask));
+#elif defined(SARDONYX_BUILD_AVX2)
+  if constexpr (kWidth == 1) return static_cast<uint32_t>(_mm256_movemask_epi8(bit_cast<__m256i>(mask)));
+  if constexpr (kWidth == 2) {
+    const auto both = bit_cast<__m256i>(mask);
+    return _mm_movemask_epi8(
+        _mm_packs_epi16(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
   }
-}
-template <class V>
-SARDONYX_VECTOR_INLINE LaneOf<V> sum_lanes(V v) {
-  return fold_lanes(v, [](auto a, auto b) { return a + b; });
+  if constexpr (kWidth == 4) return _mm256_movemask_ps(bit_cast<__m256>(mask));
+  if constexpr (kWidth == 8) return _mm256_movemask_pd(bit_cast<__m256d>(mask));
+#elif defined(__x86_64__)
+  if constexpr (kWidth == 1) return _mm_movemask_epi8(bit_cast<__m128i>(mask));
+  if constexpr (kWidth == 2) return _mm_movemask_epi8(_mm_packs_epi16(bit_cast<__m128i>(mask), __m128i{}));
+  if constexpr (kWidth == 4) return _mm_movemask_ps(bit_cast<__m128>(mask));
+  if constexpr (kWidth == 8) return _mm_movemask_pd(bit_cast<__m128d>(mask));
+#else
+  uint64_t bits = 0;
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanesOf<Mask>; ++i) bits |= static_cast<uint64_t>(mask[i] & 1) << i;
+  return bits;
+#endif
 }
 
-// Whether a comparison of whole vectors holds in any lane.
+// Whether it holds in any lane.
 template <class Mask>
 SARDONYX_VECTOR_INLINE bool any(Mask mask) {
-#if defined(SARDONYX_BUILD_AVX512)
-  return _mm512_movepi8_mask(bit_cast<__m512i>(mask)) != 0;
-#elif defined(SARDONYX_BUILD_AVX2)
-  return _mm256_movemask_epi8(bit_cast<__m256i>(mask)) != 0;
-#elif defined(__x86_64__)
-  return _mm_movemask_epi8(bit_cast<__m128i>(mask)) != 0;
+#ifdef __x86_64__
+  return lane_bits(bit_cast<Vector<int8_t>>(mask)) != 0;
 #else
   const auto words = bit_cast<Vector<uint64_t>>(mask);
   return (words[0] | words[1]) != 0;

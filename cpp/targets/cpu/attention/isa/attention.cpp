@@ -13,34 +13,6 @@ constexpr int kKeysTogether = 4, kRowsTogether = 3;
 // In each stream, so many keys ahead are on their way from memory.
 constexpr int kKeysAhead = 2;
 
-using Quad = Vector<float, 4>;
-
-// In each run of four lanes, lanes kPick of a's four and then b's.
-template <int... kPick, int... kLane>
-SARDONYX_VECTOR_INLINE Floats pick(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
-  constexpr int kPicks[] = {kPick...};
-  return __builtin_shufflevector(a, b,
-                                 (kLane / 4 * 4 + kPicks[kLane % 4] % 4 + kPicks[kLane % 4] / 4 * kWidth)...);
-}
-
-template <class V>
-SARDONYX_VECTOR_INLINE Quad sum_quads(V v) {
-  if constexpr (kLanesOf<V> == 4) {
-    return v;
-  } else {
-    constexpr auto kHalf = std::make_integer_sequence<int, kLanesOf<V> / 2>();
-    return sum_quads(lanes_from<0>(v, kHalf) + lanes_from<kLanesOf<V> / 2>(v, kHalf));
-  }
-}
-
-// The sum of each vector's lanes, in half the operations that they would take apart.
-SARDONYX_VECTOR_INLINE Quad sum_each(const Floats (&v)[4]) {
-  constexpr auto kAll = std::make_integer_sequence<int, kWidth>();
-  const Floats first = pick<0, 4, 1, 5>(v[0], v[1], kAll) + pick<2, 6, 3, 7>(v[0], v[1], kAll);
-  const Floats second = pick<0, 4, 1, 5>(v[2], v[3], kAll) + pick<2, 6, 3, 7>(v[2], v[3], kAll);
-  return sum_quads(pick<0, 1, 4, 5>(first, second, kAll) + pick<2, 3, 6, 7>(first, second, kAll));
-}
-
 template <class Math>
 struct ScoreKeys {
   static constexpr bool kWritesScores = true;
@@ -59,7 +31,7 @@ struct ScoreKeys {
       }
     }
     SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
-      const Quad totals = sum_each(sums[r]);
+      const Floats totals = sum_each(sums[r]);
       SARDONYX_UNROLLED for (int k = 0; k < kKeys; ++k) scores.data[r * scores.pitch + k * apart] = totals[k];
     }
   }
@@ -171,7 +143,7 @@ void exponentiate(float* scores, int64_t count, float* largest_and_sum) {
   };
   Floats lanes = splat(-kInfinity), sums{};
   for (int64_t i = 0; i < count; i += kWidth) lanes = max(lanes, at(i));
-  const float largest = fold_lanes(lanes, [](auto a, auto b) { return max(a, b); });
+  const float largest = largest_lane(lanes);
   const float shift = largest == -kInfinity ? 0 : largest;
   for (int64_t i = 0; i < count; i += kWidth) {
     const Floats weights = exp_of_nonpositive(at(i) - shift);

@@ -6,27 +6,6 @@
 
 namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
 
-SARDONYX_VECTOR_INLINE Floats size_of_lanes(Floats x) {
-  return bit_cast<Floats>(bit_cast<Ints>(x) & INT32_MAX);
-}
-
-// The sums of neighbouring lanes: a's, and then b's.
-template <int... kLane>
-SARDONYX_VECTOR_INLINE Floats add_neighbours(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
-  return __builtin_shufflevector(a, b, (2 * kLane)...) + __builtin_shufflevector(a, b, (2 * kLane + 1)...);
-}
-
-// Lane i is the sum of vector i's lanes.
-template <int kCount>
-SARDONYX_VECTOR_INLINE Floats sum_each(const Floats (&vectors)[kCount]) {
-  constexpr auto kAll = std::make_integer_sequence<int, kLanes<float>>();
-  const auto at = [&](int i) { return vectors[i % kCount]; };
-  Floats sums = add_neighbours(add_neighbours(at(0), at(1), kAll), add_neighbours(at(2), at(3), kAll), kAll);
-  SARDONYX_UNROLLED for (int lanes = kLanes<float>; lanes > 4; lanes /= 2) sums =
-      add_neighbours(sums, sums, kAll);
-  return sums;
-}
-
 template <int kCores>
 class TileNorms {
  public:
@@ -44,9 +23,9 @@ class TileNorms {
   }
   template <int kPixels>
   SARDONYX_VECTOR_INLINE void add_to_core(int core, const Floats (&pixels)[kPixels], Floats scales) {
-    Floats sizes = size_of_lanes(pixels[0]), squares = pixels[0] * pixels[0];
+    Floats sizes = abs(pixels[0]), squares = pixels[0] * pixels[0];
     SARDONYX_UNROLLED for (int i = 1; i < kPixels; ++i) {
-      sizes += size_of_lanes(pixels[i]);
+      sizes += abs(pixels[i]);
       squares = fma(pixels[i], pixels[i], squares);
     }
     sizes_[core] = fma(sizes, scales, sizes_[core]);
@@ -58,7 +37,7 @@ class TileNorms {
     const Floats sizes = sum_each(sizes_), squares = sum_each(squares_);
     const Floats room = sizes - check.margin * __builtin_sqrtf(sum_lanes(tile_squares_));
     const Floats needed = squares * (check.holes * check.holes);
-    return !any(~(room * size_of_lanes(room) > needed));
+    return !any(~(room * abs(room) > needed));
   }
 
  private:

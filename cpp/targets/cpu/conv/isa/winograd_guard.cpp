@@ -1,6 +1,6 @@
 #include "targets/cpu/conv/isa/winograd_guard.h"
 
-#include "targets/cpu/conv/isa/tile_norms.h"
+#include "targets/cpu/machine/shuffles.h"
 
 namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
 namespace {
@@ -8,7 +8,7 @@ namespace {
 constexpr int kWidth = kLanes<float>;
 
 SARDONYX_VECTOR_INLINE Floats size_at(const TapWeights& tap, int64_t channel, int64_t filter) {
-  return size_of_lanes(load(tap.data + channel * tap.width + filter));
+  return abs(load(tap.data + channel * tap.width + filter));
 }
 
 void measure_filters(const TapWeights& tap, float* sizes, float* fractions) {
@@ -18,7 +18,7 @@ void measure_filters(const TapWeights& tap, float* sizes, float* fractions) {
     for (int64_t channel = 0; channel < tap.channels; ++channel) {
       const Floats size = size_at(tap, channel, filter), small = min(size, splat(kWhole));
       total += size;
-      fraction += size_of_lanes(small + kWhole - kWhole - small);
+      fraction += abs(small + kWhole - kWhole - small);
     }
     store(sizes + filter, total);
     store(fractions + filter, fraction);

@@ -34,12 +34,6 @@ SARDONYX_VECTOR_INLINE Floats to_bfloat16(Floats x) {
   return Narrow<BFloat16Math>::round(from_bits(bits_of(x) | (bit_cast<UInts>(is_nan(x)) & kQuietBit)));
 }
 
-template <class Math = Float16Math>
-SARDONYX_VECTOR_INLINE Floats to_float16(Floats x) {
-  if constexpr (kWidensInRegisters) return Narrow<Math>::round(x);
-  __builtin_unreachable();
-}
-
 // A block's vectors follow one another along a row, or with kDown they lie one below the other.
 template <bool kDown, int kVectors, class Function>
 SARDONYX_VECTOR_INLINE void update(Floats (&x)[kVectors], const TileView& operand, int64_t row,
@@ -91,7 +85,7 @@ SARDONYX_VECTOR_INLINE void run_block(const Link* links, int count, const TileVi
       case Link::ToInteger: apply([](F v, F) { return bit_cast<F>(to_integer(v)); }); break;
       case Link::ToLowBits: apply([](F v, F) { return bit_cast<F>(to_low_bits(v)); }); break;
       case Link::ToBFloat16: apply([](F v, F) { return to_bfloat16(v); }); break;
-      case Link::ToFloat16: apply([](F v, F) { return to_float16(v); }); break;
+      case Link::ToFloat16: apply([](F v, F) { return Narrow<Float16Math>::round(v); }); break;
       default: __builtin_unreachable();
     }
   }

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "core/formats.h"
-#include "targets/cpu/machine/simd.h"
+#include "targets/cpu/gemm/isa/narrow.h"
 
 namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
 namespace {
@@ -13,7 +13,6 @@ using formats::Encoding;
 
 constexpr int kWidth = kLanes<int32_t>;
 constexpr int kLargestBlockBytes = 4 * kVectorBytes;
-constexpr int kCacheLineBytes = 64;
 // The longer loops fill the processor's window before its own prefetcher gets ahead: this gains a quarter.
 constexpr int kPrefetchBytes = 2048;
 
@@ -34,7 +33,7 @@ template <class Step>
   auto* target = static_cast<typename Step::To*>(to);
   for (; count >= Step::kBlock; count -= Step::kBlock, source += Step::kBlock, target += Step::kBlock) {
 #pragma GCC unroll 4
-    for (size_t line = 0; line < Step::kBlock * sizeof *source; line += kCacheLineBytes) {
+    for (size_t line = 0; line < Step::kBlock * sizeof *source; line += kCacheLine) {
       __builtin_prefetch(reinterpret_cast<const char*>(source) + kPrefetchBytes + line);
     }
     Step::apply(source, target, mode);
@@ -81,22 +80,15 @@ SARDONYX_VECTOR_INLINE void store_packed(T* to, const Ints (&lanes)[4 / sizeof(T
 }
 
 template <DType D>
-struct Widen {
+struct Decode {
   using From = typename Format<D>::Stored;
   using To = typename Format<D>::Compute;
   static constexpr int kBlock = kWidth;
 
   static void apply(const From* from, To* to, CastMode /*mode*/) {
-    if constexpr (D == DType::Float16) {
-#if defined(SARDONYX_BUILD_AVX512)
-      return store(to, _mm512_maskz_cvtph_ps(0xffff, load_as<__m256i>(from)));
-#elif defined(SARDONYX_BUILD_AVX2)
-      return store(to, _mm256_cvtph_ps(load_as<__m128i>(from)));
-#elif defined(__aarch64__)
-      return store(to, vcvt_f32_f16(load_as<float16x4_t>(from)));
-#endif
-    }
-    if constexpr (Format<D>::kEncoding == Encoding::Native) {
+    if constexpr (D == DType::Float16 && kWidensInRegisters) {
+      store(to, Float16Math::load_weights(from));
+    } else if constexpr (Format<D>::kEncoding == Encoding::Native) {
       store(to, load_extended(from));
     } else {
       store(to, formats::decode<D, Floats>(load_extended(from)));
@@ -110,18 +102,11 @@ struct ToShorts {
   using To = int16_t;
   static constexpr int kBlock = kLanes<To>;
 
-  static void apply(const From* from, To* to, CastMode /*mode*/) {
-#if defined(SARDONYX_BUILD_AVX2)
-    const auto bytes = load_as<__m128i>(from);
-    store(to, std::is_signed_v<Byte> ? _mm256_cvtepi8_epi16(bytes) : _mm256_cvtepu8_epi16(bytes));
-#else
-    store(to, convert_lanes<To>(load_as<Vector<Byte, kBlock>>(from)));
-#endif
-  }
+  static void apply(const From* from, To* to, CastMode /*mode*/) { store(to, load_shorts(from)); }
 };
 
 template <DType D>
-struct Narrow {
+struct Encode {
   using From = typename Format<D>::Compute;
   using To = typename Format<D>::Stored;
   static constexpr int kVectors = 4 / sizeof(To);
@@ -142,29 +127,21 @@ struct Narrow {
   }
 };
 
-#if defined(SARDONYX_BUILD_AVX512) || defined(SARDONYX_BUILD_AVX2) || defined(__aarch64__)
-template <>
-struct Narrow<DType::Float16> {
+template <DType D>
+requires(D == DType::Float16 && kWidensInRegisters) struct Encode<D> {
   using From = float;
   using To = uint16_t;
   static constexpr int kBlock = kWidth;
 
   static void apply(const From* from, To* to, CastMode /*mode*/) {
-#if defined(SARDONYX_BUILD_AVX512)
-    store(to, _mm512_maskz_cvtps_ph(0xffff, load(from), _MM_FROUND_TO_NEAREST_INT));
-#elif defined(SARDONYX_BUILD_AVX2)
-    store(to, _mm256_cvtps_ph(load(from), _MM_FROUND_TO_NEAREST_INT));
-#else
-    store(to, vcvt_f16_f32(vld1q_f32(from)));
-#endif
+    store(to, Narrow<Float16Math>::encode(load(from)));
   }
 };
-#endif
 
 #if defined(SARDONYX_BUILD_AVX2)
 // Only the rounding needs 32-bit lanes. Signs and NaNs are handled after packing, four times as many at once.
 template <DType D>
-requires(Format<D>::kSignBit == 0x80) struct Narrow<D> {
+requires(Format<D>::kSignBit == 0x80) struct Encode<D> {
   using F = Format<D>;
   using From = float;
   using To = uint8_t;
@@ -330,8 +307,8 @@ constexpr auto kSteps = tabulate<ConvertLoop>(
 constexpr ConvertLoops all_loops() {
   ConvertLoops loops{.bridge = bridge, .shortcut = shortcut};
   for (int code = 0; code < kDTypeCount; ++code) {
-    loops.widen[code] = kSteps<Widen>.items[code];
-    loops.narrow[code] = kSteps<Narrow>.items[code];
+    loops.widen[code] = kSteps<Decode>.items[code];
+    loops.narrow[code] = kSteps<Encode>.items[code];
   }
   return loops;
 }

@@ -4,57 +4,20 @@
 // where one unusual lane sends the vector down a slower path, the others get the same bits there.
 #pragma once
 
-#include "targets/cpu/machine/simd.h"
+#include "targets/cpu/machine/shuffles.h"
 
 namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
 
 constexpr float kInfinity = __builtin_inff();
-constexpr uint32_t kSignBit = 0x80000000;
 constexpr float kLog2E = 1.44269504f;
 // The high part has so few bits that its product with an exponent is exact.
 constexpr float kLn2High = 0.693359375f;
 constexpr float kLn2Low = -2.12194440e-4f;
 constexpr float kHalfPi = 1.57079633f;
-// Adding this rounds a small number to an integer, and leaves that integer in the low bits of the sum.
-constexpr float kRounder = 0x1.8p23f;
 
-SARDONYX_VECTOR_INLINE UInts bits_of(Floats x) { return bit_cast<UInts>(x); }
-SARDONYX_VECTOR_INLINE Floats from_bits(UInts bits) { return bit_cast<Floats>(bits); }
-SARDONYX_VECTOR_INLINE Floats abs(Floats x) { return from_bits(bits_of(x) & ~kSignBit); }
 // x, negated where `sign` has its sign bit set.
 SARDONYX_VECTOR_INLINE Floats times_sign(Floats x, Floats sign) {
   return from_bits(bits_of(x) ^ (bits_of(sign) & kSignBit));
-}
-
-// A comparison of whole vectors as one bit per lane.
-template <class Mask>
-SARDONYX_VECTOR_INLINE uint64_t lane_bits(Mask mask) {
-  [[maybe_unused]] constexpr int kWidth = sizeof(LaneOf<Mask>);
-#if defined(SARDONYX_BUILD_AVX512)
-  if constexpr (kWidth == 1) return _mm512_movepi8_mask(bit_cast<__m512i>(mask));
-  if constexpr (kWidth == 2) return _mm512_movepi16_mask(bit_cast<__m512i>(mask));
-  if constexpr (kWidth == 4) return _mm512_movepi32_mask(bit_cast<__m512i>(mask));
-  if constexpr (kWidth == 8) return _mm512_movepi64_mask(bit_cast<__m512i>(mask));
-#elif defined(SARDONYX_BUILD_AVX2)
-  if constexpr (kWidth == 1) return static_cast<uint32_t>(_mm256_movemask_epi8(bit_cast<__m256i>(mask)));
-  if constexpr (kWidth == 2) {
-    const auto both = bit_cast<__m256i>(mask);
-    return _mm_movemask_epi8(
-        _mm_packs_epi16(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
-  }
-  if constexpr (kWidth == 4) return _mm256_movemask_ps(bit_cast<__m256>(mask));
-  if constexpr (kWidth == 8) return _mm256_movemask_pd(bit_cast<__m256d>(mask));
-#elif defined(__x86_64__)
-  if constexpr (kWidth == 1) return _mm_movemask_epi8(bit_cast<__m128i>(mask));
-  if constexpr (kWidth == 2) return _mm_movemask_epi8(_mm_packs_epi16(bit_cast<__m128i>(mask), __m128i{}));
-  if constexpr (kWidth == 4) return _mm_movemask_ps(bit_cast<__m128>(mask));
-  if constexpr (kWidth == 8) return _mm_movemask_pd(bit_cast<__m128d>(mask));
-#else
-  uint64_t bits = 0;
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanesOf<Mask>; ++i) bits |= static_cast<uint64_t>(mask[i] & 1) << i;
-  return bits;
-#endif
 }
 
 // For scalars and vectors of any type.

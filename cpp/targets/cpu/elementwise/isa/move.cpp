@@ -1,16 +1,10 @@
 // Two-dimensional copies: rows, fills, transposes and interleavings.
 #include "targets/cpu/elementwise/isa/move.h"
 
-#include <utility>
-
-#include "targets/cpu/machine/simd.h"
+#include "targets/cpu/machine/shuffles.h"
 
 namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
 namespace {
-
-struct Wide {
-  uint64_t halves[2];
-};
 
 // From here on the C library's copy, with its aligned and streaming stores, repays the call.
 constexpr int64_t kLongRowBytes = 2048;
@@ -56,75 +50,39 @@ void fill_rows(const T* from, int64_t from_pitch, T* to, int64_t to_pitch, int64
   }
 }
 
-// Interleaves the low or the high halves of each 16 bytes: one instruction everywhere.
-template <int kHalf, class V, int... kLane>
-SARDONYX_VECTOR_INLINE V zip(V a, V b, std::integer_sequence<int, kLane...>) {
-  constexpr int kGroup = 16 / sizeof(LaneOf<V>);
-  return __builtin_shufflevector(
-      a, b, (kLane / kGroup * kGroup + kLane % kGroup / 2 + kHalf * kGroup / 2 + kLane % 2 * kLanesOf<V>)...);
-}
-
-// Two pieces of 16 bytes side by side where vectors are wide enough, else the first alone.
-template <class T, int N>
-SARDONYX_VECTOR_INLINE Vector<T, N> load_pieces(const T* first, [[maybe_unused]] const T* second) {
-#if defined(SARDONYX_BUILD_AVX2) || defined(SARDONYX_BUILD_AVX512)
-  if constexpr (N * sizeof(T) == 32) {
-    return bit_cast<Vector<T, N>>(_mm256_inserti128_si256(_mm256_castsi128_si256(load_as<__m128i>(first)),
-                                                          load_as<__m128i>(second), 1));
-  }
-#endif
-  return load_as<Vector<T, N>>(first);
-}
-
 // to[i * to_pitch + j] = from[j * from_pitch + i], in blocks of 16 bytes along i by N along j. Blocks at the
 // far edges overlap their neighbours.
 template <class T, int N>
 void transpose(const T* from, int64_t from_pitch, T* to, int64_t to_pitch, int64_t rows, int64_t columns) {
-  constexpr int kGroup = 16 / sizeof(T);
-  constexpr auto kEachLane = std::make_integer_sequence<int, N>();
-  if constexpr (N > kGroup) {
-    if (columns < N) return transpose<T, kGroup>(from, from_pitch, to, to_pitch, rows, columns);
+  constexpr int kPiece = kPieceLanes<T>;
+  if constexpr (N > kPiece) {
+    if (columns < N) return transpose<T, kPiece>(from, from_pitch, to, to_pitch, rows, columns);
   }
-  for (int64_t row = 0; row < rows; row += kGroup) {
-    const int64_t i = min(row, rows - kGroup);
+  for (int64_t row = 0; row < rows; row += kPiece) {
+    const int64_t i = min(row, rows - kPiece);
     for (int64_t column = 0; column < columns; column += N) {
       const int64_t j = min(column, columns - N);
-      Vector<T, N> v[kGroup], next[kGroup];
-#pragma GCC unroll 16
-      for (int k = 0; k < kGroup; ++k) {
-        const T* first = from + (j + k) * from_pitch + i;
-        v[k] = load_pieces<T, N>(first, first + (N - kGroup) * from_pitch);
-      }
-#pragma GCC unroll 4
-      for (int round = 1; round < kGroup; round *= 2) {
-#pragma GCC unroll 8
-        for (int k = 0; k < kGroup / 2; ++k) {
-          next[2 * k] = zip<0>(v[k], v[k + kGroup / 2], kEachLane);
-          next[2 * k + 1] = zip<1>(v[k], v[k + kGroup / 2], kEachLane);
-        }
-#pragma GCC unroll 16
-        for (int k = 0; k < kGroup; ++k) v[k] = next[k];
-      }
-#pragma GCC unroll 16
-      for (int k = 0; k < kGroup; ++k) store(to + (i + k) * to_pitch + j, v[k]);
+      Vector<T, N> v[kPiece];
+      load_transposed<T, N>([&](int64_t k) { return from + (j + k) * from_pitch + i; }, v);
+      SARDONYX_UNROLLED for (int k = 0; k < kPiece; ++k) store(to + (i + k) * to_pitch + j, v[k]);
     }
   }
 }
 
-template <int kFirst, int kStep, class V, int... kLane>
-SARDONYX_VECTOR_INLINE V pick(V a, V b, std::integer_sequence<int, kLane...>) {
-  return __builtin_shufflevector(a, b, (kFirst + kLane * kStep)...);
+template <int kFirst, int kStep, class V>
+SARDONYX_VECTOR_INLINE V pick(V a, V b) {
+  return shuffle<[](int i) { return kFirst + i * kStep; }>(a, b);
 }
 
 // Each of at least a vector of elements twice over, as nearest upsampling wants them.
-template <class T, int... kLane>
-void double_each(const T* from, T* to, int64_t count, std::integer_sequence<int, kLane...>) {
+template <class T>
+void double_each(const T* from, T* to, int64_t count) {
   constexpr int N = kLanes<T>;
   for (int64_t next = 0; next < count; next += N) {
     const int64_t i = min(next, count - N);
     const auto v = load(from + i);
-    store(to + 2 * i, __builtin_shufflevector(v, v, (kLane / 2)...));
-    store(to + 2 * i + N, __builtin_shufflevector(v, v, ((kLane + N) / 2)...));
+    store(to + 2 * i, shuffle<[](int k) { return k / 2; }>(v, v));
+    store(to + 2 * i + N, shuffle<[](int k) { return (k + N) / 2; }>(v, v));
   }
 }
 
@@ -158,20 +116,19 @@ void copy_line(const T* from, int64_t from_step, T* to, int64_t to_step, int64_t
   int64_t i = 0;
   if constexpr (sizeof(T) == 4 || sizeof(T) == 8) {
     constexpr int N = kLanes<T>;
-    constexpr auto kEachLane = std::make_integer_sequence<int, N>();
     if (to_step == 1 && from_step == 2) {
       for (; i + N < count; i += N) {
-        store(to + i, pick<0, 2>(load(from + 2 * i), load(from + 2 * i + N), kEachLane));
+        store(to + i, pick<0, 2>(load(from + 2 * i), load(from + 2 * i + N)));
       }
       if (count > N) {
         // The last vector, read from one element earlier so as to end with the source.
         const T* last = from + 2 * (count - N) - 1;
-        return store(to + count - N, pick<1, 2>(load(last), load(last + N), kEachLane));
+        return store(to + count - N, pick<1, 2>(load(last), load(last + N)));
       }
     } else if (to_step == 1 && from_step == -1) {
       for (; i + N <= count; i += N) {
         const auto v = load(from - i - (N - 1));
-        store(to + i, pick<N - 1, -1>(v, v, kEachLane));
+        store(to + i, pick<N - 1, -1>(v, v));
       }
     }
   }
@@ -203,7 +160,7 @@ void copy_block(const void* from_data, BlockStrides from_strides, void* to_data,
     if constexpr (kWidth <= 8) {
       if (from_strides.column == 0) {
         if (columns == 2 && from_strides.row == 1 && to_strides.row == 2 && rows >= kLanes<T>) {
-          return double_each(from, to, rows, std::make_integer_sequence<int, kLanes<T>>());
+          return double_each(from, to, rows);
         }
         return fill_rows<T, kLanes<T>>(from, from_strides.row, to, to_strides.row, rows, columns);
       }
@@ -231,4 +188,4 @@ void copy_block(const void* from_data, BlockStrides from_strides, void* to_data,
 }  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE
 
 SARDONYX_EXPORT_LOOPS(MoveLoops, {{copy_block<uint8_t>, copy_block<uint16_t>, copy_block<uint32_t>,
-                                   copy_block<uint64_t>, copy_block<Wide>}})
+                                   copy_block<uint64_t>, copy_block<WideElement>}})

@@ -6,6 +6,11 @@
 
 namespace sardonyx::cpu {
 
+// An element of 16 bytes.
+struct WideElement {
+  uint64_t halves[2];
+};
+
 // In elements.
 struct BlockStrides {
   int64_t row;

@@ -30,16 +30,18 @@ struct Narrow<BFloat16Math> {
   }
 };
 
-#if defined(SARDONYX_BUILD_AVX512) || defined(SARDONYX_BUILD_AVX2) || defined(__aarch64__)
+// Only where kWidensInRegisters.
 template <>
 struct Narrow<Float16Math> {
-  SARDONYX_VECTOR_INLINE static Halves encode(Floats x) {
+  SARDONYX_VECTOR_INLINE static Halves encode([[maybe_unused]] Floats x) {
 #if defined(SARDONYX_BUILD_AVX512)
     return bit_cast<Halves>(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(SARDONYX_BUILD_AVX2)
     return bit_cast<Halves>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
-#else
+#elif defined(__aarch64__)
     return bit_cast<Halves>(vcvt_f16_f32(x));
+#else
+    __builtin_unreachable();
 #endif
   }
   SARDONYX_VECTOR_INLINE static Floats round(Floats x) {
@@ -47,6 +49,5 @@ struct Narrow<Float16Math> {
     return Float16Math::load_weights(&narrow);
   }
 };
-#endif
 
 }  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE

@@ -2,16 +2,12 @@
 #pragma once
 
 #include "targets/cpu/gemm/microkernel.h"
-#include "targets/cpu/machine/simd.h"
-
-// GCC keeps an array in registers only if every loop over it is unrolled early.
-#define SARDONYX_UNROLLED _Pragma("GCC unroll 32")
+#include "targets/cpu/machine/shuffles.h"
 
 namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
 
 // Six row pointers are as many as x86-64 has registers for, beside the loop's own.
 constexpr int kMaxTileRows = 6;
-constexpr int kCacheLine = 64;
 // Streams of weights are fetched so many steps ahead: over the ends of pages, where the hardware stops.
 constexpr int kStreamLead = 8;
 
@@ -67,6 +63,19 @@ SARDONYX_VECTOR_INLINE void add_pair_products(UInts& sum, UInts a, UInts b) {
 #endif
 }
 
+// The sums of the products of neighbouring uint8 and int8, which must fit.
+SARDONYX_VECTOR_INLINE Vector<int16_t> byte_pair_products(UInts a, UInts b) {
+  using Shorts = Vector<int16_t>;
+#if defined(SARDONYX_BUILD_AVX512)
+  return bit_cast<Shorts>(_mm512_maddubs_epi16(bit_cast<__m512i>(a), bit_cast<__m512i>(b)));
+#elif defined(SARDONYX_BUILD_AVX2)
+  return bit_cast<Shorts>(_mm256_maddubs_epi16(bit_cast<__m256i>(a), bit_cast<__m256i>(b)));
+#else
+  return (bit_cast<Shorts>(a) & 255) * (bit_cast<Shorts>(b << 8) >> 8) +
+         (bit_cast<Shorts>(a >> 8) & 255) * (bit_cast<Shorts>(b) >> 8);
+#endif
+}
+
 // Elsewhere the narrow floats are widened when they are packed.
 constexpr bool kWidensInRegisters = kHasFma;
 
@@ -91,21 +100,17 @@ struct BFloat16Math : PlainMath<float> {
 };
 
 struct Float16Math : BFloat16Math {
+  SARDONYX_VECTOR_INLINE static Floats load_weights([[maybe_unused]] const void* from) {
 #if defined(SARDONYX_BUILD_AVX512)
-  SARDONYX_VECTOR_INLINE static Floats load_weights(const void* from) {
     return _mm512_maskz_cvtph_ps(0xffff, load_as<__m256i>(from));
-  }
 #elif defined(SARDONYX_BUILD_AVX2)
-  SARDONYX_VECTOR_INLINE static Floats load_weights(const void* from) {
     return _mm256_cvtph_ps(load_as<__m128i>(from));
-  }
 #elif defined(__aarch64__)
-  SARDONYX_VECTOR_INLINE static Floats load_weights(const void* from) {
     return vcvt_f32_f16(load_as<float16x4_t>(from));
-  }
 #else
-  static Floats load_weights(const void* from) = delete;
+    __builtin_unreachable();
 #endif
+  }
 };
 
 template <class Math>

@@ -1,8 +1,6 @@
 // The combination of one row into one number, which reductions, softmax and normalisation share.
 #pragma once
 
-#include <utility>
-
 #include "targets/cpu/elementwise/isa/math.h"
 #include "targets/cpu/reduce/isa/reduce.h"
 
@@ -33,22 +31,6 @@ SARDONYX_VECTOR_INLINE V combine(V a, V b) {
 template <class T>
 SARDONYX_VECTOR_INLINE Vector<T> load_rest(const T* from, int64_t count, T fill) {
   return lane_numbers<T>() < static_cast<T>(count) ? load_first(from, count) : splat(fill);
-}
-
-template <int kDistance, class V, int... kLane>
-SARDONYX_VECTOR_INLINE V swap_lanes(V v, std::integer_sequence<int, kLane...>) {
-  return __builtin_shufflevector(v, v, (kLane ^ kDistance)...);
-}
-
-// As fold_lanes, for a function of whole vectors.
-template <class V, class Merge, int kDistance = kLanesOf<V> / 2>
-SARDONYX_VECTOR_INLINE LaneOf<V> fold_butterfly(V v, Merge merge) {
-  if constexpr (kDistance == 0) {
-    return v[0];
-  } else {
-    const V swapped = swap_lanes<kDistance>(v, std::make_integer_sequence<int, kLanesOf<V>>());
-    return fold_butterfly<V, Merge, kDistance / 2>(merge(v, swapped), merge);
-  }
 }
 
 // Floats are added in blocks of this many per lane, and then the blocks are, which keeps a sum's error to a
@@ -91,7 +73,7 @@ SARDONYX_VECTOR_INLINE T combine_row(const T* row, int64_t length) {
   if constexpr (std::is_floating_point_v<T>) {
     if (any(nans)) return T(__builtin_nan(""));
   }
-  return fold_butterfly(total, merge);
+  return fold_lanes(total, merge);
 }
 
 }  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE

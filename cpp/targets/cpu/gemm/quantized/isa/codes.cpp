@@ -15,8 +15,6 @@ constexpr int kTileRows = 4;
 constexpr int64_t kPrefetchBytes = 1536;
 // The bits of 2^100. Below it, no sum of a block overflows before it is scaled.
 constexpr int32_t kLargestStaged = (127 + 100) << 23;
-// Adding this rounds to an integer, and leaves it in the low bits.
-constexpr float kRounder = 0x1.8p23f;
 
 using Shorts = Vector<int16_t>;
 using Quad = Vector<float, 4>;
@@ -104,9 +102,6 @@ struct TileSums {
 };
 
 SARDONYX_VECTOR_INLINE QuadBits magnitude_bits(Quad x) { return bit_cast<QuadBits>(x) & INT32_MAX; }
-SARDONYX_VECTOR_INLINE int32_t largest_lane(QuadBits bits) {
-  return fold_lanes(bits, [](auto a, auto b) { return max(a, b); });
-}
 
 bool stage_floats(const float* from, const QuantizedLayout& layout, std::byte* to) {
   const int64_t block = layout.block, blocks = layout.blocks;
@@ -206,19 +201,8 @@ struct FloatTile {
 
 // Sums the products of nibbles and int8 as two int16 in each lane. Sixteen of those products fit in one.
 struct NibblePairs {
-  SARDONYX_VECTOR_INLINE static UInts product(UInts codes, UInts elements) {
-#if defined(SARDONYX_BUILD_AVX512)
-    return bit_cast<UInts>(_mm512_maddubs_epi16(bit_cast<__m512i>(codes), bit_cast<__m512i>(elements)));
-#elif defined(SARDONYX_BUILD_AVX2)
-    return bit_cast<UInts>(_mm256_maddubs_epi16(bit_cast<__m256i>(codes), bit_cast<__m256i>(elements)));
-#else
-    const auto pairs = bit_cast<Shorts>(codes);
-    return bit_cast<UInts>((pairs & 255) * (bit_cast<Shorts>(elements << 8) >> 8) +
-                           (pairs >> 8) * (bit_cast<Shorts>(elements) >> 8));
-#endif
-  }
   SARDONYX_VECTOR_INLINE static void add(UInts& sum, UInts codes, UInts elements) {
-    sum = bit_cast<UInts>(bit_cast<Shorts>(sum) + bit_cast<Shorts>(product(codes, elements)));
+    sum = bit_cast<UInts>(bit_cast<Shorts>(sum) + byte_pair_products(codes, elements));
     asm volatile("" : SARDONYX_IN_VECTOR_REGISTER(sum));  // or the products are all made first, and spilled
   }
   SARDONYX_VECTOR_INLINE static UInts total(UInts sum) {
