@@ -280,6 +280,26 @@ def test_integer_winograd_is_exact(isa, channels, filters, pads, extreme):
         assert height == 1 or "Winograd" in model.explain({"x": x})
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize(
+    ("channels", "form"), [(32, "F(4)"), (114, "F(4)"), (115, "F(2)"), (1820, "F(2)"), (1830, "direct")]
+)
+def test_integer_winograd_runs_as_far_as_its_sums_have_room(isa, monkeypatch, dtype, channels, form):
+    """Filter 0 and image 0 give the largest sum. The other extremes strain the transforms."""
+    monkeypatch.setenv("SARDONYX_FEATURES", "none")
+    w = np.where(codes(64, channels, 3, 3) < 128, -128, 127)
+    x = np.where(codes(2, 1, 22, 23, seed=1) < 128, 0, 255).repeat(channels, 1)
+    w[0], x[0] = -128, 255
+    w_zero = dtype(0 if dtype is np.int8 else 128)
+    constants = {"w": (w + w_zero).astype(dtype), "x_zero": np.uint8(0), "w_zero": w_zero}
+    node = helper.make_node("ConvInteger", ["x", "w", "x_zero", "w_zero"], ["y"])
+    feeds = {"x": x.astype(np.uint8)}
+    model = sx.load(build([node], constants, feeds["x"]))
+    windows = np.lib.stride_tricks.sliding_window_view(x[:, 0], (3, 3), (1, 2))
+    np.testing.assert_array_equal(model(**feeds), np.einsum("nyxij,fij->nfyx", windows, w.sum(1)))
+    assert form in model.explain(feeds)
+
+
 def weights_with_outliers(*shape, dtype):
     """Small, but for a few at either end of the range, whose products would saturate in 16 bits."""
     weights = codes(*shape, dtype=np.int8, low=-64, high=64)

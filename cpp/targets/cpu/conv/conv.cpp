@@ -1,7 +1,6 @@
 // The Conv kernel: picks an algorithm, and brings the input and the weights to the form that it reads.
 #include "core/error.h"
 #include "targets/cpu/conv/depthwise.h"
-#include "targets/cpu/conv/isa/depthwise.h"
 #include "targets/cpu/conv/weights.h"
 #include "targets/cpu/conv/window_rows.h"
 #include "targets/cpu/conv/winograd.h"
@@ -15,8 +14,6 @@ constexpr int64_t kManyFilters = 8;
 // With fewer channels or filters integer transforms cost more than they save, and with fewer pixels their
 // weights.
 constexpr int64_t kFewestIntegerChannels = 32, kFewestIntegerPixels = 25;
-// Four times the result must fit in int32.
-constexpr int64_t kMostIntegerChannels = INT32_MAX / (4 * 9 * 255 * 255);
 
 constexpr int64_t kMostByteTaps = (1 << 24) / (255 * 128);
 
@@ -45,10 +42,11 @@ bool suits_integer_winograd(const ir::Node& node, const Machine& machine) {
     return false;
   if (!std::ranges::all_of(node.inputs, is_quantized) || !static_view(node.inputs[1])) return false;
   // Where bytes are multiplied as they are, that is quicker than fewer products of int16.
-  if (GemmTypes(node.inputs[0].dtype(), node.inputs[1].dtype(), machine).packed != DType::Int16) return false;
+  if (GemmTypes(node.inputs[0].dtype(), node.inputs[1].dtype(), machine).operand != DType::Int16)
+    return false;
   const Shape weights = ir::hints(node.inputs[1].shape()), result = ir::hints(node.outputs[0].shape());
   return weights[1] == 3 && weights[2] == 3 && std::min(weights[0], weights[3]) >= kFewestIntegerChannels &&
-         weights[3] <= kMostIntegerChannels && result[1] * result[2] >= kFewestIntegerPixels;
+         result[1] * result[2] >= kFewestIntegerPixels;
 }
 
 // Its sums are then exact in float32, where a multiply-add is quickest.
@@ -72,20 +70,6 @@ GemmTypes types_for(const ir::Node& node, bool is_depthwise, const Machine& mach
   return {x.dtype(), weights.dtype(), machine, packs_once ? weights.storage().constant.get() : nullptr};
 }
 
-// Zero times a weight is zero unless that is infinite or NaN.
-bool are_finite(const Panels& weights, const GemmTypes& types) {
-  if (types.sum != DType::Float32 || weights.bytes() == 0) return false;
-  const std::vector<float> zeros(weights.panel_bytes / weights.step_bytes);
-  std::vector<float> sums(weights.count * weights.width);
-  GemmCall call{.a = zeros.data(),
-                .c = sums.data(),
-                .rows = 1,
-                .columns = std::ssize(sums),
-                .depth = std::ssize(zeros)};
-  weights.multiply(call, 0, 0);
-  return std::ranges::all_of(sums, [](float sum) { return sum == 0; });
-}
-
 class ConvKernel final : public Kernel {
  public:
   ConvKernel(const ir::Node& node, const Machine& machine)
@@ -96,15 +80,13 @@ class ConvKernel final : public Kernel {
         converter_(node.inputs[0].dtype(), types_.operand, machine.isa),
         epilogue_(node, types_.sum, machine.isa) {
     const ir::Value weights = node.inputs[1];
-    if (suits_integer_winograd(node, machine)) {
-      add_integer_form(weights);
-      return;
-    }
     panels_ = pack_constant_weights(weights, conv_.groups, group_ > 0, types_, *machine.pool);
     // Weights that change from run to run would take as long to examine as the transforms save.
-    if (!panels_ || group_ > 0) return;
-    skips_padding_ = std::ranges::any_of(conv_.dilations, [](int64_t step) { return step > 1; }) &&
-                     are_finite(*panels_, types_);
+    if (!panels_) return;
+    const bool is_dilated = std::ranges::any_of(conv_.dilations, [](int64_t step) { return step > 1; });
+    skips_padding_ = (group_ > 0 || is_dilated) && are_finite(*panels_, types_);
+    if (suits_integer_winograd(node, machine))
+      add_integer_forms(forms_, types_, *panels_, weights.dim(-1).hint());
     if (conv_.allows_transforms && conv_.groups == 1 && types_.operand == DType::Float32 &&
         panels_->bytes() > 0)
       add_float_forms(weights);
@@ -116,31 +98,16 @@ class ConvKernel final : public Kernel {
  private:
   class ConvCommand;
 
-  std::string name_for(std::string_view what, ir::Value weights) const {
-    return cat(what, name_of(types_.isa), panels_->width, weights, weights.strides(), weights.offset());
-  }
-
-  // Only the transformed weights are kept.
-  void add_integer_form(ir::Value weights) {
-    const WeightLayout layout({weights.dtype(), ir::hints(weights.shape()), ir::hints(weights.strides())}, 1,
-                              false, types_, machine_.threads());
-    panels_ = std::make_shared<Panels>(layout, types_, layout.panel_width);
-    forms_.emplace_back(integer_form(types_, *panels_, layout.depth))->stored =
-        weights.storage().constant->derived<Buffer>(name_for("integer Winograd ", weights), [&] {
-          const auto packed = pack_constant_weights(weights, 1, false, types_, *machine_.pool);
-          return transform_all_weights(*integer_form(types_, *packed, layout.depth), *machine_.pool);
-        });
-  }
-
   void add_float_forms(ir::Value weights) {
     const Shape shape = ir::hints(weights.shape());
     size_t axis = shape.size() - 2;
     while (axis > 1 && shape[axis] == 1) --axis;
     const int64_t taps = shape[axis], stride = conv_.strides[axis - 1], channels = shape.back();
     if (taps <= 2 * stride) return;
-    guard_ = weights.storage().constant->derived<WinogradGuard>(name_for("Winograd's guard ", weights), [&] {
-      return std::make_shared<WinogradGuard>(*panels_, types_, *machine_.pool);
-    });
+    const std::string name = cat("Winograd's guard ", name_of(types_.isa), panels_->width, weights,
+                                 weights.strides(), weights.offset());
+    guard_ = weights.storage().constant->derived<WinogradGuard>(
+        name, [&] { return std::make_shared<WinogradGuard>(*panels_, types_, *machine_.pool); });
     const int64_t lines = element_count(shape) / (shape[0] * taps * channels);
     if (lines == 3 && taps == 3) add_square_forms(forms_, types_, *panels_, channels, *guard_);
     add_line_forms(forms_, types_, *panels_, lines, taps, stride, channels, *guard_);
@@ -152,7 +119,7 @@ class ConvKernel final : public Kernel {
   BlockConverter converter_;
   CompiledEpilogue epilogue_;
   std::shared_ptr<const Panels> panels_;
-  bool skips_padding_ = false;  // of which a dilated kernel may see more than of the image
+  bool skips_padding_ = false;  // of which a wide kernel may see more than of the image
   std::shared_ptr<const WinogradGuard> guard_;
   WinogradForms forms_;
 };
@@ -177,21 +144,24 @@ class ConvKernel::ConvCommand final : public Command {
       packed_ = layout_.add(packed_now_.emplace(weights, types, weights.panel_width).bytes());
     }
     const Panels& panels = packed_now_ ? *packed_now_ : *kernel.panels_;
-    if (algorithm == Algorithm::Depthwise) {
-      depthwise_ =
-          plan_depthwise(image_, types, panels, kernel.group_, epilogue_, *kernel.machine_.pool, layout_);
-      return;
-    }
     // With padded lines, a line of the window is one run of elements.
     const int64_t run = staging && staging->pads_lines ? image_.last().taps : 1;
+    const int operand_bytes = size_of(types.operand);
+    if (algorithm == Algorithm::Direct || algorithm == Algorithm::Depthwise) {
+      padding_.resize(round_up(image_.groups * run * types.steps(image_.channels) * types.width, kAlignment));
+      fill_padding(padding_.data(), std::ssize(padding_) / operand_bytes, operand_bytes, source.padding);
+    }
+    if (algorithm == Algorithm::Depthwise) {
+      const DepthwiseCall shared{
+          .padding = padding_.data(), .skips_padding = kernel.skips_padding_, .group = kernel.group_};
+      depthwise_.emplace(image_, types, panels, shared, epilogue_, *kernel.machine_.pool, layout_);
+      return;
+    }
     GemmShape shape{.rows = image_.output_pixels(), .groups = image_.groups, .columns = image_.filters};
     if (algorithm == Algorithm::Direct) {
-      padding_.resize(image_.groups * run * types.steps(image_.channels) * types.width);
-      fill_padding(padding_.data(), std::ssize(padding_) / size_of(types.operand), size_of(types.operand),
-                   source.padding);
       if (form) winograd_.emplace(*form, image_, padding_.data(), epilogue_, kernel.machine_, layout_);
-      if (form && form->stored) return;
-      windows_.emplace(image_, image_.last().taps / run, size_of(types.operand), padding_.data(),
+      if (form && is_integer(types.sum)) return;  // no tile fails
+      windows_.emplace(image_, image_.last().taps / run, operand_bytes, padding_.data(),
                        kernel.skips_padding_);
       shape.segments = windows_->segments();
       shape.depth = image_.channels * run;
@@ -221,7 +191,7 @@ class ConvKernel::ConvCommand final : public Command {
       packed_now_->data = packed_.in(scratch);
       pack(launch_.inputs[1].data, launch_.inputs[1].dtype, *unpacked_, kernel_.types_, *packed_now_, pool);
     }
-    if (depthwise_) return depthwise_(scratch);
+    if (depthwise_) return depthwise_->run(scratch);
     const std::span<const RowRun> failed = winograd_ ? winograd_->run(scratch) : std::span<const RowRun>();
     if (gemm_) winograd_ ? gemm_->run(failed, scratch) : gemm_->run(scratch);
   }
@@ -242,7 +212,7 @@ class ConvKernel::ConvCommand final : public Command {
   std::optional<PackedPanels> weights_;
   std::optional<Gemm> gemm_;
   std::optional<Winograd> winograd_;
-  std::function<void(const ScratchMemory&)> depthwise_;
+  std::optional<Depthwise> depthwise_;
 };
 
 std::unique_ptr<runtime::Command> ConvKernel::prepare(const Launch& launch) const {
@@ -259,7 +229,7 @@ std::unique_ptr<runtime::Command> ConvKernel::prepare(const Launch& launch) cons
 
   const WinogradForm* form = nullptr;
   double least = static_cast<double>(geometry.output_pixels()) *
-                 static_cast<double>(terms * round_up(geometry.filters, types_.loop->lanes));
+                 static_cast<double>(types_.steps(terms) * round_up(geometry.filters, types_.loop->lanes));
   for (const std::unique_ptr<WinogradForm>& candidate : forms_) {
     if (const double cost = candidate->cost(geometry); cost < least)
       std::tie(least, form) = std::pair(cost, candidate.get());

@@ -1,17 +1,34 @@
-// One filter for each channel, which reads that channel or its small group: by pieces of output lines.
+// One filter for each channel, which reads that channel or its small group.
 #pragma once
 
 #include "targets/cpu/conv/geometry.h"
+#include "targets/cpu/conv/isa/depthwise.h"
 #include "targets/cpu/gemm/epilogue.h"
 #include "targets/cpu/gemm/packing.h"
 
 namespace sardonyx::cpu {
 
-// The weights are a single panel.
-std::function<void(const ScratchMemory& scratch)> plan_depthwise(const Geometry& geometry,
-                                                                 const GemmTypes& types,
-                                                                 const Panels& weights, int group,
-                                                                 const Epilogue& epilogue, ThreadPool& pool,
-                                                                 ScratchLayout& layout);
+// Part of a command. A task is a run of one output line, or some channels of several short lines.
+class Depthwise {
+ public:
+  // The weights are a single panel. `shared` has the group and the padding.
+  Depthwise(const Geometry& geometry, const GemmTypes& types, const Panels& weights,
+            const DepthwiseCall& shared, const Epilogue& epilogue, ThreadPool& pool, ScratchLayout& layout);
+  void run(const ScratchMemory& scratch) const;
+
+ private:
+  void run_task(int64_t task, const std::byte** lines, std::byte* buffer) const;
+
+  const Geometry& geometry_;
+  const GemmTypes& types_;
+  const Panels& weights_;
+  const Epilogue& epilogue_;
+  ThreadPool& pool_;
+  DepthwiseCall call_;  // of a whole task, without its place
+  void (*convolve_)(const DepthwiseCall&);
+  int64_t runs_, bands_, tasks_;
+  Scratch<const std::byte*> lines_;
+  Scratch<> sums_;
+};
 
 }  // namespace sardonyx::cpu

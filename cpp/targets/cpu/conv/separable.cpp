@@ -20,6 +20,9 @@ constexpr int64_t kTaskLines = 28;
 constexpr int64_t kFewestTaskLines = 7;
 constexpr int64_t kRunsPerThread = 4;
 
+// As long as a line of a stem's window, and as the widest panel.
+alignas(kAlignment) constexpr float kZeros[kFewChannels * (SeparableConv::kMostStemTaps + 1)] = {};
+
 using Input = SeparableConv::Input;
 
 // One of the convolutions, ready to run.
@@ -47,6 +50,7 @@ class SeparableKernel final : public Kernel {
         types_(GemmTypes::plain(DType::Float32, machine)),
         expand_(node.inputs[Input::ExpandWeights], false, block_.expand, types_, machine),
         depthwise_(node.inputs[Input::DepthwiseWeights], true, block_.depthwise, types_, machine),
+        skips_padding_(are_finite(*depthwise_.panels, types_)),
         input_converter_(node.inputs[Input::Image].dtype(), DType::Float32, machine.isa),
         plain_converter_(DType::Float32, DType::Float32, machine.isa),
         epilogue_(node, DType::Float32, machine.isa) {
@@ -83,6 +87,7 @@ class SeparableKernel final : public Kernel {
   GemmTypes types_;
   Stage expand_;
   Stage depthwise_;
+  bool skips_padding_;
   std::shared_ptr<const Panels> project_;
   BlockConverter input_converter_;
   BlockConverter plain_converter_;
@@ -117,7 +122,6 @@ class SeparableKernel::SeparableCommand final : public Command {
     }
     choose_bands(kernel.machine_.caches, kernel.machine_.threads());
     if (kernel.has_stem()) {
-      alignas(kAlignment) static constexpr float kZeros[kFewChannels * SeparableConv::kMostStemTaps] = {};
       windows_.emplace(image_, 1, kFloat, reinterpret_cast<const std::byte*>(kZeros), /*skips_zeros=*/false);
     }
     const int64_t band_pixels = band_ * axes_[1].positions,
@@ -125,7 +129,7 @@ class SeparableKernel::SeparableCommand final : public Command {
     ring_memory_ = layout_.add<float>(rings_ * ring_floats_, threads);
     filtered_ = layout_.add<float>(band_pixels * (all_panels_ ? channels_ : panel_), threads);
     sums_ = layout_.add<float>(kernel.project_ && all_panels_ ? band_pixels * results_ : 0, threads);
-    lines_ = layout_.add<const std::byte*>(axes_[0].taps, threads);
+    lines_ = layout_.add<const std::byte*>(band_ * axes_[0].taps, threads);
     table_ = layout_.add(windows_ ? ring_lines_ * axes_[1].extent * windows_->scratch_per_row() : 0, threads);
     if (!kernel.project_ || all_panels_) return;
 
@@ -268,34 +272,35 @@ class SeparableKernel::SeparableCommand final : public Command {
       pitch = results.pitch / kFloat;
     }
     const Panels& weights = *kernel_.depthwise_.panels;
-    DepthwiseLine line{.lines = buffers.lines,
-                       .line_count = y.taps,
-                       .width = x.extent,
-                       .pixel_pitch = pitch_,
-                       .in_ring = true,
-                       .first = -x.pad,
-                       .stride = x.stride,
-                       .dilation = 1,
-                       .taps = x.taps,
-                       .weights = weights.data + channel * kFloat,
-                       .weight_pitch = weights.width,
-                       .output_pitch = pitch,
-                       .count = x.positions,
-                       .channels = count,
-                       .epilogue = kernel_.depthwise_.tile_epilogue(inputs_[Input::DepthwiseBias], channel)};
-
-    for (int64_t i = 0; i < band.end - band.begin; ++i) {
-      for (int64_t tap = 0; tap < y.taps; ++tap) {
-        const int64_t at = (band.begin + i) * y.stride - y.pad + tap;
-        const int64_t slot = at < ring_lines_ ? at : at % ring_lines_;
-        buffers.lines[tap] = at >= 0 && at < y.extent
-                                 ? reinterpret_cast<const std::byte*>(ring + slot * x.extent * pitch_)
-                                 : nullptr;
+    const std::byte** line = buffers.lines;
+    for (int64_t i = band.begin; i < band.end; ++i) {
+      for (int64_t tap = 0, at = i * y.stride - y.pad; tap < y.taps; ++tap, ++at) {
+        const float* const pixels =
+            ring + (at < ring_lines_ ? std::max<int64_t>(at, 0) : at % ring_lines_) * x.extent * pitch_;
+        *line++ = at >= 0 && at < y.extent ? reinterpret_cast<const std::byte*>(pixels) : nullptr;
       }
-      line.output = sums + i * x.positions * pitch;
-      if (last) line.epilogue = epilogue_.tile_epilogue(band.first_pixel + i * x.positions, channel);
-      loops_.convolve[0][0](line);
     }
+    loops_.convolve[0][0](
+        {.lines = buffers.lines,
+         .line_count = y.taps,
+         .height = band.end - band.begin,
+         .width = x.extent,
+         .padding = kZeros,
+         .skips_padding = kernel_.skips_padding_,
+         .pixel_pitch = pitch_,
+         .in_ring = true,
+         .first = -x.pad,
+         .stride = x.stride,
+         .dilation = 1,
+         .taps = x.taps,
+         .weights = weights.data + channel * kFloat,
+         .weight_pitch = weights.width,
+         .output = sums,
+         .output_pitch = pitch,
+         .count = x.positions,
+         .channels = count,
+         .epilogue = last ? epilogue_.tile_epilogue(band.first_pixel, channel)
+                          : kernel_.depthwise_.tile_epilogue(inputs_[Input::DepthwiseBias], channel)});
     if (last) return epilogue_.store(results, band.first_pixel, band.pixels, channel, count);
     kernel_.depthwise_.epilogue.finish_in_place(sums, pitch, band.pixels, count);
   }

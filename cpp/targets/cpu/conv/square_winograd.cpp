@@ -19,9 +19,11 @@ constexpr int64_t kIntegerSpan = 4;
 
 class SquareForm final : public WinogradForm {
  public:
-  SquareForm(const GemmTypes& types, const Panels& weights, int64_t channels, int tile,
-             const SquareLoops& loops)
-      : WinogradForm(types, weights), tile_(tile), side_(tile + 2), loops_(loops) {
+  SquareForm(const GemmTypes& types, const Panels& weights, int64_t channels, int tile)
+      : WinogradForm(types, weights),
+        tile_(tile),
+        side_(tile + 2),
+        loops_(loops<SquareWinogradLoops>(types.isa).forms[is_integer(types.sum)][tile == 4]) {
     points = side_ * side_;
     parts = side_ / 2;
     depth = types.steps(channels);
@@ -35,7 +37,6 @@ class SquareForm final : public WinogradForm {
   }
 
   double cost(const Geometry& geometry) const override {
-    if (stored) return 0;
     if (geometry.rank != 2) return INFINITY;
     for (const SlidingAxis& axis : {geometry.axes[0], geometry.axes[1]}) {
       if (axis.taps != 3 || axis.stride != 1 || axis.dilation != 1) return INFINITY;
@@ -54,7 +55,7 @@ class SquareForm final : public WinogradForm {
 
   void transform_weights(int64_t panel, int64_t first_step, int64_t steps, int part,
                          const PointMatrices& to) const override {
-    const int type = types.packed == DType::BFloat16 ? 1 : types.packed == DType::Float16 ? 2 : 0;
+    const int type = types.packed == types.operand ? 0 : types.packed == DType::Float16 ? 2 : 1;
     loops_.transform_weights[type]({weights.at(0, panel) + first_step * weights.step_bytes,
                                     weights.segment_bytes, steps * weights.width / types.loop->lanes, part,
                                     to.data, to.point_pitch});
@@ -176,6 +177,21 @@ class SquareForm final : public WinogradForm {
   const SquareLoops& loops_;
 };
 
+// The largest sum of the sizes of a filter's weights, which are packed in pairs.
+template <class Weight>
+int64_t largest_filter(const Panels& weights) {
+  int64_t largest = 0;
+  for (int64_t panel = 0; panel < weights.count; ++panel) {
+    std::vector<int64_t> sizes(2 * weights.width);
+    const auto* step = reinterpret_cast<const Weight*>(weights.at(0, panel));
+    for (int64_t left = weights.panel_bytes / weights.step_bytes; left > 0; --left, step += sizes.size()) {
+      for (size_t i = 0; i < sizes.size(); ++i) sizes[i] += std::abs(step[i]);
+    }
+    for (size_t i = 0; i < sizes.size(); i += 2) largest = std::max(largest, sizes[i] + sizes[i + 1]);
+  }
+  return largest;
+}
+
 }  // namespace
 
 void add_square_forms(WinogradForms& forms, const GemmTypes& types, const Panels& weights, int64_t channels,
@@ -183,18 +199,18 @@ void add_square_forms(WinogradForms& forms, const GemmTypes& types, const Panels
   const CoreTaps cores[] = {{0, 1, 3, 4}, {1, 2, 4, 5}, {3, 4, 6, 7}, {4, 5, 7, 8}};
   const std::optional<TileCheck> check = guard.check_for(cores, channels, kSquareGain);
   if (!check || channels < kFewestSquareChannels) return;
-  const auto& all = loops<SquareWinogradLoops>(types.isa);
-  for (const int tile : {2, 4}) {
-    forms
-        .emplace_back(
-            std::make_unique<SquareForm>(types, weights, channels, tile, tile == 2 ? all.two : all.four))
-        ->check = *check;
-  }
+  for (const int tile : {2, 4})
+    forms.emplace_back(std::make_unique<SquareForm>(types, weights, channels, tile))->check = *check;
 }
 
-std::unique_ptr<WinogradForm> integer_form(const GemmTypes& types, const Panels& weights, int64_t channels) {
-  return std::make_unique<SquareForm>(types, weights, channels, 2,
-                                      loops<SquareWinogradLoops>(types.isa).integer);
+void add_integer_forms(WinogradForms& forms, const GemmTypes& types, const Panels& weights,
+                       int64_t channels) {
+  const int64_t largest = UINT8_MAX * (types.packed == DType::Int8 ? largest_filter<int8_t>(weights)
+                                                                   : largest_filter<int16_t>(weights));
+  for (const int tile : {2, 4}) {
+    if (largest <= INT32_MAX >> spare_bits(tile))
+      forms.push_back(std::make_unique<SquareForm>(types, weights, channels, tile));
+  }
 }
 
 }  // namespace sardonyx::cpu

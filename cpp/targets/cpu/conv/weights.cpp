@@ -23,4 +23,22 @@ std::shared_ptr<const Panels> pack_constant_weights(ir::Value weights, int64_t g
   return pack_constant(weights, layout, types, layout.panel_width, pool);
 }
 
+// The microkernel can read every packed form: here as one long column of vectors.
+bool are_finite(const Panels& weights, const GemmTypes& types) {
+  if (types.sum != DType::Float32 || weights.bytes() == 0) return false;
+  const int lanes = weights.loop->lanes;
+  const int64_t pitch = weights.step_bytes / weights.width * lanes;
+  const std::vector<float> zeros(weights.bytes() / pitch);
+  std::vector<float> sums(lanes);
+  weights.loop->multiply({.a = zeros.data(),
+                          .b = weights.data,
+                          .b_pitch = pitch,
+                          .panel_vectors = 1,
+                          .c = sums.data(),
+                          .rows = 1,
+                          .columns = lanes,
+                          .depth = std::ssize(zeros)});
+  return std::ranges::all_of(sums, [](float sum) { return sum == 0; });
+}
+
 }  // namespace sardonyx::cpu

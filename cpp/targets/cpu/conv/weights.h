@@ -16,4 +16,7 @@ struct WeightLayout : MatrixLayout {
 std::shared_ptr<const Panels> pack_constant_weights(ir::Value weights, int64_t groups, bool depthwise,
                                                     const GemmTypes& types, ThreadPool& pool);
 
+// Whether zero times each is zero, so that padding can be skipped. False unless the sums are float32.
+bool are_finite(const Panels& weights, const GemmTypes& types);
+
 }  // namespace sardonyx::cpu

@@ -1,7 +1,5 @@
 #include "targets/cpu/conv/winograd.h"
 
-#include "core/weight_memory.h"
-
 namespace sardonyx::cpu {
 namespace {
 
@@ -23,38 +21,7 @@ int64_t chunk_of(const WinogradForm& form, int64_t most) {
   return form.has_chunks ? round_up(divide_up(depth, divide_up(depth, most)), kSkew) : depth;
 }
 
-int64_t weight_pitch_of(const WinogradForm& form, int64_t chunk) {
-  return chunk * form.weights.width + kSkew;
-}
-int64_t weight_steps_of(const WinogradForm& form, int64_t chunk) {
-  return form.weights.count * divide_up(form.depth, chunk) * form.points * weight_pitch_of(form, chunk);
-}
-
-void transform_part(const WinogradForm& form, int64_t chunk, int64_t panel, int64_t index, int part,
-                    float* to) {
-  form.transform_weights(panel, index * chunk, std::min(chunk, form.depth - index * chunk), part,
-                         {to, form.weights.width, weight_pitch_of(form, chunk)});
-}
-
-// To [panel][chunk][point][step][column].
-void transform_into(const WinogradForm& form, int64_t chunk, float* to, ThreadPool& pool) {
-  const int64_t chunks = divide_up(form.depth, chunk),
-                part_steps = form.points / form.parts * weight_pitch_of(form, chunk);
-  pool.run(form.weights.count * chunks * form.parts, [&](int64_t task, int) {
-    const int64_t index = task / form.parts;
-    transform_part(form, chunk, index / chunks, index % chunks, static_cast<int>(task % form.parts),
-                   to + task * part_steps);
-  });
-}
-
 }  // namespace
-
-std::shared_ptr<Buffer> transform_all_weights(const WinogradForm& form, ThreadPool& pool) {
-  const int64_t chunk = chunk_of(form, kLongChunk);
-  std::shared_ptr<Buffer> buffer = allocate_weights(weight_steps_of(form, chunk) * kStep);
-  transform_into(form, chunk, reinterpret_cast<float*>(buffer->data), pool);
-  return buffer;
-}
 
 WinogradBlocking::WinogradBlocking(const Problem& problem, const Caches& caches, int threads) {
   const auto [groups, per_group, group_pixels] = problem.tiles;
@@ -101,7 +68,7 @@ Winograd::Winograd(const WinogradForm& form, const Geometry& geometry, const std
       pool_(*machine.pool),
       tiles_(form.tiles_of(geometry)),
       blocking_({form.points, form.parts, form.depth, form.weights.count, form.weights.width, form.span,
-                 form.stored || !form.has_chunks, tiles_},
+                 !form.has_chunks, tiles_},
                 machine.caches, machine.threads()),
       chunk_(
           chunk_of(form, !blocking_.shares_weights && tiles_.groups <= kFewTiles ? kShortChunk : kLongChunk)),
@@ -109,7 +76,7 @@ Winograd::Winograd(const WinogradForm& form, const Geometry& geometry, const std
       span_(blocking_.shares_weights ? std::min(form.span, form.weights.count) : 1),
       // Without chunks, the last whole vector of a row may reach beyond it.
       row_pitch_(form.has_chunks ? chunk_ : round_up(chunk_, 2 * kSkew) + kSkew),
-      weight_pitch_(weight_pitch_of(form, chunk_)) {
+      weight_pitch_(chunk_ * form.weights.width + kSkew) {
   const int64_t groups = divide_up(tiles_.groups, blocking_.blocks), rows = groups * tiles_.per_group;
   const int64_t columns = span_ * form.weights.width;
   const int64_t threads = std::min<int64_t>(machine.threads(), blocking_.tasks);
@@ -117,8 +84,8 @@ Winograd::Winograd(const WinogradForm& form, const Geometry& geometry, const std
   sum_pitch_ = round_up(rows * columns, 2 * kSkew) + kSkew;
   const bool by_blocks = blocking_.shares_weights;
   inputs_ = layout.add<float>(chunks_ * form.points * input_pitch_, by_blocks ? threads : 1);
-  if (!by_blocks) weights_ = layout.add<float>(form.points / form.parts * weight_pitch_, threads);
-  if (by_blocks && !form.stored) weights_ = layout.add<float>(weight_steps_of(form, chunk_));
+  weights_ = by_blocks ? layout.add<float>(form.weights.count * chunks_ * form.points * weight_pitch_)
+                       : layout.add<float>(form.points / form.parts * weight_pitch_, threads);
   sums_ = layout.add<float>(form.points * sum_pitch_,
                             by_blocks || blocking_.slices == 1 ? threads : form.weights.count);
   results_ = layout.add<float>(epilogue.is_direct() ? 0 : groups * tiles_.group_pixels * columns, threads);
@@ -129,14 +96,9 @@ Winograd::Winograd(const WinogradForm& form, const Geometry& geometry, const std
 }
 
 std::span<const RowRun> Winograd::run(const ScratchMemory& scratch) {
-  if (!blocking_.shares_weights) {
-    for (int64_t index = 0; index < blocking_.blocks; ++index) run_by_panels(scratch, block_at(index));
-  } else if (form_.stored) {
-    run_by_blocks(scratch, reinterpret_cast<const float*>(form_.stored->data));
-  } else {
-    transform_into(form_, chunk_, weights_.in(scratch), pool_);
-    run_by_blocks(scratch, weights_.in(scratch));
-  }
+  if (blocking_.shares_weights) run_by_blocks(scratch);
+  for (int64_t index = 0; !blocking_.shares_weights && index < blocking_.blocks; ++index)
+    run_by_panels(scratch, block_at(index));
   failed_.clear();
   const bool* const passed = passed_.in(scratch);
   if (std::find(passed, passed + tiles_.groups, false) == passed + tiles_.groups) return {};
@@ -156,8 +118,18 @@ PointMatrices Winograd::inputs_at(float* data) const {
   return {data, row_pitch_, input_pitch_, chunk_, form_.points * input_pitch_};
 }
 
-void Winograd::run_by_blocks(const ScratchMemory& scratch, const float* weights) const {
-  const int64_t panels = form_.weights.count, slices = blocking_.slices;
+void Winograd::transform_part(int64_t panel, int64_t chunk, int part, float* to) const {
+  form_.transform_weights(panel, chunk * chunk_, std::min(chunk_, form_.depth - chunk * chunk_), part,
+                          {to, form_.weights.width, weight_pitch_});
+}
+
+void Winograd::run_by_blocks(const ScratchMemory& scratch) const {
+  const int64_t panels = form_.weights.count, slices = blocking_.slices, parts = form_.parts;
+  float* const weights = weights_.in(scratch);  // [panel][chunk][point][step][column]
+  pool_.run(panels * chunks_ * parts, [&](int64_t task, int) {
+    transform_part(task / parts / chunks_, task / parts % chunks_, static_cast<int>(task % parts),
+                   weights + task * (form_.points / parts) * weight_pitch_);
+  });
   for (int thread = 0; thread < std::min<int64_t>(pool_.threads(), blocking_.tasks); ++thread)
     *transformed_.in(scratch, thread) = -1;
   pool_.run(blocking_.tasks, [&](int64_t task, int thread) {
@@ -225,7 +197,7 @@ void Winograd::run_by_panels(const ScratchMemory& scratch, Block block) const {
           upcoming[tap * shares + i] += tap * packed.segment_bytes + i * share_bytes;
       }
       for (auto part = static_cast<int>(task % slices); part < form_.parts; part += slices) {
-        transform_part(form_, chunk_, panel, chunk, part, weights);
+        transform_part(panel, chunk, part, weights);
         for (int i = 0, point = part * part_points; i < part_points; i += form_.batch, point += form_.batch)
           multiply(block, inputs, panel, chunk, point, weights + i * weight_pitch_, sums, upcoming + point,
                    share_bytes);

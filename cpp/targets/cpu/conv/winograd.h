@@ -58,7 +58,6 @@ class WinogradForm {
   bool has_chunks = false;  // whether the transforms can take part of the depth
   int64_t span = 1;         // panels that the output transform best takes at once
   TileCheck check{};
-  std::shared_ptr<const Buffer> stored;  // the transformed weights, if they are kept from run to run
 };
 
 using WinogradForms = std::vector<std::unique_ptr<WinogradForm>>;
@@ -67,19 +66,16 @@ class WinogradGuard;
 // F(2) and F(4) on float32, for 3x3 kernels at stride 1.
 void add_square_forms(WinogradForms& forms, const GemmTypes& types, const Panels& weights, int64_t channels,
                       const WinogradGuard& guard);
-// F(2) on pairs of int16, where it is exact.
-std::unique_ptr<WinogradForm> integer_form(const GemmTypes& types, const Panels& weights, int64_t channels);
+// The same on pairs of int16 of up to 255 in size, as far as they are exact with these weights.
+void add_integer_forms(WinogradForms& forms, const GemmTypes& types, const Panels& weights, int64_t channels);
 // F(3) to F(6) along the last axis alone, for a kernel of `lines` lines of `taps` taps, over twice the
 // stride.
 void add_line_forms(WinogradForms& forms, const GemmTypes& types, const Panels& weights, int64_t lines,
                     int64_t taps, int64_t stride, int64_t channels, const WinogradGuard& guard);
 
-// For WinogradForm::stored.
-std::shared_ptr<Buffer> transform_all_weights(const WinogradForm& form, ThreadPool& pool);
-
 // How the work is cut; a pure function of sizes. Either the threads share all the transformed weights, and
 // each takes blocks of tiles; or they share one block of transformed tiles after another, and each transforms
-// the panels that it takes. Float weights are not stored transformed, since late layers would then wait for
+// the panels that it takes. Weights are not stored transformed, since late layers would then wait for
 // memory.
 struct WinogradBlocking {
   struct Problem {
@@ -110,7 +106,8 @@ class Winograd {
     int64_t first, end;  // groups
   };
   Block block_at(int64_t index) const;
-  void run_by_blocks(const ScratchMemory& scratch, const float* weights) const;
+  void transform_part(int64_t panel, int64_t chunk, int part, float* to) const;
+  void run_by_blocks(const ScratchMemory& scratch) const;
   void run_by_panels(const ScratchMemory& scratch, Block block) const;
   void multiply(Block block, const float* inputs, int64_t panel, int64_t chunk, int first_point,
                 const float* weights, float* sums, const std::byte* const* upcoming,

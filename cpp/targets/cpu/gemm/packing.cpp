@@ -45,23 +45,23 @@ void for_each_block(const MatrixLayout& layout, const Panels& panels, int kr, Th
       });
 }
 
-// For a microkernel whose step is four bytes of T. The loop's bounds are fixed, so that it is vectorized.
-template <class T>
+// The loop's bounds are fixed, so that it is vectorized.
+template <class T, int kStep>
 void pack_steps(const BlockConverter& converter, const std::byte* from, BlockStrides strides, int64_t depth,
                 int64_t columns, std::byte* to, int64_t width) {
-  constexpr int kStep = 4 / sizeof(T), kRows = 32, kWidest = 64;
+  constexpr int kRows = 32, kWidest = 64;
   T rows[kRows][kWidest], step[kWidest][kStep];
   for (int64_t first = 0; first < depth; first += kRows) {
     const int64_t count = std::min<int64_t>(kRows, depth - first);
     if (columns < kWidest || count < kRows) std::memset(rows, 0, round_up(count, kStep) * sizeof rows[0]);
     converter(from + first * strides.row * converter.from_width(), strides,
               reinterpret_cast<std::byte*>(rows), {kWidest, 1}, count, columns);
-    for (int64_t row = 0; row < count; row += kStep, to += 4 * width) {
+    for (int64_t row = 0; row < count; row += kStep, to += width * sizeof step[0]) {
       for (int column = 0; column < kWidest; ++column) {
 #pragma GCC unroll 4
         for (int k = 0; k < kStep; ++k) step[column][k] = rows[row + k][column];
       }
-      std::memcpy(to, step, 4 * width);
+      std::memcpy(to, step, width * sizeof step[0]);
     }
   }
 }
@@ -121,8 +121,12 @@ Panels::Panels(const MatrixLayout& layout, const GemmTypes& types, int64_t width
 
 void pack_block(const BlockConverter& converter, int kr, const std::byte* from, BlockStrides strides,
                 int64_t depth, int64_t columns, std::byte* to, int64_t width) {
-  if (kr == 2) return pack_steps<uint16_t>(converter, from, strides, depth, columns, to, width);
-  if (kr == 4) return pack_steps<uint8_t>(converter, from, strides, depth, columns, to, width);
+  if (kr > 1) {
+    const auto steps = kr == 4                     ? pack_steps<uint8_t, 4>
+                       : converter.to_width() == 1 ? pack_steps<uint8_t, 2>
+                                                   : pack_steps<uint16_t, 2>;
+    return steps(converter, from, strides, depth, columns, to, width);
+  }
   if (columns < width) std::memset(to, 0, depth * width * converter.to_width());
   converter(from, strides, to, {width, 1}, depth, columns);
 }

@@ -50,7 +50,9 @@ PackedPanels::PackedPanels(const Panels& panels, const GemmShape& shape, const G
                            const Nest<1>& batches)
     : panels_(panels), rule_(types.rule), batches_(batches) {
   width = panels.width;
-  if (types.packed_loop != types.loop && shape.rows >= kRowMultiple) access = Access::Widened;
+  // Bytes are widened in registers at no cost.
+  if (is_float(types.packed) && types.packed_loop != types.loop && shape.rows >= kRowMultiple)
+    access = Access::Widened;
 }
 
 void PackedPanels::multiply(GemmCall& call, const Place& place, std::byte* buffer) const {

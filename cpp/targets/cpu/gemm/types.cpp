@@ -15,6 +15,7 @@ constexpr Microkernel kMicrokernels[] = {
     {DType::UInt8, DType::Int8, 4, loops_of<struct ByteDots>, kByteDots},
     {DType::Int8, DType::Int8, 4, loops_of<struct SignedByteDots>, kSignedByteDots},
     {DType::UInt8, DType::Int8, 4, loops_of<struct ByteQuads>, 0, &kUnsaturatedPairs},
+    {DType::Int16, DType::Int8, 2, loops_of<struct Int8Weights>},
     {DType::Int16, DType::Int16, 2, loops_of<struct Int16Pairs>},
     {DType::Int32, DType::Int32, 1, loops_of<struct Int32Gemm>},
     {DType::Int64, DType::Int64, 1, loops_of<struct Int64Gemm>},

@@ -1,4 +1,4 @@
-// Depthwise convolution, one line of the output at a time, with the channels in the lanes.
+// Depthwise convolution of some output lines, with the channels in the lanes.
 #pragma once
 
 #include "targets/cpu/gemm/microkernel.h"
@@ -6,14 +6,19 @@
 namespace sardonyx::cpu {
 
 constexpr int64_t kRingMargin = 4;
+// A window slides along so many outputs in registers. Shorter lines are best given several at a time.
+constexpr int kSlidingPixels = 7;
 
 // Pitches are in elements.
-struct DepthwiseLine {
-  // The input lines that the kernel's outer axes cover, each at its first pixel; null in the padding.
+struct DepthwiseCall {
+  // For each output line, the input lines that the kernel's outer axes cover; null in the padding.
   const std::byte* const* lines;
   int64_t line_count;
-  int64_t width;    // pixels outside [0, width) are padding
-  int padding = 0;  // which for floats is zero
+  int64_t height;              // output lines
+  int64_t input_channel = 0;   // the first that is read
+  int64_t width;               // pixels outside [0, width) are padding
+  const void* padding;         // a pixel of that, in whole vectors
+  bool skips_padding = false;  // it is zero, and the weights are finite
   int64_t pixel_pitch;
   // Whether that is DepthwiseLoops::ring_pitch, and kRingMargin pixels can be read on each side of a line.
   bool in_ring;
@@ -29,7 +34,7 @@ struct DepthwiseLine {
 
   void* output;
   int64_t output_pitch;
-  int64_t count;
+  int64_t count;  // of each line; the next follows it
   int64_t channels;
   int group = 1;  // each output channel reads so many inputs; above 1, a power of two up to
                   // DepthwiseLoops::largest_group
@@ -37,8 +42,8 @@ struct DepthwiseLine {
 };
 
 struct DepthwiseLoops {
-  void (*convolve[2][2])(const DepthwiseLine&);  // [is an integer][has 64 bits]
-  void (*convolve_bytes)(const DepthwiseLine&);  // uint8 by whole float32 weights, to int32
+  void (*convolve[2][2])(const DepthwiseCall&);  // [is an integer][has 64 bits]
+  void (*convolve_bytes)(const DepthwiseCall&);  // uint8 by whole float32 weights, to int32
   int largest_group;                             // of float32
   int64_t ring_pitch;                            // the widest panel of float32
 };

@@ -29,7 +29,7 @@ struct FormTwo {
     u[2] = g[0] + g[2] - g[1];
     u[3] = g[2];
   }
-  // Integers are left twice too large along each axis. They may wrap on the way, as long as that fits.
+  // Integers are left twice too large along each axis.
   SARDONYX_VECTOR_INLINE static void output(const Sum (&m)[kSide], Sum (&y)[kOutputs]) {
     if constexpr (std::is_same_v<Sum, Floats>) {
       y[0] = plus(m[0], 0.5f, m[1] + m[2]);
@@ -75,6 +75,52 @@ struct FormFour {
     y[3] = plus(plus(m[5], kA / -3, odd_a), kB / 3, odd_b);
   }
 };
+
+// At 0, 1, -1, 2, -2 and infinity. Factors of up to 255 in size grow to at most 25,500.
+struct IntegerFormFour {
+  using Input = Vector<int16_t>;
+  using Output = UInts;
+  static constexpr int kOutputs = 4, kSide = 6;
+
+  SARDONYX_VECTOR_INLINE static void input(const Input (&d)[kSide], Input (&v)[kSide]) {
+    const Input even_a = d[4] - d[2] * 4, odd_a = d[3] - d[1] * 4, even_b = d[4] - d[2], odd_b = d[3] - d[1];
+    v[0] = (d[0] - d[2]) * 4 + even_b;
+    v[1] = even_a + odd_a;
+    v[2] = even_a - odd_a;
+    v[3] = even_b + odd_b * 2;
+    v[4] = even_b - odd_b * 2;
+    v[5] = d[5] - d[3] - odd_b * 4;
+  }
+  SARDONYX_VECTOR_INLINE static void weights(const Input (&g)[3], Input (&u)[kSide]) {
+    const Input even_a = g[0] + g[2], even_b = g[0] + g[2] * 4;
+    u[0] = g[0];
+    u[1] = even_a + g[1];
+    u[2] = even_a - g[1];
+    u[3] = even_b + g[1] * 2;
+    u[4] = even_b - g[1] * 2;
+    u[5] = g[2];
+  }
+  // 24 times too large along each axis.
+  SARDONYX_VECTOR_INLINE static void output(const UInts (&m)[kSide], UInts (&y)[kOutputs]) {
+    const UInts even_a = m[1] + m[2], odd_a = m[1] - m[2], even_b = m[3] + m[4], odd_b = m[3] - m[4];
+    y[0] = m[0] * 6 - even_a * 4 + even_b;
+    y[1] = odd_b * 2 - odd_a * 4;
+    y[2] = (even_b - even_a) * 4;
+    y[3] = (m[5] * 6 + odd_b * 2 - odd_a) * 4;
+  }
+};
+
+// Sums wrap, so an odd factor can be taken off exactly, and a power of two only if the result had room for
+// it.
+template <int kOutputs>
+SARDONYX_VECTOR_INLINE Floats result_of(UInts scaled) {
+  constexpr uint32_t kNinth = 0x38e38e39;  // modulo 2^32
+  return bit_cast<Floats>(bit_cast<Ints>(kOutputs == 2 ? scaled : scaled * kNinth) >> spare_bits(kOutputs));
+}
+template <int kOutputs>
+SARDONYX_VECTOR_INLINE Floats result_of(Floats sum) {
+  return sum;
+}
 
 template <class Form>
 constexpr bool kIsExact = !std::is_same_v<typename Form::Input, Floats>;
@@ -194,10 +240,7 @@ void transform_output(const SquareOutput& tile) {
       Sum values[kOutputs];
       Form::output(half[y], values);
       RegisterTile<PlainMath<float>, kOutputs, 1> row;
-      SARDONYX_UNROLLED for (int x = 0; x < kOutputs; ++x) {
-        row.sums[x][0] =
-            kIsExact<Form> ? bit_cast<Floats>(bit_cast<Ints>(values[x]) >> 2) : bit_cast<Floats>(values[x]);
-      }
+      SARDONYX_UNROLLED for (int x = 0; x < kOutputs; ++x) row.sums[x][0] = result_of<kOutputs>(values[x]);
       float* const to = tile.output + y * tile.row_pitch + column;
       const int64_t pixel = tile.first_pixel + y * tile.pixels_per_row;
       if (tile.pixels == kOutputs && lanes == kWidth) {
@@ -218,7 +261,9 @@ template <class Form>
 constexpr SquareLoops form() {
   SquareLoops loops{
       transform_input<Form>, {transform_weights<Form, PlainMath<float>>}, transform_output<Form>};
-  if constexpr (kWidensInRegisters && !kIsExact<Form>) {
+  if constexpr (kWidensInRegisters && kIsExact<Form>) {
+    loops.transform_weights[1] = transform_weights<Form, Int8PairMath>;
+  } else if constexpr (kWidensInRegisters) {
     loops.transform_weights[1] = transform_weights<Form, BFloat16Math>;
     loops.transform_weights[2] = transform_weights<Form, Float16Math>;
   }
@@ -228,5 +273,6 @@ constexpr SquareLoops form() {
 }  // namespace
 }  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE
 
-SARDONYX_EXPORT_LOOPS(SquareWinogradLoops, {form<FormTwo<Floats, Floats>>(), form<FormFour>(),
-                                            form<FormTwo<Vector<int16_t>, UInts>>()})
+SARDONYX_EXPORT_LOOPS(SquareWinogradLoops,
+                      {{{form<FormTwo<Floats, Floats>>(), form<FormFour>()},
+                        {form<FormTwo<Vector<int16_t>, UInts>>(), form<IntegerFormFour>()}}})

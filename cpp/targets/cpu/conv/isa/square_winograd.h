@@ -10,6 +10,9 @@ namespace sardonyx::cpu {
 
 constexpr int kMaxWinogradSide = 6;
 
+// An integer F(m) is exact if its results leave so many bits of an int32 unused.
+static constexpr int spare_bits(int m) { return m == 2 ? 2 : 6; }
+
 // Channels go in chunks: those of chunk i, for point p, start at points + i * chunk_pitch + p * point_pitch.
 struct SquareInput {
   const float* pixels[kMaxWinogradSide * kMaxWinogradSide];  // row-major, m + 2 to a row
@@ -51,15 +54,13 @@ struct SquareOutput {
 
 struct SquareLoops {
   bool (*transform_input)(const SquareInput&);  // false if the tile fails its check
-  void (*transform_weights[3])(
-      const SquareWeights&);  // plain, bfloat16, float16; null where no microkernel reads those
+  // Plain; bfloat16 or int8; float16. Null where no microkernel reads those.
+  void (*transform_weights[3])(const SquareWeights&);
   void (*transform_output)(const SquareOutput&);
 };
 
 struct SquareWinogradLoops {
-  SquareLoops two;
-  SquareLoops four;
-  SquareLoops integer;
+  SquareLoops forms[2][2];  // [is of integers][is F(4)]
 };
 
 }  // namespace sardonyx::cpu

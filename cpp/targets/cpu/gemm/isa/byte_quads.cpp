@@ -7,13 +7,8 @@ struct QuadMath : PlainMath<uint32_t> {
   static constexpr bool kAvailable = kIsa != Isa::Baseline;
   static constexpr int kMaxRows = 4;  // its vector of ones needs a register too
 
-  SARDONYX_VECTOR_INLINE static void add_product(UInts& sum, UInts a, [[maybe_unused]] UInts b) {
-#if defined(SARDONYX_BUILD_AVX512)
-    a = bit_cast<UInts>(_mm512_maddubs_epi16(bit_cast<__m512i>(a), bit_cast<__m512i>(b)));
-#elif defined(SARDONYX_BUILD_AVX2)
-    a = bit_cast<UInts>(_mm256_maddubs_epi16(bit_cast<__m256i>(a), bit_cast<__m256i>(b)));
-#endif
-    add_pair_products(sum, a, splat(0x10001u));
+  SARDONYX_VECTOR_INLINE static void add_product(UInts& sum, UInts a, UInts b) {
+    add_pair_products(sum, bit_cast<UInts>(byte_pair_products(a, b)), splat(0x10001u));
   }
 };
 

@@ -63,6 +63,24 @@ SARDONYX_VECTOR_INLINE void add_pair_products(UInts& sum, UInts a, UInts b) {
 #endif
 }
 
+// Elsewhere narrow weights are widened when they are packed.
+constexpr bool kWidensInRegisters = kHasFma;
+
+struct PairMath : PlainMath<uint32_t> {
+  static constexpr bool kBatches = true;
+  SARDONYX_VECTOR_INLINE static void add_product(UInts& sum, UInts a, UInts b) {
+    add_pair_products(sum, a, b);
+  }
+};
+
+struct Int8PairMath : PairMath {
+  using Weight = uint16_t;
+  static constexpr bool kAvailable = kWidensInRegisters, kBatches = false;
+  SARDONYX_VECTOR_INLINE static UInts load_weights(const void* from) {
+    return bit_cast<UInts>(load_shorts(static_cast<const int8_t*>(from)));
+  }
+};
+
 // The sums of the products of neighbouring uint8 and int8, which must fit.
 SARDONYX_VECTOR_INLINE Vector<int16_t> byte_pair_products(UInts a, UInts b) {
   using Shorts = Vector<int16_t>;
@@ -75,9 +93,6 @@ SARDONYX_VECTOR_INLINE Vector<int16_t> byte_pair_products(UInts a, UInts b) {
          (bit_cast<Shorts>(a >> 8) & 255) * (bit_cast<Shorts>(b) >> 8);
 #endif
 }
-
-// Elsewhere the narrow floats are widened when they are packed.
-constexpr bool kWidensInRegisters = kHasFma;
 
 struct BFloat16Math : PlainMath<float> {
   using Weight = uint16_t;

@@ -193,7 +193,7 @@ void widen_and_multiply(GemmCall call) {
 
 template <class Math>
 void multiply(const GemmCall& call) {
-  if constexpr (sizeof(typename Math::Weight) < sizeof(typename Math::Element)) {
+  if constexpr (std::is_base_of_v<BFloat16Math, Math>) {
     if (call.widened) return widen_and_multiply<Math>(call);
   }
   int64_t panel = call.rows == 1 ? run_flat<Math, 1>(call) : 0;
