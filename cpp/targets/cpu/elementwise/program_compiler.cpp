@@ -198,6 +198,9 @@ class Compiler {
     if (const auto kind = link_for(op, takes_number); kind && type == DType::Float32) {
       return link(*kind, arguments[0], arity(op) == 2 ? arguments[1] : constant({}, type));
     }
+    // A zero point's share leaves a sum on its way to a float.
+    if (op == Subtract && type == DType::Int32)
+      return link(Link::SubtractIntegers, arguments[0], arguments[1]);
     return run_loop(functions_.find(op, type), op, type, arguments);
   }
 

@@ -74,7 +74,7 @@ SARDONYX_VECTOR_INLINE void run_block(const Link* links, int count, const TileVi
       case Link::Subtract: apply([](F v, F a) { return v - a; }); break;
       case Link::SubtractFrom: apply([](F v, F a) { return a - v; }); break;
       case Link::Divide: apply([](F v, F a) { return v / a; }); break;
-
+      case Link::SubtractIntegers: apply([](F v, F a) { return from_bits(bits_of(v) - bits_of(a)); }); break;
       case Link::Minimum: apply([](F v, F a) { return minimum(v, a); }); break;
       case Link::Maximum: apply([](F v, F a) { return maximum(v, a); }); break;
       case Link::AtMost: apply([](F v, F a) { return min(v, a); }); break;

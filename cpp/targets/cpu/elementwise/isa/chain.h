@@ -12,7 +12,7 @@ enum class Link : uint8_t {
   Subtract,
   SubtractFrom,  // a - x
   Divide,
-
+  SubtractIntegers,  // both hold an int32
   Minimum,
   Maximum,
   AtMost,         // Minimum, where a is not NaN

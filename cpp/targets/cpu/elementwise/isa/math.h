@@ -196,21 +196,23 @@ SARDONYX_VECTOR_INLINE Floats gelu(Floats x) {
   const Floats a = min(abs(x), splat(14.5f));
   const Floats ratio = polynomial(a, 0.5f, 0.4375976f, 0.18269213f, 0.040442493f, 0.0040857065f) /
                        polynomial(a, 1.0f, 1.6730801f, 1.200305f, 0.46803027f, 0.10138086f, 0.010241225f);
-  // The exponential would magnify the square's rounding error, so that is carried along.
+  const Floats rounded = fma(a * (kLog2E / -2), a, splat(kRounder)), n = rounded - kRounder;
+  // The exponential would magnify a rounding of the square, so that is exact until most of it has cancelled.
   const Floats high = kHasFma ? a : from_bits(bits_of(a) & 0xfffff000);
-  const Floats half = high * -0.5f;
-  const Floats square = half * high;
-  const Exponential e =
-      split_exp(square, kHasFma ? fma(half, high, -square) : (high - a) * (high + a) * 0.5f);
-  const Floats unscaled = fma(e.fraction, ratio, ratio);
+  Floats r = fma(n, splat(-kLn2Low), fma(high * -0.5f, high, n * -kLn2High));
+  if constexpr (!kHasFma) r += (high - a) * (high + a) * 0.5f;
+  const Floats mantissa =
+      polynomial(r, 1.0f, 1.0f, 0.49999997f, 0.16666546f, 0.041667435f, 0.008366277f, 0.0013870724f);
+  const Floats factor = -a * ratio;
+  const auto near = [&](Floats exponential) { return fma(exponential, factor, max(x, Floats{})); };
+  const Floats exponential = from_bits(bits_of(mantissa) + (bits_of(rounded) << 23));
   const Ints far = a > 12.0f;
   if (!any(far)) [[likely]] {
-    const Floats tail = unscaled * e.power();
-    return x * (x < 0 ? tail : 1.0f - tail);
+    return near(exponential);
   }
-  const Floats tail = far ? Floats{} : unscaled * e.power();
   const Ints vanishing = (x < -12.0f) & (x > -14.5f);
-  return vanishing ? e.scaled(vanishing ? x * unscaled : Floats{}) : x * (x < 0 ? tail : 1.0f - tail);
+  const Floats tiny = Exponential{r, bits_of(rounded)}.scaled(vanishing ? mantissa * factor : Floats{});
+  return vanishing ? tiny : far ? x * (x > 0 ? splat(1.0f) : Floats{}) : near(far ? Floats{} : exponential);
 }
 
 // Applies a function of doubles to each half of the lanes.
