@@ -26,8 +26,8 @@ const Instruction& other_argument(const Program& program, const Instruction& ste
   return program[step.arguments[step.arguments[0] == value ? 1 : 0]];
 }
 
-Program program_after(Program program, int value) {
-  program[value] = {ScalarOp::Accumulator, DType::Float32};
+Program program_after(Program program, int value, DType dtype) {
+  program[value] = {ScalarOp::Accumulator, dtype};
   std::vector<bool> read(program.size());
   read.back() = true;
   for (size_t i = program.size(); i-- > 0;) {

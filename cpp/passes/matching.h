@@ -62,6 +62,6 @@ ir::Value match_softmax(const ir::Node& node);
 ir::Value match_rotation(const ir::Node& node);
 ir::Value match_attention(const ir::Node& node);
 ir::Value match_quantized(const ir::Node& node);  // a MatMul, a Conv or a Gather
-ir::Value match_codes(const ir::Node& node);      // a Map or a Pool
+ir::Value match_codes(const ir::Node& node);      // a Map, a Pool or a Reduce
 
 }  // namespace sardonyx::passes

@@ -1,5 +1,5 @@
 // Keeps a quantized model's activations as bytes from layer to layer, with the sign that the target
-// multiplies quickest. None of this changes a bit of any result.
+// multiplies quickest. None of this changes a bit of any result, but that a sum of codes is exact.
 #include <algorithm>
 #include <cmath>
 
@@ -153,10 +153,27 @@ Value match_max_pool(const Node& node) {
   return dequantize(cast(largest, source.coding.dtype), source.coding);
 }
 
+// As in a global pool. One axis is left alone, for the normalization that it may belong to.
+Value match_sum(const Node& node) {
+  const Reduce& how = *node.as<Reduce>();
+  const bool adds = (how.op == Reduction::Sum || how.op == Reduction::Mean) && how.axes > 1;
+  const Coded source = adds ? as_dequantized(node.inputs[0]) : Coded();
+  if (!source || follows_from_constants(source.value)) return {};
+  const Dim count = product(std::span(source.value.shape()).last(how.axes));
+  if (count == 0 || count > INT32_MAX / UINT8_MAX) return {};
+  auto summing = std::make_shared<Reduce>();
+  summing->axes = how.axes;
+  const Value codes = Builder::current().emit(std::move(summing), {source.value},
+                                              compute_type(source.coding.dtype), node.outputs[0].shape());
+  const Value sum = cast(codes - count * static_cast<int64_t>(source.coding.zero_point), DType::Float32);
+  return (how.op == Reduction::Mean ? sum / count : sum) * source.coding.scale;
+}
+
 }  // namespace
 
 Value match_codes(const Node& node) {
   if (node.as<Pool>()) return match_max_pool(node);
+  if (node.as<Reduce>()) return match_sum(node);
   const Value result = node.outputs[0];
   if (is_byte_code(result.dtype())) return match_bytes(result);
   const Coded source = as_dequantized(result);

@@ -71,7 +71,7 @@ Value match(const Node& node) {
   if (node.as<MatMul>() || node.as<Conv>() || node.as<Gather>()) {
     if (const Value quantized = match_quantized(node)) return quantized;
   }
-  if (node.as<Map>() || node.as<Pool>()) {
+  if (node.as<Map>() || node.as<Pool>() || node.as<Reduce>()) {
     if (const Value codes = match_codes(node)) return codes;
   }
   if (node.as<MatMul>()) return match_attention(node);

@@ -65,7 +65,7 @@ class Network:
 def add_layer(net, x, channels):
     """One of the layers of mobile and residual networks. Gives its result and its channels."""
     rng, filters = net.rng, int(net.rng.choice([3, 8, 20, 37]))
-    match rng.integers(8):
+    match rng.integers(12):
         case 0:
             y = net.conv(x, channels, filters, int(rng.choice([1, 3])), strides=[int(rng.integers(1, 3))] * 2)
             return net.node("Relu", y), filters
@@ -86,6 +86,18 @@ def add_layer(net, x, channels):
             return net.node("Concat", x, branch, axis=1), channels + filters
         case 6:
             return net.conv(x, channels, 2 * channels, 3, channels), 2 * channels
+        case 7:
+            y = net.rounded(net.conv(x, channels, filters))
+            return net.node("Mul", y, net.rounded(net.node("Sigmoid", y))), filters
+        case 8:
+            slopes = np.float32(rng.uniform(-1, 1, (filters, 1, 1)))
+            return net.node("PRelu", net.rounded(net.conv(x, channels, filters, 3)), slopes), filters
+        case 9:
+            y = net.rounded(net.node("Add", net.rounded(net.conv(x, channels, channels)), x))
+            return net.node("HardSwish", y), channels
+        case 10:
+            gate = net.rounded(net.conv(net.rounded(net.node("GlobalAveragePool", x)), channels, channels))
+            return net.node("Mul", x, net.rounded(net.node("HardSigmoid", gate))), channels
     return x, channels
 
 
@@ -116,9 +128,51 @@ def test_a_block_stores_only_bytes(isa, features, dtype):
     y = net.rounded(net.node("Add", net.rounded(net.conv(y, 48, 16)), x), coding)
     y = net.rounded(net.node("Concat", x, y, axis=1), coding)
     lines = net.check(net.image(1, 16, 15, 15), net.conv(y, 32, 5))
-    # With no instruction for bytes, the depthwise layer's input is centred as int16.
-    assert lines.count("requantized") == (2 if (isa, features) == ("baseline", "none") else 3)
+    assert lines.count("requantized") == 3
     assert not re.search(r"float32\[1, 14, 14, (16|32|48)]", lines)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_a_gated_block_stores_only_bytes(isa, dtype):
+    net = Network(dtype=dtype)
+    y = net.rounded(net.conv(net.rounded("x"), 16, 48))
+    y = net.rounded(net.node("Mul", y, net.rounded(net.node("Sigmoid", y))))
+    gate = net.rounded(net.conv(net.rounded(net.node("GlobalAveragePool", y)), 48, 48))
+    lines = net.check(net.image(1, 16, 15, 15), net.conv(net.rounded(net.node("Mul", y, gate)), 48, 5))
+    assert "requantized" in next(line for line in lines.splitlines() if "sigmoid" in line)
+    assert not re.search(r"-> float32\[1, (15, 15, 48|48, 15, 15)]", lines)
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 1, 1), (1, 2, 0, 4), (1, 1, 2902, 2903)])
+def test_a_mean_of_codes_is_not_moved_by_an_overflow(shape):
+    net = Network()
+    y = net.node("ReduceMean", net.node("DequantizeLinear", "x", np.float32(0.25), np.uint8(0)), [2, 3])
+    x = np.full(shape, 255, np.uint8)
+    np.testing.assert_allclose(sx.load(net.model(x, [y]))(x), 63.75 if x.size else np.nan, rtol=1e-6)
+
+
+def function_of_codes(net, codes, dtype, other=None):
+    """With scales at which no step is exact, and NaN and infinity among the values on the way."""
+    x = net.node("DequantizeLinear", codes, np.float32(0.031), dtype(77))
+    y = net.node("Mul", net.node("Log", x), net.node("Sin", x if other is None else other))
+    return net.node("QuantizeLinear", y, np.float32(0.013), dtype(90))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("width", [1, 15, 16, 31, 32, 33, 64, 65, 700])
+def test_a_function_of_one_byte_is_right_for_each(isa, dtype, width):
+    net = Network()
+    x = np.resize(net.rng.permutation(256), (257, width + 1)).astype(dtype)
+    rows, column = net.node("Slice", "x", [1], [width + 1], [1]), net.node("Slice", "x", [0], [1], [1])
+    repeated = net.node("Expand", column, [257, width])
+    net.check(x, *(function_of_codes(net, codes, dtype) for codes in ("x", rows, repeated)))
+
+
+def test_a_function_of_more_than_one_byte_is_no_table(isa):
+    net = Network()
+    x = net.rng.integers(0, 256, (40, 40)).astype(np.uint8)
+    others = net.node("Cast", net.node("Transpose", "x"), to=1), np.float32(net.rng.normal(size=40))
+    net.check(x, *(function_of_codes(net, "x", np.uint8, other) for other in others))
 
 
 def requantize(net, scale, divisor, zero, bias=0.0, columns=19):
@@ -148,6 +202,16 @@ def test_every_edge_of_a_block(isa, columns):
     for rows in (1, 2, 3, 4, 5, 9, 37):
         net = Network(rows)
         y = requantize(net, net.rng.uniform(-2e-3, 2e-3, columns), 0.37, np.uint8(100), 0.4, columns)
+        assert "requantized" in net.check(net.rng.integers(0, 256, (rows, 64)).astype(np.uint8), y)
+
+
+@pytest.mark.parametrize("columns", [5, 40, 1100])
+def test_a_program_may_follow_the_codes(isa, columns):
+    for rows in (1, 3, 130):
+        net = Network(rows)
+        codes = requantize(net, net.rng.uniform(-2e-3, 2e-3, columns), 0.37, np.uint8(100), 0.4, columns)
+        y = net.node("DequantizeLinear", function_of_codes(net, codes, np.uint8), np.float32(0.1))
+        y = net.node("Add", y, np.float32(net.rng.normal(size=(rows, columns))))
         assert "requantized" in net.check(net.rng.integers(0, 256, (rows, 64)).astype(np.uint8), y)
 
 

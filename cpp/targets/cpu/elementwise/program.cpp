@@ -113,6 +113,11 @@ class TileRunner {
       return code_.chain.run(step.links, step.arity - 1, arguments, result, pitch, rows, columns);
     }
     const TileView source = arguments[0];
+    if (step.kind == Step::Kind::LookUp) {
+      return code_.tables.look_up(step.table.data(), reinterpret_cast<const uint8_t*>(source.data),
+                                  source.pitch, reinterpret_cast<uint8_t*>(result), pitch, rows,
+                                  source.repeats ? 1 : columns);
+    }
     for (int64_t row = 0; row < rows; ++row) {
       step.convert(source.data + row * source.pitch, result + row * pitch, source.repeats ? 1 : columns,
                    step.mode);
@@ -138,15 +143,15 @@ void run_tile(const CompiledProgram::Code& code, std::byte* output, std::span<co
   TileRunner(code, output, operands, tile).run();
 }
 
-void CompiledProgram::run_in_place(float* data, int64_t pitch, int64_t rows, int64_t columns) const {
+void CompiledProgram::run_in_place(void* data, int64_t pitch, int64_t rows, int64_t columns) const {
   const int64_t one = 1, most_rows = std::max<int64_t>(code_->capacity / columns, 1);
   for (int64_t row = 0; row < rows; row += most_rows) {
     for (int64_t column = 0; column < columns; column += code_->capacity) {
       const int64_t offset = row * pitch + column;
-      run_tile(*code_, reinterpret_cast<std::byte*>(data), {},
+      run_tile(*code_, static_cast<std::byte*>(data), {},
                {&offset, &pitch, &one, std::min(most_rows, rows - row),
                 std::min(code_->capacity, columns - column),
-                reinterpret_cast<const std::byte*>(data + offset), pitch});
+                static_cast<std::byte*>(data) + (offset << code_->accumulator_shift), pitch});
     }
   }
 }

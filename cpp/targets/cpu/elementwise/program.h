@@ -12,10 +12,10 @@ namespace sardonyx::cpu {
 class CompiledProgram {
  public:
   // `accumulator` is the dtype of the tiles that the kernel will hand in. An empty program stores them.
-  CompiledProgram(const ir::Program& program, DType accumulator, Isa isa);
+  CompiledProgram(const ir::Program& program, DType accumulator, Isa isa, bool makes_tables = true);
 
-  // For a program from float32 to float32 that has no operands.
-  void run_in_place(float* data, int64_t pitch, int64_t rows, int64_t columns) const;
+  // For a program without operands, whose result is as wide as its accumulator.
+  void run_in_place(void* data, int64_t pitch, int64_t rows, int64_t columns) const;
 
   struct Code;
   const Code& code() const { return *code_; }

@@ -6,6 +6,7 @@
 #include "targets/cpu/elementwise/isa/chain.h"
 #include "targets/cpu/elementwise/isa/convert.h"
 #include "targets/cpu/elementwise/isa/elementwise.h"
+#include "targets/cpu/elementwise/isa/look_up.h"
 #include "targets/cpu/elementwise/isa/move.h"
 #include "targets/cpu/elementwise/program.h"
 
@@ -14,7 +15,7 @@ namespace sardonyx::cpu {
 // A step makes one tile from earlier ones. Widening and rounding are steps of their own.
 struct Step {
   static constexpr int kMaxArguments = 8;
-  enum class Kind : uint8_t { Load, Accumulator, Constant, Convert, Apply, Chain };
+  enum class Kind : uint8_t { Load, Accumulator, Constant, Convert, Apply, Chain, LookUp };
   Kind kind;
   int shift;  // the base-2 logarithm of the bytes in an element of its tile
   int arity = 0;
@@ -24,6 +25,7 @@ struct Step {
   CastMode mode;
   TileLoop apply = nullptr;
   Link links[kMaxArguments - 1] = {};
+  std::vector<uint8_t> table;
   alignas(8) std::byte constant[8] = {};
 };
 
@@ -40,6 +42,7 @@ struct CompiledProgram::Code {
   int accumulator_shift;
   const CopyBlock* copy_block;
   ChainLoops chain;
+  LookUpLoops tables;
 };
 
 // Part of a launch. Arrays are numbered as in ProgramRunner::Arrays, and all offsets and strides are in

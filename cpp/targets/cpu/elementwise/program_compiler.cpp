@@ -1,8 +1,10 @@
 // Turns an ir::Program into steps, and gives them registers.
 #include <cmath>
+#include <numeric>
 #include <optional>
 
 #include "core/error.h"
+#include "ir/epilogue.h"
 #include "targets/cpu/elementwise/copy.h"
 #include "targets/cpu/elementwise/program_code.h"
 
@@ -17,6 +19,8 @@ constexpr int64_t kLargestRegister = 16 << 10;
 constexpr int64_t kCapacityUnit = 16;
 // A chain's largest block.
 constexpr int64_t kLongCapacity = 8 * kCapacityUnit;
+// In the units of cost_of.
+constexpr int kLookUpCost = 4;
 
 // Whether the result in the compute type is always a value of the narrow type too.
 bool is_exact(ScalarOp op) {
@@ -49,10 +53,36 @@ std::optional<Link> mirrored(Link link) {
   return {};
 }
 
+// What an instruction's result follows from, besides constants.
+struct Dependence {
+  static constexpr int kNothing = -1, kMore = -2;
+  int byte = kNothing;  // the earliest instruction of one byte that is enough
+  int cost = 0;         // from there, at the least
+};
+
+std::vector<Dependence> dependences_of(const ir::Program& program) {
+  std::vector<Dependence> all;
+  for (const ir::Instruction& step : program) {
+    Dependence own{step.op == Constant || (arity(step.op) > 0 && step.op != Random) ? Dependence::kNothing
+                                                                                    : Dependence::kMore};
+    for (const int argument : std::span(step.arguments).first(arity(step.op))) {
+      const auto [byte, cost] = all[argument];
+      if (byte == Dependence::kNothing) continue;
+      own.byte = own.byte == Dependence::kNothing || own.byte == byte ? byte : Dependence::kMore;
+      own.cost = std::max(own.cost, cost + cost_of(step.op));
+    }
+    const bool is_byte = step.dtype != DType::Bool && info(step.dtype).bits == 8;
+    all.push_back(is_byte && own.byte == Dependence::kMore ? Dependence{static_cast<int>(all.size())} : own);
+  }
+  return all;
+}
+
 class Compiler {
  public:
-  Compiler(const ir::Program& program, Isa isa, CompiledProgram::Code& code)
+  Compiler(const ir::Program& program, Isa isa, bool makes_tables, CompiledProgram::Code& code)
       : program_(program),
+        isa_(isa),
+        dependences_(makes_tables ? dependences_of(program) : std::vector<Dependence>(program.size())),
         convert_(loops<ConvertLoops>(isa)),
         functions_(loops<ElementwiseLoops>(isa)),
         code_(code),
@@ -74,6 +104,9 @@ class Compiler {
                   .arguments = {instruction.arguments[0]}});
     } else if (instruction.op == Constant) {
       step = constant(instruction.constant, instruction.dtype);
+    } else if (const auto [byte, cost] = dependences_[index];
+               byte >= 0 && cost > kLookUpCost && info(instruction.dtype).bits == 8) {
+      step = looked_up(byte, index);
     } else if (is_stored_logic(index)) {
       step =
           apply(instruction.op, DType::Bool,
@@ -88,6 +121,19 @@ class Compiler {
   }
 
  private:
+  // The table is made by the same steps that it stands for.
+  int looked_up(int byte, int index) {
+    const DType dtype = program_[byte].dtype;
+    Step step{.kind = Step::Kind::LookUp, .shift = 0, .arity = 1, .arguments = {stored(byte)}};
+    step.table.resize(kByteValues);
+    std::iota(step.table.begin(), step.table.end(), 0);
+    const ir::Program part = ir::program_after({program_.begin(), program_.begin() + index + 1}, byte, dtype);
+    CompiledProgram(part, dtype, isa_, /*makes_tables=*/false)
+        .run_in_place(step.table.data(), 0, 1, kByteValues);
+    code_.cost += kLookUpCost;
+    return add(step);
+  }
+
   // Logic on bools that come from memory is done on their bytes.
   bool is_stored_logic(int index) const {
     const ir::Instruction& instruction = program_[index];
@@ -237,6 +283,8 @@ class Compiler {
   }
 
   const ir::Program& program_;
+  Isa isa_;
+  std::vector<Dependence> dependences_;
   const ConvertLoops& convert_;
   const ElementwiseLoops& functions_;
   CompiledProgram::Code& code_;
@@ -305,17 +353,19 @@ void allocate_registers(CompiledProgram::Code& code) {
 
 }  // namespace
 
-CompiledProgram::CompiledProgram(const ir::Program& program, DType accumulator, Isa isa) {
+CompiledProgram::CompiledProgram(const ir::Program& program, DType accumulator, Isa isa, bool makes_tables) {
   ensure(program.size() <= ir::kMaxInstructions, "a program has ", program.size(), " instructions");
   auto code = std::make_shared<Code>();
   code->min_columns = loops<ElementwiseLoops>(isa).min_columns;
   code->copy_block = loops<MoveLoops>(isa).copy_block;
   code->accumulator_shift = shift_of(accumulator);
   code->chain = loops<ChainLoops>(isa);
+  code->tables = loops<LookUpLoops>(isa);
   code->cost = 1;
   const ir::Program plain_store{{.op = Accumulator, .dtype = accumulator}};
   const ir::Program& source = program.empty() ? plain_store : program;
-  code->steps.resize(Compiler(source, isa, *code).stored(static_cast<int>(source.size()) - 1) + 1);
+  code->steps.resize(Compiler(source, isa, makes_tables, *code).stored(static_cast<int>(source.size()) - 1) +
+                     1);
   ensure(code->steps.size() <= Code::kMaxSteps, "a program takes ", code->steps.size(), " steps");
   join_chains(code->steps);
   allocate_registers(*code);

@@ -10,6 +10,9 @@
 namespace sardonyx::cpu {
 namespace {
 
+// Codes wait in L1 for the program that follows.
+constexpr int64_t kCodesAtOnce = kRowMultiple << 9;
+
 // Makes `epilogue` do the step too, if that is a Minimum or a Maximum with a constant.
 bool add_bound(const ir::Instruction& step, const ir::Instruction& other, TileEpilogue& epilogue) {
   if ((step.op != ScalarOp::Maximum && step.op != ScalarOp::Minimum) || other.op != ScalarOp::Constant)
@@ -104,6 +107,8 @@ CompiledEpilogue::CompiledEpilogue(const ir::Node& node, DType accumulator, Isa 
       requantized(Requantization::match(node)),
       requantize(&loops<RequantizeLoops>(isa)),
       whole(std::in_place, node.program, accumulator, isa) {
+  if (requantized && !requantized->rest.empty())
+    after_requantizing.emplace(requantized->rest, DType::UInt8, isa);
   if (split.rest.empty()) return;
   const bool is_whole = split.epilogue.addend_count == 0 && !split.epilogue.clamps;
   rest = is_whole ? whole : CompiledProgram(split.rest, accumulator, isa);
@@ -163,6 +168,7 @@ Epilogue::Epilogue(const CompiledEpilogue& compiled, const Launch& launch, bool 
     rounded_ = {.low = compiled.rounded->bounds.low, .high = compiled.rounded->bounds.high};
   } else if (compiled.requantized && take_residual(compiled.requantized->residual)) {
     requantized_ = &*compiled.requantized;
+    if (compiled.after_requantizing) rest_.emplace(*compiled.after_requantizing, launch);
   } else if (compiled.rest) {
     rest_.emplace(*compiled.rest, launch);
   }
@@ -184,25 +190,49 @@ void Epilogue::prefetch(int64_t row, int64_t rows, int64_t column, int64_t colum
   }
 }
 
+template <class Block>
+Block Epilogue::placed(Block block, const Sums& sums, int64_t row, int64_t rows, int64_t column,
+                       int64_t columns) const {
+  block.sums = reinterpret_cast<decltype(block.sums)>(sums.data);
+  block.sum_pitch = sums.pitch / sizeof *block.sums;
+  if (residual_)
+    block.residual =
+        reinterpret_cast<decltype(block.residual)>(residual_->data) + row * residual_pitch_ + column;
+  block.residual_pitch = residual_pitch_ * sums.step;
+  block.output = reinterpret_cast<decltype(block.output)>(place(row, column));
+  block.output_pitch = pitch_ / sizeof *block.output * sums.step;
+  block.rows = rows;
+  block.columns = columns;
+  return block;
+}
+
+void Epilogue::run_program(const Sums& from, int64_t width, int64_t row, int64_t rows, int64_t column,
+                           int64_t columns) const {
+  for (int64_t i = 0, together = from.step == 1 ? rows : 1; rest_ && i < rows; i += together)
+    rest_->store(from.data + i * from.pitch, from.pitch >> shift_of(width), row + i * from.step, together,
+                 column, columns);
+}
+
 void Epilogue::store(const Sums& sums, int64_t row, int64_t rows, int64_t column, int64_t columns) const {
-  const int64_t leading = sums.pitch >> shift_of(sum_bytes_), together = sums.step == 1 ? rows : 1;
-  for (int64_t i = 0; rest_ && i < rows; i += together)
-    rest_->store(sums.data + i * sums.pitch, leading, row + i * sums.step, together, column, columns);
-  const auto placed = [&](auto block) {
-    block.sums = reinterpret_cast<decltype(block.sums)>(sums.data);
-    block.sum_pitch = leading;
-    if (residual_)
-      block.residual =
-          reinterpret_cast<decltype(block.residual)>(residual_->data) + row * residual_pitch_ + column;
-    block.residual_pitch = residual_pitch_ * sums.step;
-    block.output = reinterpret_cast<decltype(block.output)>(place(row, column));
-    block.output_pitch = pitch_ / sizeof *block.output * sums.step;
-    block.rows = rows;
-    block.columns = columns;
-    return block;
-  };
-  if (round_) round_(placed(rounded_));
-  if (requantized_) compiled_.requantize->store(placed(requantized_->block_at(column)));
+  if (round_) return round_(placed(rounded_, sums, row, rows, column, columns));
+  if (!requantized_) return run_program(sums, sum_bytes_, row, rows, column, columns);
+  const auto requantize = compiled_.requantize->store;
+  if (!rest_) return requantize(placed(requantized_->block_at(column), sums, row, rows, column, columns));
+
+  alignas(kAlignment) std::byte codes[kCodesAtOnce];
+  for (int64_t j = 0, width = 0; j < columns; j += width) {
+    width = std::min(columns - j, kCodesAtOnce / kRowMultiple);
+    for (int64_t i = 0, height = 0; i < rows; i += height) {
+      height = std::min(rows - i, round_down(kCodesAtOnce / width, kRowMultiple));
+      const Sums part{sums.data + i * sums.pitch + j * sum_bytes_, sums.pitch, sums.step};
+      RequantizedBlock block =
+          placed(requantized_->block_at(column + j), part, row + i * sums.step, height, column + j, width);
+      block.output = reinterpret_cast<uint8_t*>(codes);
+      block.output_pitch = width;
+      requantize(block);
+      run_program({codes, width, sums.step}, 1, row + i * sums.step, height, column + j, width);
+    }
+  }
 }
 
 }  // namespace sardonyx::cpu

@@ -44,7 +44,7 @@ struct CompiledEpilogue {
   std::optional<RoundedEnding> rounded;
   std::optional<Requantization> requantized;
   const RequantizeLoops* requantize = nullptr;
-  std::optional<CompiledProgram> rest;
+  std::optional<CompiledProgram> rest, after_requantizing;
   std::optional<CompiledProgram> whole;  // for sums that no TileEpilogue has met
 };
 
@@ -100,6 +100,12 @@ class Epilogue {
   std::byte* place(int64_t row, int64_t column) const {
     return output_.data + row * pitch_ + column * width_;
   }
+
+  template <class Block>
+  Block placed(Block block, const Sums& sums, int64_t row, int64_t rows, int64_t column,
+               int64_t columns) const;
+  void run_program(const Sums& from, int64_t width, int64_t row, int64_t rows, int64_t column,
+                   int64_t columns) const;
 
   const CompiledEpilogue& compiled_;
   const Launch& launch_;

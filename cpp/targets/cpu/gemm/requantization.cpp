@@ -24,7 +24,9 @@ class EpilogueWalk {
       : node_(node), program_(node.program), value_(ir::find_accumulator(program_)) {}
 
   DType dtype() const { return value_ < 0 ? DType::Undefined : program_[value_].dtype; }
-  bool is_at_end() const { return value_ + 1 == std::ssize(program_); }
+  ir::Program rest() const {
+    return value_ + 1 == std::ssize(program_) ? ir::Program() : ir::program_after(program_, value_, dtype());
+  }
 
   // Each of these moves on if it finds its step.
   bool unary(ScalarOp op) {
@@ -135,13 +137,26 @@ int match_residual(const ir::Node& node, const ir::Instruction* step, Requantize
   return node.operands[codes.arguments[0]].strides().back().is(1) ? codes.arguments[0] : -1;
 }
 
+// Extends it, if its codes are dequantized, added to a residual and quantized again.
+void match_addition(const ir::Node& node, EpilogueWalk& walk, double zero, Requantization& found) {
+  RequantizedBlock how = found.numbers;
+  if (walk.cast() != DType::Float32 || walk.number(ScalarOp::Subtract).value_or(0) != zero) return;
+  how.own_scale = static_cast<float>(walk.number(ScalarOp::Multiply).value_or(1));
+  const ir::Instruction* addend = walk.argument(ScalarOp::Add);
+  const int residual = addend ? match_residual(node, addend, how) : -1;
+  const double largest = kLargestCode * (std::abs(how.own_scale) + std::abs(how.residual_scale));
+  if (residual < 0 || !is_moderate(how.own_scale) || !match_quantizer(walk, largest, how.second)) return;
+  found.numbers = how;
+  found.residual = residual;
+  found.rest = walk.rest();
+}
+
 }  // namespace
 
 std::optional<Requantization> Requantization::match(const ir::Node& node) {
   EpilogueWalk walk(node);
   const ir::Value output = node.outputs[0];
-  if (walk.dtype() != DType::Int32 || !ir::is_byte_code(output.dtype()) || !output.dim(-1).is_static())
-    return {};
+  if (walk.dtype() != DType::Int32 || !output.dim(-1).is_static()) return {};
   const int64_t columns = output.dim(-1).hint();
   Requantization found;
   found.offsets.resize(columns);
@@ -163,22 +178,10 @@ std::optional<Requantization> Requantization::match(const ir::Node& node) {
   double largest = 0;
   for (int64_t i = 0; i < columns; ++i)
     largest = std::max(largest, kLargestSum * std::abs(found.scales[i]) + std::abs(found.biases[i]));
-  RequantizedBlock& how = found.numbers;
-  const std::optional<double> zero = match_quantizer(walk, largest, how.first);
+  const std::optional<double> zero = match_quantizer(walk, largest, found.numbers.first);
   if (!zero) return {};
-  if (walk.is_at_end()) return found;
-
-  if (walk.cast() != DType::Float32 || walk.number(ScalarOp::Subtract).value_or(0) != *zero) return {};
-  how.own_scale = static_cast<float>(walk.number(ScalarOp::Multiply).value_or(1));
-  if (const ir::Instruction* addend = walk.argument(ScalarOp::Add)) {
-    found.residual = match_residual(node, addend, how);
-    if (found.residual < 0) return {};
-  }
-  largest =
-      kLargestCode * (std::abs(how.own_scale) + (found.residual < 0 ? 0 : std::abs(how.residual_scale)));
-  if (!is_moderate(how.own_scale) || !match_quantizer(walk, largest, how.second) || !walk.is_at_end())
-    return {};
-  how.quantizes_twice = true;
+  found.rest = walk.rest();
+  match_addition(node, walk, *zero, found);
   return found;
 }
 

@@ -26,6 +26,7 @@ struct Requantization {
   std::vector<uint32_t> offsets;
   std::vector<float> scales, biases;
   int residual = -1;  // among the operands
+  ir::Program rest;   // on the codes; empty if they are the result
 };
 
 }  // namespace sardonyx::cpu

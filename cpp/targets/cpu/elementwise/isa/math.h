@@ -204,7 +204,7 @@ SARDONYX_VECTOR_INLINE Floats gelu(Floats x) {
   const Floats mantissa =
       polynomial(r, 1.0f, 1.0f, 0.49999997f, 0.16666546f, 0.041667435f, 0.008366277f, 0.0013870724f);
   const Floats factor = -a * ratio;
-  const auto near = [&](Floats exponential) { return fma(exponential, factor, max(x, Floats{})); };
+  const auto near = [&](Floats exponential) { return fma(exponential, factor, max(x, splat(-0.0f))); };
   const Floats exponential = from_bits(bits_of(mantissa) + (bits_of(rounded) << 23));
   const Ints far = a > 12.0f;
   if (!any(far)) [[likely]] {

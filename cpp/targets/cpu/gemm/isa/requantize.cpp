@@ -78,7 +78,7 @@ SARDONYX_VECTOR_INLINE void store_codes(Floats (&x)[kCount], const Quantizer& ho
 #endif
 }
 
-template <bool kTwice, bool kAdds, int kVectors>
+template <bool kAdds, int kVectors>
 SARDONYX_VECTOR_INLINE void store_tile(const RequantizedBlock& block, int64_t row, int64_t column) {
   const auto column_of = [&](int i) { return column + i % kVectors * kWidth; };
   const auto offset_of = [&](int i, int64_t pitch) { return (row + i / kVectors) * pitch + column_of(i); };
@@ -90,11 +90,10 @@ SARDONYX_VECTOR_INLINE void store_tile(const RequantizedBlock& block, int64_t ro
   each(x, [&](Floats v, int i) { return v * load(block.scales + column_of(i)); });
   each(x, [&](Floats v, int i) { return v + load(block.biases + column_of(i)); });
   divide(x, block.first);
-  if constexpr (kTwice) {
+  if constexpr (kAdds) {
     round_to_codes(x, block.first);
     each(x, [&](Floats v, int) { return v - kRounder; });
     each(x, [&](Floats v, int i) {
-      if constexpr (!kAdds) return v * block.own_scale;
       const Ints codes = load_extended(block.residual + offset_of(i, block.residual_pitch));
       return v * block.own_scale +
              (convert_lanes<float>(codes ^ block.residual_sign) - block.residual_zero_point) *
@@ -102,24 +101,22 @@ SARDONYX_VECTOR_INLINE void store_tile(const RequantizedBlock& block, int64_t ro
     });
     divide(x, block.second);
   }
-  store_codes(x, kTwice ? block.second : block.first, block.output + offset_of(0, block.output_pitch),
+  store_codes(x, kAdds ? block.second : block.first, block.output + offset_of(0, block.output_pitch),
               block.output_pitch);
 }
 
 // For a block of whole tiles. It is a copy, since bytes that are stored could alias any field.
-template <bool kTwice, bool kAdds>
+template <bool kAdds>
 [[gnu::noinline, gnu::flatten]] void store_tiles(const RequantizedBlock block) {
   for (int64_t row = 0; row < block.rows; row += kRows) {
     int64_t column = 0;
-    for (; column + kWidth < block.columns; column += 2 * kWidth)
-      store_tile<kTwice, kAdds, 2>(block, row, column);
-    if (column < block.columns) store_tile<kTwice, kAdds, 1>(block, row, column);
+    for (; column + kWidth < block.columns; column += 2 * kWidth) store_tile<kAdds, 2>(block, row, column);
+    if (column < block.columns) store_tile<kAdds, 1>(block, row, column);
   }
 }
 
 void store_whole(const RequantizedBlock& block) {
-  if (block.residual) return store_tiles<true, true>(block);
-  (block.quantizes_twice ? store_tiles<true, false> : store_tiles<false, false>)(block);
+  (block.residual ? store_tiles<true> : store_tiles<false>)(block);
 }
 
 RequantizedBlock part_of(RequantizedBlock block, int64_t row, int64_t rows, int64_t column, int64_t columns) {

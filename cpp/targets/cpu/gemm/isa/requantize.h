@@ -23,7 +23,6 @@ struct RequantizedBlock {
   const float* biases;
   Quantizer first;
 
-  bool quantizes_twice = false;
   const uint8_t* residual = nullptr;
   int64_t residual_pitch = 0;
   uint8_t residual_sign = 0;  // the bit whose flipping makes its codes unsigned
