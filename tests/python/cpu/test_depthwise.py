@@ -63,6 +63,21 @@ def test_bytes_are_padded_with_their_zero_point(isa, name):
     np.testing.assert_array_equal(got, exact(x.astype(int) - 131, w, attributes))
 
 
+@pytest.mark.parametrize("name", LAYERS)
+def test_weights_may_have_a_zero_point_too(isa, name):
+    x, w, attributes = draw(name, np.int16, low=0)
+    x, w = 28 * x, 14 * w + 128
+    zeros = np.array(-128, np.int8), np.array(255, np.uint8)
+    got = run("ConvInteger", [(x - 128).astype(np.int8), w.astype(np.uint8), *zeros], attributes)
+    np.testing.assert_array_equal(got, exact(x, w - 255, attributes))
+
+
+@pytest.mark.parametrize("taps", [258, 259])
+def test_the_largest_sums_of_codes_are_exact(isa, taps):
+    x, w = np.full((1, 16, 300), 255, np.uint8), np.full((16, 1, taps), 255, np.uint8)
+    np.testing.assert_array_equal(run("ConvInteger", [x, w], {"group": 16}), 255 * 255 * taps)
+
+
 @pytest.mark.parametrize("odd", [np.inf, np.nan])
 @pytest.mark.parametrize("factor", [0, 1], ids=["input", "weight"])
 @pytest.mark.parametrize("name", LAYERS)

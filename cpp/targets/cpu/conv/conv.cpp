@@ -14,8 +14,8 @@ constexpr int64_t kManyFilters = 8;
 // With fewer channels or filters integer transforms cost more than they save, and with fewer pixels their
 // weights.
 constexpr int64_t kFewestIntegerChannels = 32, kFewestIntegerPixels = 25;
-
-constexpr int64_t kMostByteTaps = (1 << 24) / (255 * 128);
+// Up to here, sums of products of codes are exact in float32, where a multiply-add is quickest.
+constexpr int64_t kMostFloatTaps = (1 << 24) / (255 * 255);
 
 // The channels that each filter reads, if the depthwise loops suit the node, and otherwise 0.
 int depthwise_group(const ir::Node& node, Isa isa) {
@@ -30,17 +30,17 @@ int depthwise_group(const ir::Node& node, Isa isa) {
   return 0;
 }
 
-// Both factors are then bytes, or int16 differences of two bytes, which is all that lowerings make. So their
-// transforms fit in int16.
+// A byte, or an int16 difference of two, which is all that lowerings make: so at most 255 in size.
+bool is_code(ir::Value x) {
+  return is_integer(x.dtype()) && (size_of(x.dtype()) == 1 || x.dtype() == DType::Int16);
+}
+
 bool suits_integer_winograd(const ir::Node& node, const Machine& machine) {
   const ir::Conv& conv = *node.as<ir::Conv>();
-  const auto is_quantized = [](ir::Value x) {
-    return is_integer(x.dtype()) && (size_of(x.dtype()) == 1 || x.dtype() == DType::Int16);
-  };
   const Shape ones = {1, 1};
   if (!conv.allows_transforms || conv.groups != 1 || conv.strides != ones || conv.dilations != ones)
     return false;
-  if (!std::ranges::all_of(node.inputs, is_quantized) || !static_view(node.inputs[1])) return false;
+  if (!std::ranges::all_of(node.inputs, is_code) || !static_view(node.inputs[1])) return false;
   // Where bytes are multiplied as they are, that is quicker than fewer products of int16.
   if (GemmTypes(node.inputs[0].dtype(), node.inputs[1].dtype(), machine).operand != DType::Int16)
     return false;
@@ -49,20 +49,14 @@ bool suits_integer_winograd(const ir::Node& node, const Machine& machine) {
          result[1] * result[2] >= kFewestIntegerPixels;
 }
 
-// Its sums are then exact in float32, where a multiply-add is quickest.
-bool suits_byte_depthwise(const ir::Node& node) {
-  const ir::Value weights = node.inputs[1];
-  const ir::Dim taps = ir::product(std::span(weights.shape()).subspan(1));
-  return node.inputs[0].dtype() == DType::UInt8 && weights.dtype() == DType::Int8 && taps.is_static() &&
-         taps.hint() <= kMostByteTaps;
-}
-
 GemmTypes types_for(const ir::Node& node, bool is_depthwise, const Machine& machine) {
   const ir::Value x = node.inputs[0], weights = node.inputs[1];
   if (is_depthwise) {
-    if (!suits_byte_depthwise(node)) return GemmTypes::plain(x.dtype(), machine);
+    const ir::Dim taps = ir::product(std::span(weights.shape()).subspan(1));
+    if (!is_code(x) || !is_code(weights) || !taps.is_static() || taps.hint() > kMostFloatTaps)
+      return GemmTypes::plain(x.dtype(), machine);
     GemmTypes types = GemmTypes::plain(DType::Float32, machine);
-    types.operand = DType::UInt8;
+    types.operand = x.dtype() == DType::UInt8 ? DType::UInt8 : DType::Int16;
     types.sum = DType::Int32;
     return types;
   }

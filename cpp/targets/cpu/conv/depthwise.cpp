@@ -23,8 +23,9 @@ Depthwise::Depthwise(const Geometry& geometry, const GemmTypes& types, const Pan
                      ScratchLayout& layout)
     : geometry_(geometry), types_(types), weights_(weights), epilogue_(epilogue), pool_(pool), call_(shared) {
   const DepthwiseLoops& table = loops<DepthwiseLoops>(types.isa);
-  convolve_ = size_of(types.operand) == 1 ? table.convolve_bytes
-                                          : table.convolve[is_integer(types.sum)][types.width == 8];
+  const int bytes = size_of(types.operand);
+  convolve_ = bytes < types.width ? table.convolve_codes[bytes - 1]
+                                  : table.convolve[is_integer(types.sum)][bytes == 8];
   const SlidingAxis& axis = geometry.last();
   const int64_t channels = geometry.groups * geometry.filters, most_sums = kTaskSumBytes / types.width;
   const bool is_short = axis.positions < kSlidingPixels;

@@ -72,7 +72,7 @@ template <class Input, int kTaps, int kStride, int kCount, bool kRing, int kGrou
   const bool usual = epilogue.addend_count == 1 && epilogue.addends[0].pitch == 0;
   const int64_t weight_pitch = call.weight_pitch, channels = call.channels;
   const Floats padding =
-      sizeof(Input) == 1 ? load_member<1, 0>(static_cast<const Input*>(call.padding)) : Floats{};
+      kIsCode<Input> ? load_member<1, 0>(static_cast<const Input*>(call.padding)) : Floats{};
   const std::byte* const* const lines = call.lines + index * call.line_count;
   for (; begin < end; begin += kCount) {
     const int64_t pixel = min(begin, end - kCount);
@@ -104,7 +104,7 @@ template <class Input, int kTaps, int kStride, int kCount, bool kRing, int kGrou
         }
       }
 
-      if constexpr (sizeof(Input) == 1) {
+      if constexpr (kIsCode<Input>) {
         SARDONYX_UNROLLED for (int p = 0; p < kCount; ++p) tile.sums[p][0] =
             as_stored<Input>(tile.sums[p][0]);
       } else if (usual) {
@@ -131,7 +131,7 @@ bool convolve_sliding(const DepthwiseCall& call) {
   if (call.first < -leading_columns(kTaps) || reach > call.width + trailing_columns(kTaps)) return false;
   const int64_t left_over = call.count % kMost;
   const int64_t wide = left_over > kFewest ? call.count : call.count - left_over;
-  constexpr bool kHasRing = kGroup == 1 && sizeof(Input) > 1;
+  constexpr bool kHasRing = kGroup == 1 && !kIsCode<Input>;
   const bool reads_ring = call.in_ring && call.line_count == kTaps && call.first >= -(kTaps / 2);
   for (int64_t y = 0; y < call.height; ++y) {
     (reads_ring ? convolve_pixels<Input, kTaps, kStride, kMost, kHasRing, kGroup>
@@ -165,6 +165,6 @@ void convolve(const DepthwiseCall& call) {
 
 SARDONYX_EXPORT_LOOPS(DepthwiseLoops,
                       {{{convolve<float>, convolve<double>}, {convolve<uint32_t>, convolve<uint64_t>}},
-                       convolve<uint8_t>,
+                       {convolve<uint8_t>, convolve<int16_t>},
                        kLargestGroup,
                        kRingPitch})

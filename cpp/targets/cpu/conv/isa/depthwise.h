@@ -42,10 +42,10 @@ struct DepthwiseCall {
 };
 
 struct DepthwiseLoops {
-  void (*convolve[2][2])(const DepthwiseCall&);  // [is an integer][has 64 bits]
-  void (*convolve_bytes)(const DepthwiseCall&);  // uint8 by whole float32 weights, to int32
-  int largest_group;                             // of float32
-  int64_t ring_pitch;                            // the widest panel of float32
+  void (*convolve[2][2])(const DepthwiseCall&);     // [is an integer][has 64 bits]
+  void (*convolve_codes[2])(const DepthwiseCall&);  // uint8 or int16 by whole float32 weights, to int32
+  int largest_group;                                // of float32
+  int64_t ring_pitch;                               // the widest panel of float32
 };
 
 }  // namespace sardonyx::cpu

@@ -6,13 +6,15 @@
 
 namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
 
-// Bytes are added up as float32, and their sums stored as int32.
+// Codes are added up as float32, and their sums stored as int32.
 template <class Input>
-using SumOf = std::conditional_t<sizeof(Input) == 1, float, Input>;
+constexpr bool kIsCode = sizeof(Input) < sizeof(float);
+template <class Input>
+using SumOf = std::conditional_t<kIsCode<Input>, float, Input>;
 
 template <class Input>
 SARDONYX_VECTOR_INLINE Vector<SumOf<Input>> as_stored(Vector<SumOf<Input>> sum) {
-  if constexpr (sizeof(Input) == 1) return bit_cast<Floats>(convert_lanes<int32_t>(sum));
+  if constexpr (kIsCode<Input>) return bit_cast<Floats>(convert_lanes<int32_t>(sum));
   return sum;
 }
 
@@ -20,7 +22,7 @@ SARDONYX_VECTOR_INLINE Vector<SumOf<Input>> as_stored(Vector<SumOf<Input>> sum) 
 template <int kGroup, int kMember, bool kRagged = false, class Input>
 SARDONYX_VECTOR_INLINE Vector<SumOf<Input>> load_member(const Input* inputs,
                                                         [[maybe_unused]] int64_t lanes = 0) {
-  if constexpr (sizeof(Input) == 1) {
+  if constexpr (kIsCode<Input>) {
     const Vector<Input> copy = kRagged ? load_first(inputs, lanes) : Vector<Input>{};
     return convert_lanes<float>(load_extended(kRagged ? reinterpret_cast<const Input*>(&copy) : inputs));
   } else if constexpr (kGroup == kLanes<Input>) {
