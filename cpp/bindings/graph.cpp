@@ -1,4 +1,5 @@
 // What the model reader needs: the file walk, constants and the operator graph's builder.
+#include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
 #include "bindings/exchange.h"
@@ -48,6 +49,12 @@ ir::DeclaredType declared_type(py::handle fields) {
           shape.value_or(Shape())};
 }
 
+template <class T>
+std::vector<T> numbers_of(py::handle list) {
+  const auto array = list.cast<py::array_t<T, py::array::c_style | py::array::forcecast>>();
+  return {array.data(), array.data() + array.size()};
+}
+
 // `kind` is an AttributeProto.AttributeType.
 ir::AttributeValue attribute_value(int kind, py::handle value) {
   switch (kind) {
@@ -56,8 +63,8 @@ ir::AttributeValue attribute_value(int kind, py::handle value) {
     case 3: return value.cast<std::string>();
     case 4: return std::shared_ptr<const ir::Constant>(value.cast<std::shared_ptr<ir::Constant>>());
     case 5: return std::shared_ptr<const OperatorGraph>(value.cast<std::shared_ptr<OperatorGraph>>());
-    case 6: return value.cast<std::vector<double>>();
-    case 7: return value.cast<std::vector<int64_t>>();
+    case 6: return numbers_of<double>(value);
+    case 7: return numbers_of<int64_t>(value);
     case 8: return value.cast<std::vector<std::string>>();
     default: return declared_type(value);
   }

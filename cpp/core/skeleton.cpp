@@ -19,6 +19,7 @@ enum WireType : uint8_t { kVarint = 0, kFixed64 = 1, kBytes = 2, kFixed32 = 5 };
 // Field numbers from onnx.proto.
 constexpr uint64_t kDataType = 2;
 constexpr uint64_t kFloatData = 4;
+constexpr uint64_t kFloats = 7, kStrings = 9;  // of an attribute, with its ints between them
 constexpr uint64_t kRawData = 9;
 constexpr uint64_t kExternalData = 13;
 constexpr uint64_t kDataLocation = 14;
@@ -71,6 +72,8 @@ class Walk {
     uint64_t unchanged = position;
     while (position < end) {
       const Field field = next_field(position, end);
+      // A list holds no weights, and a forest's has a field for each of a million elements.
+      if (message == Message::Attribute && field.number >= kFloats && field.number <= kStrings) break;
       const Message child = child_of(message, field.number);
       if (child == Message::Other || !field.is_large()) continue;
       append(kept, unchanged, field.begin);

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 from onnx import AttributeProto, GraphProto
 
 from sardonyx import _core
@@ -53,7 +54,8 @@ def read_attributes(
             raise ModelError(f"attribute {name!r} must be {_name(expected)}, got {_name(kind)}")
 
         if kind in _LISTS:
-            value = value[:]
+            # A forest has millions of numbers, and an array needs no object for each.
+            value = value[:] if expected == AttributeProto.STRINGS else np.asarray(value)
         elif kind == AttributeProto.TENSOR:
             value = weights.dense(value)
         elif kind == AttributeProto.SPARSE_TENSOR:
@@ -76,6 +78,8 @@ def as_python(attributes: Attributes) -> dict[str, Any]:
     def convert(kind: int, value: Any) -> Any:
         if kind == AttributeProto.STRINGS:
             return [convert(AttributeProto.STRING, item) for item in value]
+        if isinstance(value, np.ndarray):
+            return value.tolist()
         if isinstance(value, bytes):
             return value.decode("utf-8", "surrogateescape")
         return value.tensor().numpy() if kind == AttributeProto.TENSOR else value
