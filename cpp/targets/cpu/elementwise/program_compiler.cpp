@@ -157,11 +157,11 @@ class Compiler {
                                        : -1;
   }
 
-  // x, if the instruction is `x * sigmoid(x)`; else -1.
-  int silu_argument(const ir::Instruction& product) const {
+  // Which argument is a sigmoid, if the instruction is a product with one, as in SiLU; else -1.
+  int gate_of(const ir::Instruction& product) const {
     if (product.op != Multiply || product.dtype != DType::Float32) return -1;
-    const auto [x, gate] = std::minmax(product.arguments[0], product.arguments[1]);
-    return program_[gate].op == Sigmoid && program_[gate].arguments[0] == x ? x : -1;
+    const auto is_gate = [&](int side) { return program_[product.arguments[side]].op == Sigmoid; };
+    return is_gate(1) ? 1 : is_gate(0) ? 0 : -1;
   }
 
   // A 16-bit float that is only on its way to the next instruction need not leave the registers.
@@ -201,8 +201,11 @@ class Compiler {
       const int x = computed(instruction.arguments[2]);
       return link(Link::ScaleNegative, x, computed(slope));
     }
-    if (const int x = silu_argument(instruction); x >= 0)
-      return run_loop(functions_.silu, Sigmoid, type, {computed(x)});
+    if (const int gate = gate_of(instruction); gate >= 0) {
+      const int x = computed(program_[instruction.arguments[gate]].arguments[0]);
+      code_.cost += cost_of(Sigmoid);
+      return run_loop(functions_.gated, Multiply, type, {x, computed(instruction.arguments[1 - gate])});
+    }
     arguments[0] = computed(instruction.arguments[0]);
     if (op == Cast && type == DType::Int32 && instruction.dtype == DType::Float32) {
       return link(Link::FromInteger, arguments[0], constant({}, DType::Float32));

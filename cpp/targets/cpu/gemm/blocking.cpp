@@ -22,7 +22,7 @@ constexpr int64_t kMostScratchBytes = 8 << 20;
 constexpr int64_t kFewestInnerRows = 2 * kRowMultiple;
 // A large B in place is read along so many rows at once, which the hardware can still prefetch: more of them
 // where there are more sums to store in between.
-constexpr int64_t kFewestStreams = 4, kMostStreams = 16;
+constexpr int64_t kFewestStreams = 8, kMostStreams = 16;
 // A product of one row takes this many panels at once.
 constexpr int64_t kFlatPanels = 4;
 // The microkernels' unrolling and a word of 4-bit codes both divide this.

@@ -22,10 +22,10 @@ const ir::Constant* constant_matrices(const ir::Node& node) {
 class GatheredOrigins {
  public:
   GatheredOrigins(Argument factor, const Argument& indices, ScratchLayout& layout)
-      : table_(without_matrix_axes(std::move(factor))), indexing_(indices, table_, {&indices, 1}) {
-    indexing_.fill(batches_);
-    memory_ = layout.add<int64_t>(batches_.size());
-  }
+      : table_(without_matrix_axes(std::move(factor))),
+        indexing_(indices, table_, {&indices, 1}),
+        batches_(indexing_.nest<kOneIndexArrays>()),
+        memory_(layout.add<int64_t>(batches_.size())) {}
 
   const int64_t* resolve(const ScratchMemory& scratch) const {
     int64_t* const origins = memory_.in(scratch);

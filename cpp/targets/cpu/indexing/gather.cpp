@@ -51,17 +51,19 @@ class GatherKernel final : public Kernel {
 
  private:
   std::unique_ptr<runtime::Command> prepare(const Launch& launch) const override {
-    const auto run = launch.inputs.size() == 2 ? &GatherKernel::gather<kOneIndexArrays>
-                                               : &GatherKernel::gather<kManyIndexArrays>;
-    return make_command({}, [this, run, &launch](const ScratchMemory&) { (this->*run)(launch); });
+    return launch.inputs.size() == 2 ? command_for<kOneIndexArrays>(launch)
+                                     : command_for<kManyIndexArrays>(launch);
   }
 
   template <int kArrays>
-  void gather(const Launch& launch) const {
+  std::unique_ptr<runtime::Command> command_for(const Launch& launch) const {
     const Indexing indexing(launch.outputs[0], launch.inputs[0], std::span(launch.inputs).subspan(1));
-    Nest<kArrays> nest;
-    indexing.fill(nest);
-    const Tiling tiling(nest, kGatherTile);
+    return make_command({}, [this, &launch, indexing, tiling = Tiling(indexing.nest<kArrays>(), kGatherTile)](
+                                const ScratchMemory&) { gather(launch, indexing, tiling); });
+  }
+
+  template <int kArrays>
+  void gather(const Launch& launch, const Indexing& indexing, const Tiling<kArrays>& tiling) const {
     const int64_t* down = tiling.rows.strides;
     const int64_t* along = tiling.columns.strides;
     const bool moves_runs = indexing.is_constant(along);

@@ -20,12 +20,14 @@ class Indexing {
       : plain_(plain), indexed_(indexed), indices_(indices) {}
 
   template <int kArrays>
-  void fill(Nest<kArrays>& nest) const {
+  Nest<kArrays> nest() const {
+    Nest<kArrays> nest;
     for (size_t axis = 0; axis < plain_.shape.size(); ++axis) {
       typename Nest<kArrays>::Axis next{plain_.shape[axis], {plain_.strides[axis], indexed_.strides[axis]}};
       for (size_t i = 0; i < indices_.size(); ++i) next.strides[2 + i] = indices_[i].strides[axis];
       nest.push(next);
     }
+    return nest;
   }
 
   // Whether no index changes along an axis with these strides.

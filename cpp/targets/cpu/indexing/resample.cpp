@@ -34,14 +34,14 @@ struct TapTable {
 template <class T, bool kMax>
 class Resampler {
  public:
-  explicit Resampler(const Launch& launch) : data_(reinterpret_cast<const T*>(launch.inputs[0].data)) {
+  explicit Resampler(const Launch& launch) : launch_(launch) {
     const Shape& shape = launch.outputs[0].shape;
     axes_ = static_cast<int>(launch.inputs.size() / 2);
     for (int axis = 0; axis < axes_; ++axis) {
       const Argument& positions = launch.inputs[1 + 2 * axis];
       const Argument& weights = launch.inputs[2 + 2 * axis];
-      tables_[axis] = {reinterpret_cast<const int64_t*>(positions.data),
-                       reinterpret_cast<const T*>(weights.data),
+      tables_[axis] = {nullptr,
+                       nullptr,
                        positions.strides.back(),
                        weights.strides.back(),
                        positions.shape.back(),
@@ -62,7 +62,13 @@ class Resampler {
     }
   }
 
-  void run(T* output, ThreadPool& pool) const {
+  void run(ThreadPool& pool) {
+    T* const output = reinterpret_cast<T*>(launch_.outputs[0].data);
+    data_ = reinterpret_cast<const T*>(launch_.inputs[0].data);
+    for (int axis = 0; axis < axes_; ++axis) {
+      tables_[axis].positions = reinterpret_cast<const int64_t*>(launch_.inputs[1 + 2 * axis].data);
+      tables_[axis].weights = reinterpret_cast<const T*>(launch_.inputs[2 + 2 * axis].data);
+    }
     int64_t work = row_.extent;
     for (int axis = 0; axis < axes_; ++axis)
       work = std::min(work * std::clamp<int64_t>(tables_[axis].taps, 1, kMaxTerms), kResampleGrain);
@@ -186,7 +192,8 @@ class Resampler {
     }
   }
 
-  const T* data_;
+  const Launch& launch_;
+  const T* data_ = nullptr;
   int axes_;
   TapTable<T> tables_[kMaxAxes];
   Points rows_;
@@ -199,8 +206,8 @@ struct ResampleKernel final : Kernel {
   using Kernel::Kernel;
 
   std::unique_ptr<runtime::Command> prepare(const Launch& launch) const override {
-    return make_command({}, [this, &launch](const ScratchMemory&) {
-      Resampler<T, kMax>(launch).run(reinterpret_cast<T*>(launch.outputs[0].data), *machine_.pool);
+    return make_command({}, [this, resampler = Resampler<T, kMax>(launch)](const ScratchMemory&) mutable {
+      resampler.run(*machine_.pool);
     });
   }
 };

@@ -87,21 +87,16 @@ class ScatterKernel final : public Kernel {
 
  private:
   std::unique_ptr<runtime::Command> prepare(const Launch& launch) const override {
-    const Argument &initial = launch.inputs[0], &result = launch.outputs[0];
-    const StridedCopy copy(machine_, result.shape, width_, initial.strides.data(), result.strides.data());
-    const auto run = launch.inputs.size() == 3 ? &ScatterKernel::scatter<kOneIndexArrays>
-                                               : &ScatterKernel::scatter<kManyIndexArrays>;
-    return make_command({}, [this, copy, run, &launch](const ScratchMemory&) {
-      copy(launch.inputs[0].data, launch.outputs[0].data);
-      if (element_count(launch.inputs[1].shape) > 0) (this->*run)(launch);
-    });
+    return launch.inputs.size() == 3 ? command_for<kOneIndexArrays>(launch)
+                                     : command_for<kManyIndexArrays>(launch);
   }
 
   template <int kArrays>
-  void scatter(const Launch& launch) const {
+  std::unique_ptr<runtime::Command> command_for(const Launch& launch) const {
+    const Argument &initial = launch.inputs[0], &result = launch.outputs[0];
+    const StridedCopy copy(machine_, result.shape, width_, initial.strides.data(), result.strides.data());
     const Indexing indexing(launch.inputs[1], launch.outputs[1], std::span(launch.inputs).subspan(2));
-    Nest<kArrays> nest;
-    indexing.fill(nest);
+    Nest<kArrays> nest = indexing.nest<kArrays>();
     auto line = nest.take_last();
     typename Nest<kArrays>::Axis run;
     if (line.extent >= kLongRun && indexing.is_constant(line.strides) && line.strides[1] != 0 &&
@@ -109,7 +104,16 @@ class ScatterKernel final : public Kernel {
       run = line;
       line = nest.take_last();
     }
+    return make_command({}, [=, this, &launch](const ScratchMemory&) {
+      copy(launch.inputs[0].data, launch.outputs[0].data);
+      if (element_count(launch.inputs[1].shape) > 0) scatter(launch, indexing, nest, line, run);
+    });
+  }
 
+  // A line has an index for each of its runs.
+  template <int kArrays, class Axis>
+  void scatter(const Launch& launch, const Indexing& indexing, const Nest<kArrays>& nest, const Axis& line,
+               const Axis& run) const {
     std::byte* to = launch.outputs[1].data;
     typename Nest<kArrays>::Cursor cursor(nest, 0);
     for (int64_t left = nest.size(); left > 0; --left, cursor.advance()) {

@@ -113,14 +113,15 @@ class Row {
 };
 
 // A T of one byte is a bool as it is stored.
-template <ScalarOp op, class T, int N = kLanes<T>, bool kTimesArgument = false>
+template <ScalarOp op, class T, int N = kLanes<T>, bool kGates = false>
 void vector_loop(const TileView* arguments, std::byte* result, int64_t pitch, int64_t rows, int64_t columns) {
   if constexpr (N > kLanes<float>) {
     if (columns < N) return vector_loop<op, T, kLanes<float>>(arguments, result, pitch, rows, columns);
   }
   constexpr int kWidth = is_comparison(op) ? sizeof(int32_t) : sizeof(T);
   alignas(kVectorBytes) T spread[3][N];
-  const TileView a = arguments[0], b = arguments[op < Add ? 0 : 1], c = arguments[op == Select ? 2 : 0];
+  const TileView a = arguments[0], b = arguments[op < Add && !kGates ? 0 : 1],
+                 c = arguments[op == Select ? 2 : 0];
   for (int64_t row = 0; row < rows; ++row) {
     Row<std::conditional_t<op == Select, int32_t, T>, N> x(a, row, spread[0]);
     Row<T, N> y(b, row, spread[1]), z(c, row, spread[2]);
@@ -138,8 +139,8 @@ void vector_loop(const TileView* arguments, std::byte* result, int64_t pitch, in
           store(to, convert_lanes<std::make_signed_t<T>>(*x) == 0 ? *z : *y);
         } else if constexpr (sizeof(T) == 1) {
           store(to, (op == Not ? *x == 0 : apply < op == Not ? And : op > (*x != 0, *y != 0)) & 1);
-        } else if constexpr (kTimesArgument) {
-          store(to, *x * apply<op>(*x));
+        } else if constexpr (kGates) {
+          store(to, *y * apply<op>(*x));
         } else if constexpr (op < Add) {
           store(to, apply<op>(*x));
         } else {

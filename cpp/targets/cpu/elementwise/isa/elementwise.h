@@ -24,7 +24,7 @@ struct ElementwiseLoops {
   // Null if there is no such function, or if it is a Link. `compute` is the type of the last argument, or
   // Bool for Not, And, Or and Xor on bools as they are stored.
   TileLoop (*find)(ScalarOp op, DType compute);
-  TileLoop silu;  // x * sigmoid(x) in float32
+  TileLoop gated;  // sigmoid(a) * b in float32
 };
 
 }  // namespace sardonyx::cpu

@@ -247,7 +247,8 @@ struct RegisterTile {
     }
     for (; k != 0; k += kUnroll) {
       SARDONYX_UNROLLED for (int u = 0; u < kUnroll; ++u, b += b_pitch) {
-        if constexpr (kPanels > 1) fetch_streams(b + kStreamLead * b_pitch, panel_pitch);
+        // A stream runs down a packed panel, or along a row of a matrix.
+        if constexpr (kPanels > 1) fetch_streams(b + kStreamLead * min(b_pitch, panel_pitch), panel_pitch);
         if (kPanels == 1 && u % kStepsPerTouch == 0) prefetcher.touch();
         step(ends, k + u, b, panel_pitch);
       }
