@@ -81,6 +81,7 @@ class MatMulKernel final : public Kernel {
   bool holds_input(size_t index) const override { return index == 1 && panels_; }
 
   std::optional<double> flops(const Launch& launch) const override {
+    if (gathered_ < 0) return {};
     const Shape& result = launch.outputs[0].shape;
     return 2 * static_cast<double>(element_count(result)) *
            static_cast<double>(launch.inputs[0].shape[result.size() - 1]);

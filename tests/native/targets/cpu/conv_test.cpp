@@ -128,7 +128,7 @@ TEST_CASE("Depthwise Conv is right for each size of kernel and line", "[conv]") 
              Ending::BiasThenAbs));
 }
 
-TEST_CASE("Dilated depthwise Conv is right in every phase", "[conv]") {
+TEST_CASE("Dilated depthwise Conv is right at any length of line", "[conv]") {
   int turn = 0;
   for (const int64_t dilation : {2, 3, 9}) {
     for (const int64_t before : {-1, 0, 2, 9}) {
