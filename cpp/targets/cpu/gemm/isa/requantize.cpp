@@ -59,14 +59,13 @@ SARDONYX_VECTOR_INLINE void store_codes(Floats (&x)[kCount], const Quantizer& ho
     const auto bytes = min(bit_cast<Vector<uint8_t>>(_mm256_packus_epi16(pair(i), pair(i + 2))),
                            splat(static_cast<uint8_t>(how.most - how.least))) +
                        static_cast<uint8_t>(how.least + how.zero_point);
-    const auto quads = bit_cast<UInts>(bytes);
-    const auto rows = bit_cast<Doubles>(__builtin_shufflevector(quads, quads, 0, 4, 1, 5, 2, 6, 3, 7));
+    // Packing works within halves. A permutation across them has three times this latency on AMD.
+    const __m128i low = _mm256_castsi256_si128(bit_cast<__m256i>(bytes)),
+                  high = _mm256_extracti128_si256(bit_cast<__m256i>(bytes), 1);
+    const __m128i halves[] = {_mm_unpacklo_epi32(low, high), _mm_unpackhi_epi32(low, high)};
     uint8_t* const row = to + i / kVectors * pitch;
-    if constexpr (kVectors == 2) {
-      store(row, __builtin_shufflevector(rows, rows, 0, 1));
-      store(row + pitch, __builtin_shufflevector(rows, rows, 2, 3));
-    } else {
-      SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) store(row + r * pitch, rows[r]);
+    SARDONYX_UNROLLED for (int r = 0; r < 4 / kVectors; ++r) {
+      kVectors == 2 ? store(row + r * pitch, halves[r % 2]) : store(row + r * pitch, halves[r / 2][r % 2]);
     }
   }
 #else

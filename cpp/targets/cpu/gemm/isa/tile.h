@@ -156,6 +156,8 @@ SARDONYX_VECTOR_INLINE void prefetch_rows(const Footprint& footprint, int64_t fi
                                           int rows) {
   for (int i = 0; i < footprint.count; ++i) {
     const auto [data, pitch, width] = footprint.arrays[i];
+    if (column * width % kCacheLine >= kColumns * width)
+      continue;  // an earlier panel has fetched these lines
     const std::byte* row = data + first * pitch + column * width;
     for (int r = 0; r < rows; ++r, row += pitch) {
       SARDONYX_UNROLLED for (int j = 0; j < kColumns * 4; j += kCacheLine) {
