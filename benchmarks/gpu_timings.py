@@ -75,7 +75,7 @@ class Bench:
         (ours,) = model.run(feeds, as_tensors=True).values()
         first_result = time.perf_counter() - start
         if os.environ.get("SARDONYX_SIM_DRY"):  # Its kernels are compiled, and it has no result to compare.
-            return {"name": name, "bytes": 0, "microseconds": {"sardonyx": first_result}}
+            return {"name": name, "compiled": True}
 
         exact = copy.deepcopy(module).double()(x.double() if x.is_floating_point() else x).double()
         results = {"sardonyx": torch.from_dlpack(ours.to(self.device)), "eager": module(x)}
@@ -121,9 +121,9 @@ class Bench:
             }
             for name, module in modules.items():
                 row = self.compare(f"{name} {dtype}", module, x)
-                yield row | {
-                    "share_of_copy_bandwidth": round(row["bytes"] / row["microseconds"]["sardonyx"] / peak, 2)
-                }
+                if times := row.get("microseconds"):
+                    row["share_of_copy_bandwidth"] = round(row["bytes"] / times["sardonyx"] / peak, 2)
+                yield row
         mask = x > 1
         tensor = sx.Tensor(mask).to(self.options.target)
         contestants: Contestants = {

@@ -96,28 +96,21 @@ class ResultWriter {
  private:
   static py::list list_of(const Tensor& tensor) { return to_numpy(tensor).attr("tolist")(); }
 
-  // ZipMap gives a map for each row, so theirs must not cost an array each.
+  // ZipMap gives a map for each row, so their table is converted once.
   py::dict map(const Dictionary& map) {
-    const Tensor& values = map.values;
-    if (!keyed_ || keyed_->data != map.keys.data || keyed_->shape != map.keys.shape ||
-        keyed_->strides != map.keys.strides) {
-      keys_ = list_of(map.keys);
-      keyed_ = &map.keys;
+    if (table_ != map.table) {
+      table_ = map.table;
+      keys_ = list_of(table_->keys);
+      values_ = list_of(table_->values);
     }
     py::dict entries;
-    if (values.dtype == DType::Float32 && values.device().is_host()) {
-      const auto* scores = reinterpret_cast<const float*>(values.data);
-      for (size_t i = 0; i < keys_.size(); ++i) entries[keys_[i]] = scores[i * values.strides[0]];
-      return entries;
-    }
-    const py::list items = list_of(values);
-    for (size_t i = 0; i < keys_.size(); ++i) entries[keys_[i]] = items[i];
+    for (size_t i = 0, count = keys_.size(); i < count; ++i) entries[keys_[i]] = values_[map.row * count + i];
     return entries;
   }
 
   bool as_tensors_;
-  const Tensor* keyed_ = nullptr;
-  py::list keys_;
+  std::shared_ptr<const Dictionary::Table> table_;
+  py::list keys_, values_;
 };
 
 }  // namespace

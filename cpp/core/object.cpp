@@ -38,7 +38,7 @@ DType Object::dtype() const {
   switch (kind()) {
     case ObjectKind::Tensor: return tensor().dtype;
     case ObjectKind::Sequence: return sequence().dtype();
-    case ObjectKind::Map: return map().values.dtype;
+    case ObjectKind::Map: return map().table->values.dtype;
     default: return DType::Undefined;
   }
 }
@@ -55,7 +55,7 @@ const Sequence& Object::sequence() const {
 
 const Dictionary& Object::map() const {
   require(kind() == ObjectKind::Map, "expected a map, got ", *this);
-  return *std::get<std::shared_ptr<const Dictionary>>(held_);
+  return std::get<Dictionary>(held_);
 }
 
 std::string to_text(ObjectKind kind) {

@@ -34,10 +34,21 @@ class Sequence {
   size_t size_;
 };
 
-// Parallel one-dimensional host tensors.
+// One row of a table. ZipMap's maps share theirs, so that each costs no memory of its own.
 struct Dictionary {
-  Tensor keys;
-  Tensor values;
+  // One-dimensional host tensors: a row has a value for each key, and follows the row before it.
+  struct Table {
+    Tensor keys;
+    Tensor values;
+  };
+
+  Dictionary(Tensor keys, Tensor values)
+      : table(std::make_shared<const Table>(Table{std::move(keys), std::move(values)})) {}
+  const Tensor& keys() const { return table->keys; }
+  Tensor values() const { return table->values.narrowed(0, row * keys().size(), keys().size()); }
+
+  std::shared_ptr<const Table> table;
+  int64_t row = 0;
 };
 
 class Object {
@@ -45,7 +56,7 @@ class Object {
   Object() = default;
   Object(Tensor tensor) : held_(std::move(tensor)) {}
   Object(Sequence sequence) : held_(std::move(sequence)) {}
-  Object(Dictionary map) : held_(std::make_shared<const Dictionary>(std::move(map))) {}
+  Object(Dictionary map) : held_(std::move(map)) {}
 
   ObjectKind kind() const { return static_cast<ObjectKind>(held_.index()); }
   DType dtype() const;  // of a tensor, a sequence's tensors or a map's values
@@ -55,7 +66,7 @@ class Object {
   const Dictionary& map() const;
 
  private:
-  std::variant<std::monostate, Tensor, Sequence, std::shared_ptr<const Dictionary>> held_;
+  std::variant<std::monostate, Tensor, Sequence, Dictionary> held_;
 };
 
 std::string to_text(ObjectKind kind);

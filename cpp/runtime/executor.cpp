@@ -241,11 +241,13 @@ Object Executor::deliver(Object object) {
     case ObjectKind::None: return object;
     case ObjectKind::Map:
       // A map cannot be written to, so it may share its memory, as each of ZipMap's does.
-      if (!object.map().keys.buffer->borrowed && !object.map().values.buffer->borrowed) return object;
-      return Dictionary{deliver(to_host(object.map().keys)).tensor(),
-                        deliver(to_host(object.map().values)).tensor()};
+      if (!object.map().keys().buffer->borrowed && !object.map().table->values.buffer->borrowed)
+        return object;
+      return Dictionary(deliver(to_host(object.map().keys())).tensor(),
+                        deliver(to_host(object.map().values())).tensor());
     case ObjectKind::Sequence: {
       std::vector<Object> items;
+      items.reserve(object.sequence().size());
       for (const Object& item : object.sequence().items()) items.push_back(deliver(item));
       return Sequence(object.dtype(), std::move(items));
     }

@@ -167,12 +167,10 @@ Results zip_map(Node& node) {
           scores);
   return node.step("ZipMap", {scores}, [labels](std::span<const Object> inputs, Run& run) {
     const Tensor rows = run.to_host(inputs[0].tensor());
+    Dictionary map(labels, {rows.dtype, {rows.size()}, {1}, rows.data, rows.buffer});
     std::vector<Object> maps;
     maps.reserve(rows.shape[0]);
-    for (int64_t row = 0; row < rows.shape[0]; ++row) {
-      std::byte* first = rows.data + row * labels.shape[0] * size_of(rows.dtype);
-      maps.emplace_back(Dictionary{labels, {rows.dtype, labels.shape, {1}, first, rows.buffer}});
-    }
+    for (; map.row < rows.shape[0]; ++map.row) maps.emplace_back(map);
     return std::vector<Object>{Sequence(DType::Undefined, std::move(maps))};
   });
 }
@@ -180,7 +178,7 @@ Results zip_map(Node& node) {
 // The keys and the values of the input map.
 Values entries(const Node& node) {
   return node.step("MapEntries", {node.input(0)}, [](std::span<const Object> inputs, Run&) {
-    return std::vector<Object>{inputs[0].map().keys, inputs[0].map().values};
+    return std::vector<Object>{inputs[0].map().keys(), inputs[0].map().values()};
   });
 }
 

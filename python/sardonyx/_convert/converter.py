@@ -15,6 +15,7 @@ from sardonyx._convert.judge import Errors, Metric, judge, score
 from sardonyx._convert.narrowing import Narrowing
 from sardonyx._convert.network import Network, size_of
 from sardonyx._convert.quantizing import Quantizing
+from sardonyx._convert.readers import attribute_of
 from sardonyx._convert.result import Conversion
 from sardonyx._convert.scheme import Plan, Scheme, Site, form_in
 from sardonyx._convert.search import SURVEY_PROBES, Search
@@ -71,6 +72,8 @@ class Converter:
     def _least_opset(self) -> int:
         tensors = graphs.tensors_with_functions(self._source._skeleton)
         types = {tensor.data_type for tensor in tensors if len(tensor.dims) > 1}
+        nodes = graphs.nodes_in(self._source._skeleton.graph)
+        types |= {attribute_of(node, "to", 0) for node in nodes if graphs.is_standard(node, "Cast")}
         has_16_bit_scales = self._to not in _FLOATS and any(dtype.onnx in types for dtype in _FLOATS)
         return max(LEAST_OPSETS[self._to], _OPSET_OF_16_BIT_SCALES * has_16_bit_scales)
 

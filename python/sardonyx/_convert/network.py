@@ -15,17 +15,24 @@ from sardonyx._convert import graphs
 from sardonyx._custom import CustomOp
 from sardonyx._dtypes import DTYPES_BY_ONNX_CODE, DType
 from sardonyx._model import Model
+from sardonyx._read.graph import opsets_of
 from sardonyx._read.sources import OpenModel
 from sardonyx._read.weights import Key, Weights
+from sardonyx._single_node import Node, run_node
 
 Array = NDArray[Any]
 
 # onnx's shape inference needs to see small tensors, and the reader draws the line here too.
 _LEAST_OUTSIDE_BYTES = 1024
+_KEEP_WEIGHTS = "Cast", "Flatten", "Reshape", "Squeeze", "Unsqueeze"
 
 
 def bytes_of(tensor: TensorProto) -> int:
     return (math.prod(tensor.dims) * DTYPES_BY_ONNX_CODE[tensor.data_type].bits + 7) // 8
+
+
+def is_wide_float(code: int) -> bool:
+    return _core.working_type(code, DType.float32.onnx) == DType.float32.onnx
 
 
 def is_outside(tensor: TensorProto) -> bool:
@@ -105,12 +112,26 @@ class Network:
             elif graphs.is_standard(node, "Constant") and node.attribute[0].name.startswith("value_float"):
                 value = onnx.helper.get_attribute_value(node.attribute[0])
                 found[node.output[0]] = _core.Tensor(value, "float32").to_proto()
+            elif graphs.is_standard(node, "Constant") and node.attribute[0].name == "value_ints":
+                found[node.output[0]] = _core.Tensor(node.attribute[0].ints[:], "int64").to_proto()
             elif graphs.is_standard(node, "Identity") and (
                 node.input[0] in found or node.input[0] in aliases
             ):
                 aliases[node.output[0]] = aliases.get(node.input[0], node.input[0])
         graphs.rename_reads(graph, aliases)
         return found
+
+    def fold_weights(self) -> None:
+        """Counts a cast or reshaped weight as a constant too. Its node stays, for readers that keep it."""
+        for node in self.nodes:
+            if not graphs.is_standard(node, *_KEEP_WEIGHTS) or not self.constants.keys() >= set(node.input):
+                continue
+            if is_wide_float(self.constants[node.input[0]].data_type):
+                attributes = tuple(each.SerializeToString() for each in node.attribute)
+                single = Node("", node.op_type, opsets_of(self.skeleton)[""], attributes, outputs=1)
+                (result,) = run_node(single, [_core.Tensor(self.array(name)) for name in node.input], "cpu")
+                if is_wide_float(result.dtype.onnx):
+                    self.constants[node.output[0]] = self.store.add(node.output[0], result.numpy())
 
     def array(self, name: str) -> Array:
         return self.store.array(self.constants[name])

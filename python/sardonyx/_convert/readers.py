@@ -8,10 +8,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from onnx import NodeProto, helper
 
-from sardonyx import _core
 from sardonyx._convert import graphs
-from sardonyx._convert.network import Array, Network
-from sardonyx._dtypes import DType
+from sardonyx._convert.network import Array, Network, is_wide_float
 
 # Shorter rows would gain little beside their scales.
 _LEAST_TABLE_ROW = 8
@@ -87,7 +85,12 @@ def _readers(network: Network) -> Iterator[Reader]:
         for index, name in enumerate(node.input):
             weight = transposed.get(name, name)
             tensor = network.constants.get(weight)
-            if tensor is None or len(tensor.dims) < 2 or 0 in tensor.dims or not _is_wide(tensor.data_type):
+            if (
+                tensor is None
+                or len(tensor.dims) < 2
+                or 0 in tensor.dims
+                or not is_wide_float(tensor.data_type)
+            ):
                 continue
             is_transposed = name != weight
             shape = tuple(tensor.dims[:: -1 if is_transposed else 1])
@@ -101,10 +104,6 @@ def _readers(network: Network) -> Iterator[Reader]:
             )
             axis = 1 - axis if is_transposed else axis
             yield Reader(node, index, weight, axis, is_transposed, factor, bool(factor and has_rows))
-
-
-def _is_wide(code: int) -> bool:
-    return _core.working_type(code, DType.float32.onnx) == DType.float32.onnx
 
 
 def attribute_of(node: NodeProto, name: str, default: Any) -> Any:

@@ -68,6 +68,43 @@ def test_a_weight(name, to):
         assert "float32" not in stored(result.model)
 
 
+# The model's type, the stored weight's dtype and shape, and how the factor follows from it.
+PREPARED = {
+    "widened": ("float", np.float16, (48, 24), "v = Cast <to = 1> (w)"),
+    "autocast": ("float16", np.float32, (48, 24), "v = Cast <to = 10> (w)"),
+    "reshaped": (
+        "float",
+        np.float32,
+        (6, 8, 24),
+        "s = Constant <value_ints = [-1, 24]> ()  v = Reshape (w, s)",
+    ),
+    "all of them": (
+        "float",
+        np.float16,
+        (24, 48, 1),
+        "c = Cast <to = 1> (w)  f = Flatten (c)  v = Transpose (f)",
+    ),
+}
+
+
+@pytest.mark.parametrize("to", ["int8", "int4", "float8_e4m3fn"])
+@pytest.mark.parametrize("name", PREPARED)
+def test_a_weight_that_is_cast_or_reshaped_first(name, to):
+    working, dtype, shape, nodes = PREPARED[name]
+    text = f"g ({working}[n, 48] x) => ({working}[n, 24] y) {{ {nodes}  y = MatMul (x, v) }}"
+    source = model_of(text, w=normal(*shape, dtype=dtype))
+    data = draws(8, 48, dtype=np.float32 if working == "float" else np.float16)
+    assert stored(assert_converts(source, to, data[:6], data[6:]).model)[0] == to
+
+
+def test_a_cast_weight_that_stays_wide_is_stored_as_it_was():
+    text = """g (float[n, 48] x) => (float[n, 24] y, float[n, 24] z) {
+        v = Cast <to = 1> (w)  y = MatMul (x, v)  z = MatMul (x, u) }"""
+    spoiled = normal(48, 24, dtype=np.float16)
+    spoiled[0, 0] = np.inf
+    assert sorted(stored(convert(model_of(text, w=spoiled, u=(48, 24)), "int8").model)) == ["float16", "int8"]
+
+
 @pytest.mark.parametrize("to", LIMITS)
 @pytest.mark.parametrize("width", [40, 96])
 def test_a_table_and_its_transposed_copy_are_stored_once(width, to):
