@@ -1,6 +1,7 @@
 """Depthwise convolutions, under kernels and on maps that the sliding loops were not written for."""
 
 import numpy as np
+import onnx
 import pytest
 from support.one_node import freeze, one_node
 
@@ -15,6 +16,14 @@ LAYERS = {
     "one tap": ((1, 24, 9, 12), (1, 1), 1, {}),
     "more taps than a table": ((1, 19, 15, 33), (13, 13), 1, {}),
     "fewer channels than lanes": ((1, 3, 20, 31), (9, 9), 1, {}),
+    "one channel": ((2, 1, 5, 131), (3, 5), 1, {}),
+    "one channel in short lines": ((3, 1, 7, 17), (3, 3), 1, {"strides": [2, 1]}),
+    "one channel in whole folds": ((1, 1, 9, 64), (3, 3), 1, {"dilations": [2, 2], "pads": [2] * 4}),
+    "one channel, too narrow to fold": ((1, 1, 30, 3), (5, 1), 1, {}),
+    "one channel, reaching past its line": ((1, 1, 40), (3,), 1, {"dilations": [50], "pads": [50, 50]}),
+    "a long filter on a long signal": ((1, 2, 9001), (131,), 1, {"pads": [130, 0]}),
+    "a volume of two channels": ((1, 2, 3, 4, 35), (3, 3, 3), 1, {}),
+    "few channels, mostly padding": ((1, 3, 1, 2), (2, 2), 1, {"pads": [3, 20, 2, 19]}),
     "strided": ((1, 16, 9, 40), (7, 7), 1, {"strides": [2, 2]}),
     "dilated": ((1, 20, 9, 45), (3, 3), 1, {"dilations": [3, 3], "pads": [3] * 4}),
     "all padding": ((1, 16, 2, 3), (2, 2), 1, {"pads": [4, 9, 3, 8]}),
@@ -70,6 +79,24 @@ def test_weights_may_have_a_zero_point_too(isa, name):
     zeros = np.array(-128, np.int8), np.array(255, np.uint8)
     got = run("ConvInteger", [(x - 128).astype(np.int8), w.astype(np.uint8), *zeros], attributes)
     np.testing.assert_array_equal(got, exact(x, w - 255, attributes))
+
+
+@pytest.mark.parametrize("is_fed", [False, True])
+@pytest.mark.parametrize(("channels", "filters"), [(1, 2), (1, 3), (1, 4), (3, 6)])
+def test_several_filters_for_each_of_few_channels_and_a_residual(isa, channels, filters, is_fed):
+    rng = np.random.default_rng(0)
+    x, w, r = (
+        rng.integers(-9, 10, shape).astype(np.float32)
+        for shape in [(2, channels, 6, 45), (filters, 1, 3, 3), (2, filters, 4, 43)]
+    )
+    model = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["": 17]>
+        g (float{list(x.shape)} x, float{list(w.shape)} w, float{list(r.shape)} r) => (float[?, ?, ?, ?] y) {{
+            c = Conv <group = {channels}> (x, w)  s = Add (c, r)  y = Relu (s) }}""")
+    feeds = {"x": x, "w": w, "r": r}
+    if not is_fed:
+        freeze(model, feeds, keep=["x", "r"])
+    got = sx.load(model, threads=2).run({value.name: feeds[value.name] for value in model.graph.input})["y"]
+    np.testing.assert_array_equal(got, np.maximum(exact(x, w, {"group": channels}) + r, 0))
 
 
 @pytest.mark.parametrize("taps", [258, 259])

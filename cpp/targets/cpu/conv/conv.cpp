@@ -20,10 +20,12 @@ constexpr int64_t kMostFloatTaps = (1 << 24) / (255 * 255);
 // The channels that each filter reads, if the depthwise loops suit the node, and otherwise 0.
 int depthwise_group(const ir::Node& node, Isa isa) {
   const ir::Value weights = node.inputs[1];
-  const int64_t groups = node.as<ir::Conv>()->groups;
-  if (groups == 1) return 0;
+  const ir::Conv& conv = *node.as<ir::Conv>();
+  const int64_t groups = conv.groups;
+  // A lone channel gains only where its pixels can be folded.
+  if (groups == 1 && (weights.dim(0).hint() >= kManyFilters / 2 || conv.strides.back() > 1)) return 0;
   if (weights.dim(-1).is(1)) return weights.dim(0).hint() < kManyFilters * groups ? 1 : 0;
-  if (compute_type(weights.dtype()) != DType::Float32) return 0;
+  if (groups == 1 || compute_type(weights.dtype()) != DType::Float32) return 0;
   for (int group = 2; group <= loops<DepthwiseLoops>(isa).largest_group; group *= 2) {
     if (weights.dim(-1).is(group) && weights.dim(0).is(groups * group)) return group;
   }
@@ -81,7 +83,7 @@ class ConvKernel final : public Kernel {
     skips_padding_ = (group_ > 0 || is_dilated) && are_finite(*panels_, types_);
     if (suits_integer_winograd(node, machine))
       add_integer_forms(forms_, types_, *panels_, weights.dim(-1).hint());
-    if (conv_.allows_transforms && conv_.groups == 1 && types_.operand == DType::Float32 &&
+    if (conv_.allows_transforms && conv_.groups == 1 && group_ == 0 && types_.operand == DType::Float32 &&
         panels_->bytes() > 0)
       add_float_forms(weights);
   }
@@ -124,13 +126,13 @@ class ConvKernel::ConvCommand final : public Command {
 
   // With a form, the algorithm is for the pixels that fail its check.
   ConvCommand(const ConvKernel& kernel, const Launch& launch, const Geometry& source, Algorithm algorithm,
-              const WinogradForm* form, const std::optional<Staging>& staging)
+              const WinogradForm* form, int64_t fold, const std::optional<Staging>& staging)
       : kernel_(kernel),
         launch_(launch),
         algorithm_(algorithm),
         form_(form),
         image_(source, staging, kernel.converter_, layout_),
-        epilogue_(kernel.epilogue_, launch) {
+        epilogue_(kernel.epilogue_, launch, /*in_registers=*/fold == 1) {
     const GemmTypes& types = kernel.types_;
     if (!kernel.panels_) {
       const WeightLayout& weights = unpacked_.emplace(launch.inputs[1], source.groups, kernel.group_ > 0,
@@ -139,16 +141,18 @@ class ConvKernel::ConvCommand final : public Command {
     }
     const Panels& panels = packed_now_ ? *packed_now_ : *kernel.panels_;
     // With padded lines, a line of the window is one run of elements.
-    const int64_t run = staging && staging->pads_lines ? image_.last().taps : 1;
+    const int64_t run =
+        algorithm == Algorithm::Direct && staging && staging->pads_lines ? image_.last().taps : 1;
     const int operand_bytes = size_of(types.operand);
     if (algorithm == Algorithm::Direct || algorithm == Algorithm::Depthwise) {
-      padding_.resize(round_up(image_.groups * run * types.steps(image_.channels) * types.width, kAlignment));
+      padding_.resize(
+          round_up(image_.groups * run * fold * types.steps(image_.channels) * types.width, kAlignment));
       fill_padding(padding_.data(), std::ssize(padding_) / operand_bytes, operand_bytes, source.padding);
     }
     if (algorithm == Algorithm::Depthwise) {
       const DepthwiseCall shared{
           .padding = padding_.data(), .skips_padding = kernel.skips_padding_, .group = kernel.group_};
-      depthwise_.emplace(image_, types, panels, shared, epilogue_, *kernel.machine_.pool, layout_);
+      depthwise_.emplace(image_, types, panels, shared, fold, epilogue_, *kernel.machine_.pool, layout_);
       return;
     }
     GemmShape shape{.rows = image_.output_pixels(), .groups = image_.groups, .columns = image_.filters};
@@ -233,6 +237,9 @@ std::unique_ptr<runtime::Command> ConvKernel::prepare(const Launch& launch) cons
   staging->pads_lines = algorithm == Direct && !form && geometry.groups == 1 &&
                         geometry.channels < kFewChannels && axis.taps > 1 && axis.dilation == 1 &&
                         axis.stride <= axis.taps;
+  const int64_t fold = algorithm == Depthwise ? cpu::Depthwise::fold_of(geometry, types_) : 1;
+  staging->pads_lines |= fold > 1;
+  staging->spare_pixels = fold - 1;
   staging->repeats = group_ == 1 ? geometry.filters : 1;
   staging->group_pitch = round_up(geometry.channels * staging->repeats, types_.kr);
   const bool is_readable =
@@ -240,7 +247,7 @@ std::unique_ptr<runtime::Command> ConvKernel::prepare(const Launch& launch) cons
   if (algorithm == Empty || algorithm == Pointwise ||
       (is_readable && !staging->pads_lines && staging->repeats == 1))
     staging.reset();
-  return std::make_unique<ConvCommand>(*this, launch, geometry, algorithm, form, staging);
+  return std::make_unique<ConvCommand>(*this, launch, geometry, algorithm, form, fold, staging);
 }
 
 const KernelRegistration conv_kernel(typeid(ir::Conv), make_kernel<ConvKernel>);

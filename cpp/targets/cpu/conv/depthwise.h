@@ -11,13 +11,19 @@ namespace sardonyx::cpu {
 // Part of a command. A task is a run of one output line, or some channels of several short lines.
 class Depthwise {
  public:
+  // With fewer channels than lanes, so many pixels of a line are taken as one with that many more channels.
+  // Otherwise 1. Above 1, lines must be staged with their padding, and all sums go through the epilogue's
+  // store.
+  static int64_t fold_of(const Geometry& geometry, const GemmTypes& types);
+
   // The weights are a single panel. `shared` has the group and the padding.
   Depthwise(const Geometry& geometry, const GemmTypes& types, const Panels& weights,
-            const DepthwiseCall& shared, const Epilogue& epilogue, ThreadPool& pool, ScratchLayout& layout);
+            const DepthwiseCall& shared, int64_t fold, const Epilogue& epilogue, ThreadPool& pool,
+            ScratchLayout& layout);
   void run(const ScratchMemory& scratch) const;
 
  private:
-  void run_task(int64_t task, const std::byte** lines, std::byte* buffer) const;
+  void run_task(int64_t task, const std::byte** lines, const std::byte* weights, std::byte* buffer) const;
 
   const Geometry& geometry_;
   const GemmTypes& types_;
@@ -26,9 +32,9 @@ class Depthwise {
   ThreadPool& pool_;
   DepthwiseCall call_;  // of a whole task, without its place
   void (*convolve_)(const DepthwiseCall&);
-  int64_t runs_, bands_, tasks_;
+  int64_t fold_, runs_, bands_, tasks_;
   Scratch<const std::byte*> lines_;
-  Scratch<> sums_;
+  Scratch<> sums_, folded_weights_;
 };
 
 }  // namespace sardonyx::cpu

@@ -140,7 +140,8 @@ Image::Image(const Geometry& source, const std::optional<Staging>& staging, cons
       source_(source),
       staging_(staging),
       converter_(converter) {
-  if (staging) copy_ = layout.add(images * image_pitch * converter.to_width());
+  if (staging)
+    copy_ = layout.add((images * image_pitch + staging->spare_pixels * last().pitch) * converter.to_width());
 }
 
 void Image::load(const Argument& input, const ScratchMemory& scratch, ThreadPool& pool) {

@@ -47,9 +47,10 @@ void fill_padding(std::byte* to, int64_t count, int width, int padding);
 
 // How an input is copied when the loops cannot read it where it lies: dense, channels last, and converted.
 struct Staging {
-  bool pads_lines = false;  // each line gets the padding that its windows reach
-  int64_t repeats = 1;      // of each channel
-  int64_t group_pitch = 0;  // elements for each group of a pixel; padding follows its channels
+  bool pads_lines = false;   // each line gets the padding that its windows reach
+  int64_t repeats = 1;       // of each channel
+  int64_t spare_pixels = 0;  // that can be read after the last line
+  int64_t group_pitch = 0;   // elements for each group of a pixel; padding follows its channels
 
   Geometry of(Geometry source) const;  // the copy
   void copy(const Geometry& source, const BlockConverter& converter, std::byte* to, ThreadPool& pool) const;
