@@ -146,7 +146,9 @@ Results tf_idf_vectorizer(Node& node) {
       counter->count(inputs[0].elements<int64_t>().subspan(row * length, length), &result[row * width]);
     }
   };
-  return on_host("TfIdfVectorizer", {is_text ? x : cast(x, DType::Int64)}, {{DType::Float32, shape}}, count);
+  constexpr int64_t kRowsForEachThread = 4;
+  return on_host("TfIdfVectorizer", {is_text ? x : cast(x, DType::Int64)}, {{DType::Float32, shape}}, count,
+                 x.rank() == 2 ? kRowsForEachThread : 0);
 }
 
 const Family kStringsFamily("", {

@@ -1,6 +1,7 @@
 #include "ops/host/text.h"
 
 #include <algorithm>
+#include <cctype>
 #include <charconv>
 #include <climits>
 #include <clocale>
@@ -65,9 +66,10 @@ std::string change_case(std::string_view text, bool upper) {
     std::mbstate_t state{};
     wchar_t letter = 0;
     char bytes[MB_LEN_MAX];
-    const size_t length = std::mbrtowc(&letter, text.data(), text.size(), &state);
-    if (length == 0 || length > text.size()) {  // a NUL, or a byte that is no UTF-8
-      changed += text[0];
+    const auto byte = static_cast<unsigned char>(text[0]);
+    const size_t length = byte <= SCHAR_MAX ? 0 : std::mbrtowc(&letter, text.data(), text.size(), &state);
+    if (length == 0 || length > text.size()) {  // ASCII, or a byte that is no UTF-8 and has no case
+      changed += static_cast<char>(upper ? std::toupper(byte) : std::tolower(byte));
       text.remove_prefix(1);
       continue;
     }

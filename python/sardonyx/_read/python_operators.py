@@ -4,6 +4,7 @@ import functools
 import importlib
 import io
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -20,6 +21,9 @@ Function = Callable[..., Sequence[Any]]
 
 # Pillow knows many more, and hands some of them to other programs.
 _IMAGE_FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
+# A run of ASCII letters, digits and underscores, as scikit-learn's vectorizers export. Python's own engine
+# finds the same tokens, also in linear time, and ten times as quickly as RE2's binding.
+_ASCII_WORD = re.compile(r"(\\w|\[(\w-\w|\w)+\])\+", re.ASCII)
 
 
 def _library(module: str, extra: str) -> Any:
@@ -94,10 +98,14 @@ def _tokenizer(attributes: Mapping[str, Any]) -> Function:
     if bool(expression) == bool(separators):
         raise ModelError("expected exactly one of tokenexp and separators")
     compiled = [_regex(pattern, longest_match=True) for pattern in separators or [expression]]
+    words = re.compile(expression, re.ASCII) if expression and _ASCII_WORD.fullmatch(expression) else None
+    shortest = max(attributes["mincharnum"], 1)
 
     def tokens(text: str, regexes: Sequence[Any]) -> list[str]:
         if separators == [""]:
             return list(text)
+        if words:
+            return [token for token in words.findall(text) if len(token) >= shortest]
         pieces = [_bytes(text)]
         if expression:
             pieces = [found[0] for found in regexes[0].finditer(pieces[0])]
@@ -105,7 +113,7 @@ def _tokenizer(attributes: Mapping[str, Any]) -> Function:
             for regex in regexes:
                 # Every other group that split() returns is a part of the separator.
                 pieces = [part for piece in pieces for part in regex.split(piece)[:: regex.groups + 1]]
-        return [token for token in map(_text, pieces) if len(token) >= max(attributes["mincharnum"], 1)]
+        return [token for token in map(_text, pieces) if len(token) >= shortest]
 
     def tokenize(x: NDArray[Any]) -> list[Any]:
         if x.dtype != object:

@@ -76,11 +76,26 @@ def test_an_image_that_cannot_be_decoded_is_empty(target):
         {"tokenexp": r"a|ab|abc", "mincharnum": 1},
         {"separators": [" ", ",+"], "mincharnum": 1},
         {"separators": [""], "mincharnum": 1},
+        {"tokenexp": "[a-zA-Z0-9_]+", "mincharnum": 2},
+        {"tokenexp": r"\w+", "mincharnum": 1},
+        {"tokenexp": "[^a-c]+", "mincharnum": 1},
+        {"tokenexp": "[[:alpha:]]+", "mincharnum": 1},
+        {"tokenexp": "[a-b]+|[a-z]+", "mincharnum": 1},
     ],
-    ids=["words", "longest_match", "separators", "characters"],
+    ids=[
+        "words",
+        "longest_match",
+        "separators",
+        "characters",
+        "ASCII",
+        "class",
+        "negated",
+        "POSIX",
+        "either",
+    ],
 )
 def test_tokenizer_agrees_with_onnx_runtime(target, rule, mark):
-    x = strings("abc, a café", "", "é,,xy z", "!").reshape(2, 2)
+    x = strings("abc, a café_9 Z", "", "é,,xy z", "!").reshape(2, 2)
     model, feeds = one_node("Tokenizer", [x], domain="com.microsoft", mark=mark, pad_value="#", **rule)
     model.opset_import.add(domain="com.microsoft", version=1)
     assert (

@@ -13,8 +13,11 @@ namespace {
 
 // Enough for a volume, and for an image among a batch.
 constexpr int kMaxAxes = 3;
-// The data, then the positions and the weights of each axis.
-using Points = Nest<1 + 2 * kMaxAxes>;
+// The data, then the positions and the weights of each axis, and the result.
+constexpr int kResult = 1 + 2 * kMaxAxes;
+using Points = Nest<kResult + 1>;
+// A shorter row, such as an image's colours, does not repay finding its taps.
+constexpr int64_t kShortestBlend = 8;
 // Rows that are blended in one pass: a bicubic sample's.
 constexpr int kMaxTerms = 16;
 // Products that are worth handing to another thread.
@@ -51,11 +54,15 @@ class Resampler {
     for (size_t axis = 0; axis < shape.size(); ++axis) {
       Points::Axis next{shape[axis]};
       for (size_t i = 0; i < launch.inputs.size(); ++i) next.strides[i] = launch.inputs[i].strides[axis];
+      next.strides[kResult] = launch.outputs[0].strides[axis];
       rows_.push(next);
     }
     for (int i = 1; rows_.rank > 0 && i <= 2 * axes_; ++i)
       shares_taps_ &= rows_.axes[rows_.rank - 1].strides[i] == 0;
-    if (shares_taps_ || axes_ == 1) {
+    if (axes_ == 1 && rows_.rank > 1 && rows_.axes[rows_.rank - 1].extent < kShortestBlend) {
+      shares_taps_ = false;
+      row_ = rows_.take(rows_.rank - 2);
+    } else if (shares_taps_ || axes_ == 1) {
       row_ = rows_.take_last();
     } else {
       shares_taps_ = true;  // each point is a row
@@ -74,8 +81,8 @@ class Resampler {
       work = std::min(work * std::clamp<int64_t>(tables_[axis].taps, 1, kMaxTerms), kResampleGrain);
     pool.split(rows_.size(), kResampleGrain / work, [&](int64_t begin, int64_t end, int) {
       Points::Cursor cursor(rows_, begin);
-      for (T* out = output + begin * row_.extent; begin < end;
-           ++begin, out += row_.extent, cursor.advance()) {
+      for (; begin < end; ++begin, cursor.advance()) {
+        T* const out = output + cursor[kResult];
         if (shares_taps_) {
           Blend blend{out};
           collect<0>(blend, cursor.offsets(), data_ + cursor[0], 1);
@@ -188,7 +195,7 @@ class Resampler {
         total = combine(total,
                         weight == 0 ? 0 : source[i * row.strides[0] + position * table.data_stride] * weight);
       }
-      out[i] = total;
+      out[i * row.strides[kResult]] = total;
     }
   }
 
