@@ -16,6 +16,7 @@ CASES = [
     "bert-1x128:int8",
     "resnet50:qdq",
     "mobilenet_v2:qdq",
+    "efficientnet_b0:qdq",
     "resnet18:qdq",
     "resnet18:qlinear",
     "minilm-1x16:int8",
