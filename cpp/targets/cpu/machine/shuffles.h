@@ -93,4 +93,23 @@ SARDONYX_VECTOR_INLINE void load_transposed(const Place& place, Vector<T, N> (&v
   }
 }
 
+// Copies rows in pieces of at most kPiece bytes. The last piece of each overlaps the one before it.
+template <int kPiece = kVectorBytes>
+SARDONYX_VECTOR_INLINE void copy_pieces(const char* from, int64_t from_pitch, char* to, int64_t to_pitch,
+                                        int64_t rows, int64_t bytes) {
+  using Piece = Vector<uint8_t, kPiece>;
+  if constexpr (kPiece > 1) {
+    if (bytes < kPiece) return copy_pieces<kPiece / 2>(from, from_pitch, to, to_pitch, rows, bytes);
+  }
+  const int64_t last = bytes - kPiece;
+  for (; rows > 0; --rows, from += from_pitch, to += to_pitch) {
+    if constexpr (kPiece == kVectorBytes) {
+      for (int64_t i = 0; i < last; i += kPiece) store(to + i, load_as<Piece>(from + i));
+    } else {
+      store(to, load_as<Piece>(from));
+    }
+    store(to + last, load_as<Piece>(from + last));
+  }
+}
+
 }  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE

@@ -9,32 +9,13 @@ namespace {
 // From here on the C library's copy, with its aligned and streaming stores, repays the call.
 constexpr int64_t kLongRowBytes = 2048;
 
-// Rows of at least one piece. The last piece of each overlaps the one before it.
-template <int kPiece>
-void copy_pieces(const char* from, int64_t from_pitch, char* to, int64_t to_pitch, int64_t rows,
-                 int64_t bytes) {
-  using Piece = Vector<uint8_t, kPiece>;
-  if constexpr (kPiece > 1) {
-    if (bytes < kPiece) return copy_pieces<kPiece / 2>(from, from_pitch, to, to_pitch, rows, bytes);
-  }
-  const int64_t last = bytes - kPiece;
-  for (; rows > 0; --rows, from += from_pitch, to += to_pitch) {
-    if constexpr (kPiece == kVectorBytes) {
-      for (int64_t i = 0; i < last; i += kPiece) store(to + i, load_as<Piece>(from + i));
-    } else {
-      store(to, load_as<Piece>(from));
-    }
-    store(to + last, load_as<Piece>(from + last));
-  }
-}
-
 void copy_rows(const char* from, int64_t from_pitch, char* to, int64_t to_pitch, int64_t rows,
                int64_t bytes) {
   if (to_pitch == bytes && from_pitch == bytes) {
     bytes *= rows;
     rows = 1;
   }
-  if (bytes < kLongRowBytes) return copy_pieces<kVectorBytes>(from, from_pitch, to, to_pitch, rows, bytes);
+  if (bytes < kLongRowBytes) return copy_pieces(from, from_pitch, to, to_pitch, rows, bytes);
   for (; rows > 0; --rows, from += from_pitch, to += to_pitch) __builtin_memcpy(to, from, bytes);
 }
 

@@ -45,18 +45,17 @@ template <class T>
 }
 
 template <class T>
-[[gnu::noinline]] void write_ragged(const GemmCall& call, const Stack& stack, int rows, const T* tile,
-                                    int pitch) {
-  for (int r = 0; r < rows; ++r) {
-    auto* to = reinterpret_cast<T*>(static_cast<char*>(call.c) + (stack.row + r) * call.c_pitch);
-    for (int64_t j = 0; j < stack.columns; j += kLanes<T>) {
-      const int64_t count = min<int64_t>(kLanes<T>, stack.columns - j);
-      Vector<T> sum = load(tile + r * pitch + j);
-      if constexpr (std::is_same_v<T, float>) {
-        sum = finished(sum, call.epilogue, stack.row + r, stack.column + j, count);
-      }
-      store_first(to + stack.column + j, sum, count);
+[[gnu::noinline]] void write_ragged(const GemmCall& call, const Stack& stack, int rows, T* tile, int pitch) {
+  const int64_t row = stack.row, end = stack.column + stack.columns, c_pitch = call.c_pitch;
+  char* const c = static_cast<char*>(call.c) + row * c_pitch;
+  for (int64_t column = stack.column; column < end; column += kLanes<T>, tile += kLanes<T>) {
+    const int64_t count = min<int64_t>(kLanes<T>, end - column);
+    if constexpr (std::is_same_v<T, float>) {
+      for (int r = 0; r < rows && (call.epilogue.addend_count > 0 || call.epilogue.clamps); ++r)
+        store(tile + r * pitch, finished(load(tile + r * pitch), call.epilogue, row + r, column, count));
     }
+    copy_pieces(reinterpret_cast<char*>(tile), pitch * sizeof(T), c + column * sizeof(T), c_pitch, rows,
+                count * sizeof(T));
   }
 }
 
