@@ -186,6 +186,35 @@ def test_finite_constant_weights_take_the_quick_transposed_convolution(target, w
 
 
 @pytest.mark.targets("cpu")
+@pytest.mark.parametrize(
+    ("image", "kernel", "attributes"),
+    [
+        ((1, 1), (4, 4), {}),
+        ((2, 1), (5, 3), {"group": 2, "dilations": [1, 2], "pads": [1, 0, 0, 1]}),
+        ((1, 2), (7, 7), {"strides": [2, 3], "output_padding": [1, 2]}),
+        ((3,), (9,), {}),
+    ],
+)
+def test_a_transposed_convolution_of_few_pixels(target, image, kernel, attributes):
+    inputs = [
+        normal(2, 64, *image),
+        normal(64, 5, *kernel, scale=0.1),
+        normal(5 * attributes.get("group", 1)),
+    ]
+    assert_agrees(target, "onnxruntime", "ConvTranspose", inputs, **attributes)
+
+
+def test_a_plan_for_few_pixels_serves_many(target):
+    x, w = normal(1, 32, 1, 1), normal(32, 3, 4, 4)
+    model, feeds = one_node("ConvTranspose", [x, w])
+    freeze(model, feeds, keep=["x0"])
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    loaded = target.load(model)
+    for size in (1, 9, 2, 20):
+        feeds = {"x0": normal(1, 32, size, size)}
+        assert_close(loaded.run(feeds), get_target("onnxruntime").run(model, feeds), atol=1e-4, rtol=1e-5)
+
+
 def test_one_lowering_serves_every_sequence_length(target):
     model, feeds = one_node("GRU", [normal(3, 2, 4), normal(1, 6, 4), normal(1, 6, 2)], hidden_size=2)
     freeze(model, feeds, keep=["x0"])

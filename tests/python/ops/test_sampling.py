@@ -140,6 +140,13 @@ def test_doubling_long_rows(target, dtype):
     )
 
 
+@pytest.mark.parametrize("colours", [2, 3, 7, 8, 9])
+@pytest.mark.parametrize("size", [(5, 7), (23, 40)])
+def test_resizing_interleaved_colours(target, size, colours):
+    inputs = [normal(2, 11, 18, colours), None, None, [2, *size, colours]]
+    assert_agrees(target, "onnxruntime", "Resize", inputs, mode="linear")
+
+
 def test_col2im_adds_overlapping_blocks(target):
     attributes = {"strides": [2, 1], "dilations": [2, 3], "pads": [1, 0, 2, 1]}
     assert_agrees(target, "onnxruntime", "Col2Im", [normal(2, 18, 12), [6, 6], [3, 2]], **attributes)
