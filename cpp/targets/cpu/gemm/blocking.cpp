@@ -92,8 +92,11 @@ void Blocking::fit_caches(const GemmProblem& problem, const Caches& caches) {
   int64_t most_steps =
       (access == Access::Packed ? std::min(caches.l2 * 3 / 8, caches.l1 * 6) : caches.l1 * 3 / 2) /
       step_bytes;
-  if (access == Access::InPlace && !is_small)
-    most_steps = std::clamp(2 * shape.rows, kFewestStreams, kMostStreams);
+  // Short rows are one stream, so as many of them go together as stay in L1.
+  if (access == Access::InPlace && !is_small) {
+    most_steps = std::max(std::clamp(2 * shape.rows, kFewestStreams, kMostStreams),
+                          round_down(caches.l1 / 2 * steps / problem.b_bytes, kFewestStreams));
+  }
   // A single tile reads each block once, so it gains nothing from blocks.
   if ((access == Access::Packed && shape.rows <= 2) || access == Access::Dots || access == Access::Decoded)
     most_steps = shape.segments * steps;
