@@ -169,8 +169,7 @@ Value pool(Reduction op, Value x, const Shape& kernel, const Sliding& sliding) {
           "the kernel must have a positive extent for each spatial axis of ", x, ", got ", kernel);
   // Wide planes are pooled as they lie, each as an image of one channel.
   constexpr int64_t kWidePlane = 16;
-  if (Builder::current().follows_layout() && x.dim(1).hint() > 1 && x.dim(-1).hint() >= kWidePlane &&
-      is_dense(x)) {
+  if (Builder::current().follows_layout() && is_dense(x) && x.dim(1) > 1 && x.dim(-1) >= kWidePlane) {
     const Value planes = pool(op, unsqueeze(flatten(x, 0, 1), 1), kernel, sliding);
     return unflatten(squeeze(planes, 1), 0, {x.dim(0), x.dim(1)});
   }

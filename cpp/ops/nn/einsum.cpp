@@ -1,7 +1,6 @@
 // Einsum: diagonals as views, sums as early as possible, and then a MatMul for each pair, smallest first.
 #include <algorithm>
 #include <array>
-#include <limits>
 
 #include "ops/nn/operands.h"
 
@@ -171,21 +170,18 @@ class Contraction {
     if (!summed.empty()) operand = {reduce(Reduction::Sum, operand.value, summed), kept};
   }
 
-  // The pair whose product adds least to what is held. Any order is right, so the sizes are not guarded.
+  // The pair whose product adds least to what is held.
   std::pair<size_t, size_t> cheapest_pair() const {
-    const auto size = [&](const Labels& labels) {
-      double elements = 1;
-      for (const char label : labels) elements *= static_cast<double>(extent(label).hint());
-      return elements;
-    };
+    const auto size = [&](const Labels& labels) { return product(extents(labels)); };
     std::pair<size_t, size_t> best = {0, 1};
-    double least = std::numeric_limits<double>::infinity();
+    std::optional<Dim> least;
     for (size_t second = 1; second < std::min(operands_.size(), kSearchWindow); ++second) {
       for (size_t first = 0; first < second; ++first) {
-        const double growth = size(needed_without(first, second)) - size(operands_[first].labels) -
-                              size(operands_[second].labels);
-        if (growth < least) best = {first, second};
-        least = std::min(least, growth);
+        const Dim growth = size(needed_without(first, second)) - size(operands_[first].labels) -
+                           size(operands_[second].labels);
+        if (least && growth >= *least) continue;
+        best = {first, second};
+        least = growth;
       }
     }
     return best;

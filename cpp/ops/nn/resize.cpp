@@ -193,7 +193,7 @@ Value resize_axes(const Node& node, Value x, std::vector<ResizedAxis> axes, cons
   }
   // Inner axes cost most per element, so they go when the tensor is smallest.
   const auto turn = [](const ResizedAxis& axis) {
-    return axis.after.hint() < axis.before.hint() ? axis.axis - 2 * kMaxRank : -axis.axis;
+    return axis.after < axis.before ? axis.axis - 2 * kMaxRank : -axis.axis;
   };
   std::sort(axes.begin(), axes.end(), [&](const auto& a, const auto& b) { return turn(a) < turn(b); });
 

@@ -294,17 +294,6 @@ bool phases_need_padding(const Transposed& problem) {
   return false;
 }
 
-// Whether more than half of what they read is padding, as with a generator's first layer.
-bool phases_are_wasteful(const Transposed& problem) {
-  constexpr int64_t kFewestChannels = 32;  // that pay for adding the blocks
-  double growth = 1;
-  for (int axis = 0; axis < std::ssize(problem.axes); ++axis) {
-    growth *= static_cast<double>(problem.axes[axis].periods.hint()) /
-              static_cast<double>(std::max<int64_t>(problem.x.dim(2 + axis).hint(), 1));
-  }
-  return growth > 2 && problem.weights.dim(1).hint() >= kFewestChannels;
-}
-
 // As it is defined: each pixel times the kernel is a block, and the blocks are added where they land.
 Value by_blocks(const Transposed& problem, const Shape& kernel) {
   const Value x = problem.x, weights = problem.weights;
@@ -342,9 +331,9 @@ Results conv_transpose(Node& node) {
                            bias ? reshape(bias, {groups, weights.dim(1)}) : bias,
                            plan_axes(node, spatial_shape(x), kernel, groups)};
   // The phases are quicker, but their padding is no part of the operator: times an infinite weight it is NaN.
-  const bool takes_blocks =
-      phases_are_wasteful(problem) || (!is_known_finite(weights) && phases_need_padding(problem));
-  return takes_blocks ? by_blocks(problem, kernel) : by_phases(problem);
+  // Around a single pixel, as in a generator's first layer, it would be nearly all of their work.
+  const bool shuns_padding = !is_known_finite(weights) || product(spatial_shape(x)) == 1;
+  return shuns_padding && phases_need_padding(problem) ? by_blocks(problem, kernel) : by_phases(problem);
 }
 
 const Family kTransposedFamily("", {{"ConvTranspose", conv_transpose}, {"Col2Im", columns_to_image}});

@@ -4,7 +4,7 @@ import contextlib
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from rich.progress import Progress
@@ -15,7 +15,7 @@ from sardonyx._convert.judge import Errors, Metric, judge, score
 from sardonyx._convert.narrowing import Narrowing
 from sardonyx._convert.network import Network, size_of
 from sardonyx._convert.quantizing import Quantizing
-from sardonyx._convert.readers import attribute_of
+from sardonyx._convert.readers import find_readers
 from sardonyx._convert.result import Conversion
 from sardonyx._convert.scheme import Plan, Scheme, Site, form_in
 from sardonyx._convert.search import SURVEY_PROBES, Search
@@ -60,8 +60,7 @@ class Converter:
         self._split = data.split(source, samples) if samples else data.Split([], [], [])
         if samples:
             self._refuse_a_floor(samples[0])
-        least_opset = self._least_opset()
-        self._network = Network(source, least_opset, {name for each in feeds for name in each})
+        self._network = self._network_at_its_opset({name for each in feeds for name in each})
         if opsets_of(source._skeleton).get("") != opsets_of(self._network.skeleton).get(""):
             self._check_the_raised_opset(samples[0].feeds if samples else None)
         self._choosing: Sequence[Sample] = ()
@@ -69,13 +68,13 @@ class Converter:
         self._choose_scheme()
         self._task = bar.add_task("measuring", total=None, visible=False)
 
-    def _least_opset(self) -> int:
-        tensors = graphs.tensors_with_functions(self._source._skeleton)
-        types = {tensor.data_type for tensor in tensors if len(tensor.dims) > 1}
-        nodes = graphs.nodes_in(self._source._skeleton.graph)
-        types |= {attribute_of(node, "to", 0) for node in nodes if graphs.is_standard(node, "Cast")}
-        has_16_bit_scales = self._to not in _FLOATS and any(dtype.onnx in types for dtype in _FLOATS)
-        return max(LEAST_OPSETS[self._to], _OPSET_OF_16_BIT_SCALES * has_16_bit_scales)
+    def _network_at_its_opset(self, fed: Collection[str]) -> Network:
+        network = Network(self._source, LEAST_OPSETS[self._to], fed)
+        if self._to in _FLOATS or opsets_of(network.skeleton).get("", 0) >= _OPSET_OF_16_BIT_SCALES:
+            return network
+        types = {network.constants[reader.weight].data_type for reader in find_readers(network)}
+        has_16_bit_scales = any(dtype.onnx in types for dtype in _FLOATS)
+        return Network(self._source, _OPSET_OF_16_BIT_SCALES, fed) if has_16_bit_scales else network
 
     def _check_the_raised_opset(self, feeds: Feeds | None) -> None:
         """onnx's version converter changes the meaning of a few operators. Made-up feeds show that too."""
@@ -87,8 +86,9 @@ class Converter:
         error = judge(self._network.load(self._network.skeleton), [sample]).distance
         # A model with random operators differs from itself.
         if error > _LARGEST_CHANGE_BY_OPSET and judge(self._source, [sample]).distance == 0:
+            opset = opsets_of(self._network.skeleton)[""]
             raise UnsupportedError(
-                f"{self._to} needs opset {self._least_opset()}, and onnx's version converter changes this "
+                f"{self._to} needs opset {opset}, and onnx's version converter changes this "
                 "model's outputs on the way there. Export it again."
             )
 

@@ -14,6 +14,7 @@ from sardonyx import _core
 from sardonyx._convert import graphs
 from sardonyx._custom import CustomOp
 from sardonyx._dtypes import DTYPES_BY_ONNX_CODE, DType
+from sardonyx._errors import Error
 from sardonyx._model import Model
 from sardonyx._read.graph import opsets_of
 from sardonyx._read.sources import OpenModel
@@ -24,7 +25,7 @@ Array = NDArray[Any]
 
 # onnx's shape inference needs to see small tensors, and the reader draws the line here too.
 _LEAST_OUTSIDE_BYTES = 1024
-_KEEP_WEIGHTS = "Cast", "Flatten", "Reshape", "Squeeze", "Unsqueeze"
+_KEEP_WEIGHTS = "Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"
 
 
 def bytes_of(tensor: TensorProto) -> int:
@@ -121,17 +122,29 @@ class Network:
         graphs.rename_reads(graph, aliases)
         return found
 
-    def fold_weights(self) -> None:
-        """Counts a cast or reshaped weight as a constant too. Its node stays, for readers that keep it."""
+    def fold_weights(self) -> dict[str, str]:
+        """Counts a cast or reshaped weight as a constant too. Its node stays, for readers that keep it.
+
+        Returns the name of the first value that was made in the same way, for each.
+        """
+        firsts: dict[str, str] = {}
+        made: dict[tuple[Node, tuple[str, ...]], str] = {}
         for node in self.nodes:
-            if not graphs.is_standard(node, *_KEEP_WEIGHTS) or not self.constants.keys() >= set(node.input):
+            inputs = tuple(firsts.get(name, name) for name in node.input)
+            if not graphs.is_standard(node, *_KEEP_WEIGHTS) or not self.constants.keys() >= set(inputs):
                 continue
-            if is_wide_float(self.constants[node.input[0]].data_type):
-                attributes = tuple(each.SerializeToString() for each in node.attribute)
-                single = Node("", node.op_type, opsets_of(self.skeleton)[""], attributes, outputs=1)
-                (result,) = run_node(single, [_core.Tensor(self.array(name)) for name in node.input], "cpu")
-                if is_wide_float(result.dtype.onnx):
-                    self.constants[node.output[0]] = self.store.add(node.output[0], result.numpy())
+            attributes = tuple(each.SerializeToString() for each in node.attribute)
+            single = Node("", node.op_type, opsets_of(self.skeleton)[""], attributes, outputs=1)
+            name = node.output[0]
+            first = inputs[0] if node.op_type == "Identity" else made.setdefault((single, inputs), name)
+            if first not in self.constants and is_wide_float(self.constants[inputs[0]].data_type):
+                with contextlib.suppress(Error):  # It may lie in a branch that is never taken.
+                    (result,) = run_node(single, [_core.Tensor(self.array(each)) for each in inputs], "cpu")
+                    if is_wide_float(result.dtype.onnx):
+                        self.constants[first] = self.store.add(first, result.numpy())
+            if first in self.constants:
+                firsts[name], self.constants[name] = first, self.constants[first]
+        return firsts
 
     def array(self, name: str) -> Array:
         return self.store.array(self.constants[name])

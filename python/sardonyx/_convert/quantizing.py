@@ -29,7 +29,6 @@ class Quantizing:
         self._stored: dict[tuple[Site, str], list[TensorProto]] = {}
         self.left_out: dict[str, str] = {}
 
-        network.fold_weights()
         sharing = defaultdict(list)
         for reader in find_readers(network):
             sharing[reader.weight, reader.axis].append(reader)

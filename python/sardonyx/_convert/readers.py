@@ -76,6 +76,7 @@ def find_readers(network: Network) -> list[Reader]:
 
 
 def _readers(network: Network) -> Iterator[Reader]:
+    firsts = network.fold_weights()
     transposed = {
         node.output[0]: node.input[0]
         for node in network.nodes
@@ -103,6 +104,7 @@ def _readers(network: Network) -> Iterator[Reader]:
                 attribute_of(node, "group", 1) == 1 and np.prod(shape) <= _LARGEST_HESSIAN * shape[axis]
             )
             axis = 1 - axis if is_transposed else axis
+            weight = firsts.get(weight, weight)
             yield Reader(node, index, weight, axis, is_transposed, factor, bool(factor and has_rows))
 
 

@@ -78,6 +78,8 @@ PREPARED = {
         (6, 8, 24),
         "s = Constant <value_ints = [-1, 24]> ()  v = Reshape (w, s)",
     ),
+    "flat": ("float16", np.float16, (1152,), "s = Constant <value_ints = [48, 24]> ()  v = Reshape (w, s)"),
+    "renamed": ("float", np.float16, (48, 24), "c = Cast <to = 1> (w)  v = Identity (c)"),
     "all of them": (
         "float",
         np.float16,
@@ -95,6 +97,21 @@ def test_a_weight_that_is_cast_or_reshaped_first(name, to):
     source = model_of(text, w=normal(*shape, dtype=dtype))
     data = draws(8, 48, dtype=np.float32 if working == "float" else np.float16)
     assert stored(assert_converts(source, to, data[:6], data[6:]).model)[0] == to
+
+
+def test_a_weight_that_is_cast_in_each_branch_is_stored_once():
+    text = """g (float[n, 48] x, bool c) => (float[n, 24] y) <bool never = {0}, int64[1] axes = {0}> {
+        r = If (c) <
+            then_branch = t () => (float[n, 24] a) { u = Cast <to = 1> (w)  a = MatMul (x, u) },
+            else_branch = e () => (float[n, 24] b) { v = Cast <to = 1> (w)  p = MatMul (x, v)  b = Neg (p) }>
+        y = If (never) <
+            then_branch = t () => (float[n, 24] d) { wrong = Squeeze (k, axes)  d = Add (r, wrong) },
+            else_branch = e () => (float[n, 24] f) { f = Identity (r) }> }"""
+    source = model_of(text, w=normal(48, 24, dtype=np.float16), k=(24,))
+    model = convert(source, "int8").model
+    assert stored(model) == ["int8"]
+    data = [{"x": normal(8, 48), "c": np.array(c)} for c in (False, True)]
+    assert 0 < error_of(model, source, data) < LIMITS["int8"]
 
 
 def test_a_cast_weight_that_stays_wide_is_stored_as_it_was():

@@ -135,7 +135,12 @@ def image(size):
 SIZED = [
     ("Conv", image, [normal(3, 2, 3, 3)], {"auto_pad": "SAME_LOWER", "strides": [2, 3]}),
     ("ConvTranspose", image, [normal(2, 3, 3, 4)], {"strides": [2, 3], "pads": [1, 0, 1, 2]}),
-    ("AveragePool", image, [], {"kernel_shape": [3, 3], "pads": [1] * 4, "strides": [2, 2]}),
+    (
+        "AveragePool",
+        lambda size: image(2 * size),
+        [],
+        {"kernel_shape": [3, 3], "pads": [1] * 4, "strides": [2, 2]},
+    ),
     ("Resize", image, [None, [1.0, 1.0, 2.0, 2.0]], {}),
     ("Resize", image, [None, [1.0, 1.0, 1.5, 2.5]], {"mode": "linear"}),
     ("Resize", image, [None, None, [5, 4]], {"mode": "cubic", "antialias": 1, "axes": [2, 3]}),
@@ -190,9 +195,10 @@ def test_finite_constant_weights_take_the_quick_transposed_convolution(target, w
     ("image", "kernel", "attributes"),
     [
         ((1, 1), (4, 4), {}),
-        ((2, 1), (5, 3), {"group": 2, "dilations": [1, 2], "pads": [1, 0, 0, 1]}),
-        ((1, 2), (7, 7), {"strides": [2, 3], "output_padding": [1, 2]}),
-        ((3,), (9,), {}),
+        ((1, 1), (5, 3), {"group": 2, "dilations": [1, 2], "pads": [1, 0, 0, 1]}),
+        ((1, 1), (7, 7), {"strides": [2, 3], "output_padding": [1, 2]}),
+        ((1,), (9,), {}),
+        ((1, 2), (4, 4), {}),
     ],
 )
 def test_a_transposed_convolution_of_few_pixels(target, image, kernel, attributes):
@@ -204,15 +210,22 @@ def test_a_transposed_convolution_of_few_pixels(target, image, kernel, attribute
     assert_agrees(target, "onnxruntime", "ConvTranspose", inputs, **attributes)
 
 
-def test_a_plan_for_few_pixels_serves_many(target):
-    x, w = normal(1, 32, 1, 1), normal(32, 3, 4, 4)
-    model, feeds = one_node("ConvTranspose", [x, w])
+@pytest.mark.parametrize(
+    ("op_type", "others", "attributes"),
+    [
+        ("ConvTranspose", [normal(32, 8, 3, 3)], {"dilations": [2, 2]}),
+        ("Resize", [None, None, [1, 32, 7, 7]], {"mode": "linear"}),
+        ("Einsum", [normal(32, 9), normal(32, 6)], {"equation": "nchw,cd,ce->nhwde"}),
+    ],
+)
+def test_the_bits_do_not_depend_on_the_sizes_of_earlier_runs(target, op_type, others, attributes):
+    model, feeds = one_node(op_type, [normal(1, 32, 1, 1), *others], **attributes)
     freeze(model, feeds, keep=["x0"])
     model.graph.input[0].type.tensor_type.ClearField("shape")
-    loaded = target.load(model)
-    for size in (1, 9, 2, 20):
-        feeds = {"x0": normal(1, 32, size, size)}
-        assert_close(loaded.run(feeds), get_target("onnxruntime").run(model, feeds), atol=1e-4, rtol=1e-5)
+    used = target.load(model)
+    for size in [(1, 1), (4, 5), (20, 19), (3, 30)]:
+        feeds = {"x0": normal(1, 32, *size)}
+        np.testing.assert_array_equal(used.run(feeds)["y0"], target.load(model).run(feeds)["y0"])
 
 
 def test_one_lowering_serves_every_sequence_length(target):

@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "core/error.h"
+
 namespace sardonyx::cpu {
 namespace {
 
@@ -39,6 +41,7 @@ Depthwise::Depthwise(const Geometry& geometry, const GemmTypes& types, const Pan
       pool_(pool),
       call_(shared),
       fold_(fold) {
+  ensure(fold == 1 || !epilogue.is_direct(), "folded sums must go through the epilogue's store");
   const DepthwiseLoops& table = loops<DepthwiseLoops>(types.isa);
   const int bytes = size_of(types.operand);
   convolve_ = bytes < types.width ? table.convolve_codes[bytes - 1]
@@ -69,11 +72,16 @@ Depthwise::Depthwise(const Geometry& geometry, const GemmTypes& types, const Pan
   if (fold > 1) folded_weights_ = layout.add(call_.line_count * call_.taps * channels * types.width);
 }
 
-void Depthwise::run(const ScratchMemory& scratch) const {
-  std::byte* const weights = fold_ > 1 ? folded_weights_.in(scratch) : weights_.data;
+// Each tap's weights again for each pixel of a fold. They are few, and may change from run to run.
+const std::byte* Depthwise::fold_weights(std::byte* to) const {
   const int64_t pixel_bytes = call_.channels / fold_ * types_.width;
-  for (int64_t i = 0; fold_ > 1 && i < call_.line_count * call_.taps * fold_; ++i)
-    std::memcpy(weights + i * pixel_bytes, weights_.data + i / fold_ * weights_.step_bytes, pixel_bytes);
+  for (int64_t i = 0; i < call_.line_count * call_.taps * fold_; ++i)
+    std::memcpy(to + i * pixel_bytes, weights_.data + i / fold_ * weights_.step_bytes, pixel_bytes);
+  return to;
+}
+
+void Depthwise::run(const ScratchMemory& scratch) const {
+  const std::byte* const weights = fold_ > 1 ? fold_weights(folded_weights_.in(scratch)) : weights_.data;
   const int64_t cost =
       call_.height * call_.count * call_.channels * (call_.line_count * call_.taps * call_.group + 2);
   pool_.split(tasks_, divide_up(kDepthwiseGrain, cost), [&](int64_t begin, int64_t end, int thread) {
@@ -104,10 +112,10 @@ void Depthwise::run_task(int64_t task, const std::byte** lines, const std::byte*
   call.output_pitch = sums.pitch / types_.width * fold_;
   call.epilogue = epilogue_.tile_epilogue(row, channel);
   convolve_(call);
-  // Folded lines have spare sums between them.
-  const int64_t together = pixels % fold_ == 0 ? call.height : 1;
-  for (int64_t y = 0; y < call.height; y += together, sums.data += call.count * fold_ * sums.pitch)
-    epilogue_.store(sums, row + y * pixels, together * pixels, channel, channels);
+  if (pixels % fold_ == 0) return epilogue_.store(sums, row, call.height * pixels, channel, channels);
+  // Each line ends in spare sums.
+  for (int64_t y = 0; y < call.height; ++y, sums.data += call.count * fold_ * sums.pitch)
+    epilogue_.store(sums, row + y * pixels, pixels, channel, channels);
 }
 
 }  // namespace sardonyx::cpu

@@ -23,6 +23,7 @@ class Depthwise {
   void run(const ScratchMemory& scratch) const;
 
  private:
+  const std::byte* fold_weights(std::byte* to) const;
   void run_task(int64_t task, const std::byte** lines, const std::byte* weights, std::byte* buffer) const;
 
   const Geometry& geometry_;

@@ -20,8 +20,9 @@ constexpr int64_t kTaskLines = 28;
 constexpr int64_t kFewestTaskLines = 7;
 constexpr int64_t kRunsPerThread = 4;
 
-// As long as a line of a stem's window, and as the widest panel.
-alignas(kAlignment) constexpr float kZeros[kFewChannels * (SeparableConv::kMostStemTaps + 1)] = {};
+// As long as a line of a stem's window, and as the widest panel: four of the widest vectors.
+alignas(kAlignment) constexpr float kZeros[std::max<size_t>(kFewChannels * SeparableConv::kMostStemTaps,
+                                                            4 * kAlignment / sizeof(float))] = {};
 
 using Input = SeparableConv::Input;
 

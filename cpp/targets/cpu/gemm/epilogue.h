@@ -121,7 +121,7 @@ class Epilogue {
   const Requantization* requantized_ = nullptr;
   const Argument* residual_ = nullptr;  // of either
   int64_t residual_pitch_ = 0;
-  std::optional<ProgramRunner> rest_;
+  std::optional<ProgramRunner> rest_;  // on the sums, or on the codes if they are requantized
 };
 
 }  // namespace sardonyx::cpu

@@ -51,8 +51,10 @@ template <class T>
   for (int64_t column = stack.column; column < end; column += kLanes<T>, tile += kLanes<T>) {
     const int64_t count = min<int64_t>(kLanes<T>, end - column);
     if constexpr (std::is_same_v<T, float>) {
-      for (int r = 0; r < rows && (call.epilogue.addend_count > 0 || call.epilogue.clamps); ++r)
-        store(tile + r * pitch, finished(load(tile + r * pitch), call.epilogue, row + r, column, count));
+      if (call.epilogue.addend_count > 0 || call.epilogue.clamps) {
+        for (int r = 0; r < rows; ++r)
+          store(tile + r * pitch, finished(load(tile + r * pitch), call.epilogue, row + r, column, count));
+      }
     }
     copy_pieces(reinterpret_cast<char*>(tile), pitch * sizeof(T), c + column * sizeof(T), c_pitch, rows,
                 count * sizeof(T));
