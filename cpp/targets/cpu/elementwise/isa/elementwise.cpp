@@ -5,7 +5,7 @@
 
 #include "core/scalar.h"
 #include "targets/cpu/compute_types.h"
-#include "targets/cpu/elementwise/isa/math_float64.h"
+#include "targets/cpu/elementwise/isa/math.h"
 
 namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
 namespace {
@@ -18,7 +18,7 @@ template <ScalarOp op, class T>
 constexpr bool has_vector_form() {
   if (op == Remainder || op == Modulo || op == Random) return false;
   if (std::is_same_v<T, float>) return true;
-  if (op == Sqrt || op == Exp || op == Tanh || op == Sigmoid) return true;
+  if (op == Sqrt) return true;
   if (op == Divide) return std::is_same_v<T, double> || std::is_same_v<T, int32_t>;
   return op != Power && !(op >= Floor && op <= Gelu);
 }
@@ -32,6 +32,12 @@ SARDONYX_VECTOR_INLINE V apply(V x) {
     using Unsigned = Vector<std::make_unsigned_t<T>>;
     if constexpr (op == Abs) return x < 0 ? bit_cast<V>(-bit_cast<Unsigned>(x)) : x;
     if constexpr (op == Not) return ~x;
+  } else if constexpr (std::is_same_v<T, double>) {
+    if constexpr (op == Abs) return bit_cast<V>(bit_cast<Vector<int64_t>>(x) & INT64_MAX);
+    if constexpr (op == Sqrt) {
+      SARDONYX_UNROLLED for (int i = 0; i < kLanesOf<V>; ++i) x[i] = __builtin_sqrt(x[i]);
+      return x;
+    }
   } else {
     if constexpr (op == Abs) return abs(x);
     if constexpr (op == Floor) return round(x) > x ? round(x) - 1.0f : round(x);

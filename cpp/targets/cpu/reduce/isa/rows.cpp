@@ -2,7 +2,6 @@
 // between passes (folding lanes, dividing, a square root) overlap from row to row.
 #include "targets/cpu/reduce/isa/rows.h"
 
-#include "targets/cpu/elementwise/isa/math_float64.h"
 #include "targets/cpu/reduce/isa/combine.h"
 
 namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
@@ -15,7 +14,10 @@ constexpr int64_t kBatchBytes = 8 << 10;
 constexpr int64_t kPieceVectors = 64;
 
 SARDONYX_VECTOR_INLINE Floats shifted_exp(Floats x) { return exp_of_nonpositive(x); }
-SARDONYX_VECTOR_INLINE Doubles shifted_exp(Doubles x) { return exp(x); }
+SARDONYX_VECTOR_INLINE Doubles shifted_exp(Doubles x) {
+  for (int i = 0; i < kLanes<double>; ++i) x[i] = __builtin_exp(x[i]);
+  return x;
+}
 
 SARDONYX_VECTOR_INLINE Floats log_of_one_plus(Floats x) { return log1p(x); }
 SARDONYX_VECTOR_INLINE Doubles log_of_one_plus(Doubles x) {
