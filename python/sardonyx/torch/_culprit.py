@@ -42,6 +42,11 @@ def describe_culprit(exporter: Exporter, call: Call, target: Target) -> str:
     subject = exporter.subject
     with subject.restoring(), torch.no_grad(), _recording() as intermediates:
         eager = {tap: to_numpy(tensor) for tap, tensor in _tapped(subject, call, call.copies()).items()}
+    with subject.restoring(), torch.no_grad():
+        again = {tap: to_numpy(tensor) for tap, tensor in _tapped(subject, call, call.copies()).items()}
+    drawn = [tap for tap in eager if tap not in again or _error(again[tap], eager[tap]) > 0]
+    if any(tap.place == "result" for tap in drawn):
+        return f"PyTorch itself gives other numbers in each call, first in {_owner(subject, drawn[0])}"
     exported = exporter.export(lambda tensors: _tapped(subject, exporter.call, tensors))
     got = dict(zip(exported.keys, exported.run(target, [call])[0], strict=True))
     errors = {tap: _error(got[tap], want) if tap in got else np.inf for tap, want in eager.items()}
@@ -50,19 +55,35 @@ def describe_culprit(exporter: Exporter, call: Call, target: Target) -> str:
     if at_the_end <= usual / 10:
         return f"With its submodules' outputs exposed it agrees, so try `sardonyx verify` on {target}."
     limit = min(loose, at_the_end / 4)
-    first = next(tap for tap, error in errors.items() if error > limit)
-    owner = (
-        f"submodule {first.owner!r} ({first.kind})" if first.owner else f"the code of {subject.name} itself"
-    )
+    names = dict(zip(exported.keys, (value.name for value in exported.model.graph.output), strict=True))
+    discarded = _discarded(Graph(exported.model), names)
+    first = next(tap for tap, error in errors.items() if error > limit and tap not in discarded)
+    owner = _owner(subject, first)
     line = _user_line(first.stack)
     if not line and first in got:
-        names = dict(zip(exported.keys, (value.name for value in exported.model.graph.output), strict=True))
         agreed = [name for tap, name in names.items() if errors.get(tap, np.inf) <= limit]
         line = _first_wrong_line(exported, names[first], agreed, intermediates, limit, target, call)
     lost = "" if first in got else ", which takes a branch that the export does not have"
     return (
         f"The first to differ is {owner}{lost}{f', at {line}' if line else _definition(subject, first.owner)}"
     )
+
+
+def _owner(subject: Subject, tap: Tap) -> str:
+    return f"submodule {tap.owner!r} ({tap.kind})" if tap.owner else f"the code of {subject.name} itself"
+
+
+def _discarded(graph: Graph, names: Mapping[Tap, str]) -> set[Tap]:
+    """The taps that no result depends on. A tap may be a copy of the value that the results read."""
+    needed = set(graph.ancestors(name for tap, name in names.items() if tap.place == "result"))
+
+    def is_needed(name: str) -> bool:
+        index = graph.producer.get(name)
+        if index is None or index in needed:
+            return True
+        return graph.nodes[index].op_type == "Identity" and is_needed(graph.reads[index][0])
+
+    return {tap for tap, name in names.items() if not is_needed(name)}
 
 
 def _error(got: Any, want: Any) -> float:

@@ -213,6 +213,27 @@ def test_the_submodule_and_line_of_a_wrong_export(exporter, where, line):
     assert f"The first to differ is submodule '2' (Case), {where} {place}" in str(failure.value)
 
 
+@pytest.mark.parametrize("exporter", ["dynamo", "trace"])
+def test_a_wrong_submodule_whose_result_is_discarded_is_not_blamed(exporter):
+    def wrong(self, x):
+        return torch.tanh(x) * (1.5 if torch.onnx.is_in_onnx_export() else 2)
+
+    def forward(self, x):
+        self.unused(x + 1)
+        return self.used(x).sin()
+
+    module = module_of(forward, unused=module_of(wrong), used=module_of(wrong))
+    with pytest.raises(AssertionError, match="The first to differ is submodule 'used'"):
+        check_export(module, torch.randn(4, 3), exporter=exporter, targets="cpu")
+
+
+@pytest.mark.parametrize("exporter", ["dynamo", "trace"])
+def test_a_submodule_that_draws_random_numbers_is_named_as_such(exporter):
+    network = torch.nn.Sequential(torch.nn.Tanh(), module_of(lambda self, x: x + torch.rand_like(x)))
+    with pytest.raises(AssertionError, match="other numbers in each call, first in submodule '1'"):
+        check_export(network, torch.randn(4, 3), exporter=exporter, targets="cpu")
+
+
 @EXPORTERS
 def test_a_function_that_uses_a_module(exporter):
     layer = torch.nn.Linear(3, 3)
