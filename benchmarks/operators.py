@@ -142,6 +142,20 @@ CASES = [
     case("Gemm", x(1, 2048), weight(1000, 2048), weight(1000), transB=1),
     case("Conv", x(1, 64, 56, 56), weight(64, 64, 3, 3), pads=[1] * 4),
 ]
+# The manual's known slow spots.
+SLOW_SPOTS = [
+    case("Col2Im", x(1, 288, 3136), [56, 56], [3, 3], pads=[1] * 4),
+    case("Col2Im", x(1, 288, 3136), [56, 56], [3, 3], pads=[2] * 4, dilations=[2, 2], note="dilated"),
+    case("CumSum", x(256, 1024), np.int64(0), note="outer axis"),
+    case("Tanh", x(256, 1024, dtype="float64"), note="float64"),
+    case("MatMul", x(1024, 3), x(3, 1024), note="depth 3"),
+    case("Conv", x(1, 96, 28, 28), weight(96, 3, 3, 3), group=32, note="groups of 3"),
+    case("Conv", x(1, 32, 20000), weight(1, 32, 7), note="one filter"),
+    case("Conv", x(1, 1, 48000), weight(512, 1, 10), strides=[5], note="large result"),
+    case("Max", *[x(256, 1024, dtype="uint8", low=0, high=255)] * 2, note="uint8"),
+    case("MaxPool", x(*IMAGE), kernel_shape=[2, 2], strides=[2, 2], outputs=2, note="indices"),
+    case("GridSample", x(8, 32, 80, 80), x(8, 300, 4, 2, low=-1, high=1)),
+]
 
 
 def build(operator, inputs, outputs, attributes):
@@ -206,12 +220,13 @@ def measure(model, feeds, threads, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the cases' names")
+    parser.add_argument("--slow-spots", action="store_true", help="take the cases that are known to be slow")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     table = Table("operator", "input", "Sardonyx µs", "ONNX Runtime µs", "speed-up", box=None)
     ratios = []
-    for name, operator, inputs, outputs, attributes in CASES:
+    for name, operator, inputs, outputs, attributes in SLOW_SPOTS if arguments.slow_spots else CASES:
         if not re.search(arguments.pattern, name):
             continue
         model, feeds = build(operator, inputs, outputs, attributes)
