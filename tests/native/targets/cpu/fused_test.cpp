@@ -229,7 +229,8 @@ TEST_CASE("a quantized block is requantized exactly", "[fused][bytes]") {
   const std::string x = rounded(m.node("Relu", {conv(image, {channels, 1, 3, 3}, depthwise)}), 0);
   const std::string branch = rounded(conv(x, {channels, channels, 1, 1}, {{"group", int64_t{1}}}), 131);
   const std::string sum = rounded(m.node("Add", {branch, x}), 77);
-  conv(rounded(m.node("LeakyRelu", {sum}, {{"alpha", 0.25}}), 40), {5, channels, 1, 1}, {{"group", int64_t{1}}});
+  conv(rounded(m.node("LeakyRelu", {sum}, {{"alpha", 0.25}}), 40), {5, channels, 1, 1},
+       {{"group", int64_t{1}}});
   m.check("Conv", 0, kByteDots | kSignedByteDots);
 }
 
