@@ -107,6 +107,36 @@ void Graph::update(const Node& node, Node changed) {
   index(node);
 }
 
+void Graph::compact() {
+  const std::deque<Storage> old_storages = std::exchange(storages_, {});
+  const std::deque<View> old_views = std::exchange(views_, {});
+  const std::deque<Node> old_nodes = std::exchange(owned_nodes_, {});
+  is_erased_.clear();
+  std::vector<Storage*> successors(old_storages.size());
+  const auto carried = [&](Value value) {
+    if (!value) return value;
+    Storage*& storage = successors[value.storage().id];
+    if (!storage) {
+      storage = &storages_.emplace_back(value.storage());
+      storage->id = static_cast<int>(storages_.size()) - 1;
+      storage->producer = nullptr;
+      storage->reads.clear();
+    }
+    return add_view({storage, value.dtype(), value.shape(), value.strides(), value.offset()});
+  };
+  for (const Node* old : std::exchange(nodes_, {})) {
+    Node node = *old;
+    for (Values* values : {&node.inputs, &node.operands, &node.outputs})
+      std::ranges::transform(*values, values->begin(), carried);
+    append(std::move(node));
+  }
+  for (const Value output : std::exchange(outputs_, {})) add_output(carried(output));
+  for (const Storage& old : old_storages) {
+    if (old.constant && !successors[old.id] && element_count(old.constant->shape()) > 1)
+      replaced_constants_.push_back(old.constant);
+  }
+}
+
 void Graph::absorb(const Node& reader, const Node& producer, Node merged) {
   update(reader, std::move(merged));
   ensure(!is_erased_[producer.id] && is_unread(producer), "an absorbed node has another reader: ", producer);
@@ -157,7 +187,10 @@ void Graph::visit_node(const Node& node, const std::function<void(const Node&)>&
 }
 
 void Graph::drop_erased() {
-  std::erase_if(nodes_, [&](const Node* node) { return is_erased_[node->id]; });
+  std::erase_if(nodes_, [&](const Node* node) {
+    if (is_erased_[node->id]) owned_nodes_[node->id] = {.id = node->id};
+    return is_erased_[node->id];
+  });
 }
 
 }  // namespace sardonyx::ir

@@ -116,6 +116,10 @@ class Graph {
   // Puts `changed` in the place of `node`, which then refers to it.
   void update(const Node& node, Node changed);
 
+  // Frees what the passes have left behind, which is most of it. Ids change, and every Value, Node and
+  // Storage that is held outside the graph is gone.
+  void compact();
+
   // The rest need a sweep.
   // Updates `reader` to `merged`, which does the work of `producer` too, and erases that. It is an error if
   // anything still reads its results.
@@ -138,6 +142,8 @@ class Graph {
   std::vector<bool> is_erased_;   // by id
   std::vector<const Node*> nodes_;
   Values outputs_;
+  // Those that no node reads any more. A later plan finds what was made of them through them.
+  std::vector<std::shared_ptr<const Constant>> replaced_constants_;
 };
 
 // Raises an internal error if the graph breaks a rule that kernels rely on.

@@ -31,6 +31,11 @@ Dims row_major_strides(const Dims& shape) {
 
 Value strided(Value x, Dims shape, Dims strides, Dim offset) {
   require(x.kind() == ObjectKind::Tensor, "expected a tensor, got ", x);
+  // Most broadcasts change nothing, and the graph keeps every view until it is compacted.
+  const auto is_identical = [](Dim a, Dim b) { return a.hint() == b.hint() && a.formula() == b.formula(); };
+  if (std::ranges::equal(shape, x.shape(), is_identical) &&
+      std::ranges::equal(strides, x.strides(), is_identical) && is_identical(offset, x.offset()))
+    return x;
   return Builder::current().graph().add_view(
       {&x.storage(), x.dtype(), std::move(shape), std::move(strides), offset});
 }

@@ -255,6 +255,7 @@ std::shared_ptr<Plan> trace(Routine& routine, Position start, const Frame& frame
     if (options.optimize && !plan->step && plan_appending(*plan, options.appends_in_place)) {
       plan->appends_in_place = options.appends_in_place;
     }
+    plan->graph.compact();
     plan->compile(target, stream);
     for (const auto& [name, message] : pipeline.failed) {
       if (!options.warnings) break;
