@@ -176,15 +176,16 @@ Value fold(Value columns, Value places, Dim image_size, bool overlapping) {
 }
 
 // columns[N, C, block..., positions...] without a scatter. Tap j * stride + r of the block at p falls on
-// (p + j) * stride + r, so each pixel is a sum over j, along a diagonal of the columns padded with zeros.
-Value overlap_and_add(Value columns, const Shape& strides) {
+// (p + j) * stride + r, so each pixel is a sum over j, along a diagonal of the columns padded with zeros. An
+// axis with a dilation has no stride, and a steeper diagonal.
+Value overlap_and_add(Value columns, const Shape& strides, const Shape& dilations) {
   const int rank = static_cast<int>(strides.size());
   Dims before(columns.rank(), 0);
   Dims after = before;
   for (int axis = 0; axis < rank; ++axis) {
     const Dim overlap = ceil_divide(columns.dim(2 + axis), strides[axis]);
     after[2 + axis] = overlap * strides[axis] - columns.dim(2 + axis);
-    before[2 + rank + axis] = after[2 + rank + axis] = overlap - 1;
+    before[2 + rank + axis] = after[2 + rank + axis] = (overlap - 1) * dilations[axis];
   }
   const Value padded = pad(columns, before, after, 0);
   Dims shape = {padded.dim(0), padded.dim(1)};
@@ -196,8 +197,8 @@ Value overlap_and_add(Value columns, const Shape& strides) {
     const Dim tap_step = padded.strides()[2 + axis], step = padded.strides()[2 + rank + axis];
     const Dim reach = before[2 + rank + axis], periods = columns.dim(2 + rank + axis) + reach;
     summed.push_back(std::ssize(shape));
-    shape = joined(shape, {reach + 1, periods, strides[axis]});
-    steps = joined(steps, {tap_step * strides[axis] - step, step, tap_step});
+    shape = joined(shape, {reach / dilations[axis] + 1, periods, strides[axis]});
+    steps = joined(steps, {tap_step * strides[axis] - step * dilations[axis], step, tap_step});
     offset = offset + reach * step;
     image.push_back(periods * strides[axis]);
   }
@@ -215,11 +216,12 @@ Value add_blocks(Value columns, const Window& window, const Dims& image) {
   // The zeros must stay fewer than the columns' own elements, or so.
   bool is_regular = rank <= 3 && is_float(columns.dtype());
   for (int axis = 0; axis < rank; ++axis) {
-    is_regular = is_regular && sliding.dilations[axis] == 1 && sliding.strides[axis] <= window.kernel[axis] &&
-                 sliding.positions[axis] * sliding.strides[axis] >= 2 * window.kernel[axis];
+    is_regular = is_regular &&
+                 sliding.strides[axis] <= (sliding.dilations[axis] == 1 ? window.kernel[axis] : 1) &&
+                 sliding.positions[axis] * sliding.strides[axis] >= 2 * window.extent(axis);
   }
   if (is_regular) {
-    const Value sums = overlap_and_add(columns, sliding.strides);
+    const Value sums = overlap_and_add(columns, sliding.strides, sliding.dilations);
     Dims before = {0, 0};
     Dims after = before;
     for (int axis = 0; axis < rank; ++axis) {

@@ -147,6 +147,22 @@ def test_resizing_interleaved_colours(target, size, colours):
     assert_agrees(target, "onnxruntime", "Resize", inputs, mode="linear")
 
 
+@pytest.mark.parametrize(
+    ("strides", "dilations"), [([1, 1], [2, 3]), ([1, 2], [2, 1]), ([2, 1], [2, 2]), ([1, 1], [2, 7])]
+)
+def test_col2im_of_dilated_blocks(target, strides, dilations):
+    image, block, pads = np.array([17, 20]), np.array([3, 2]), np.array([2, 0, 1, 3])
+    positions = (image + pads[:2] + pads[2:] - (block - 1) * dilations - 1) // strides + 1
+    columns = normal(2, 3 * 6, positions.prod())
+    columns[0, 4, 7], columns[1, 0, 0], columns[1, -1, -1] = np.nan, np.inf, 1e30
+    attributes = {"strides": strides, "dilations": dilations, "pads": pads.tolist()}
+    got = run_node(target, "Col2Im", [columns, image, block], **attributes)
+    want = np.zeros((2, 3, *(image + pads[:2] + pads[2:])))
+    for (n, c, i, j, y, x), term in np.ndenumerate(columns.reshape(2, 3, *block, *positions)):
+        want[n, c, y * strides[0] + i * dilations[0], x * strides[1] + j * dilations[1]] += term
+    np.testing.assert_allclose(got, want[..., 2:-1, :-3], rtol=1e-6, atol=1e-6)
+
+
 def test_col2im_adds_overlapping_blocks(target):
     attributes = {"strides": [2, 1], "dilations": [2, 3], "pads": [1, 0, 2, 1]}
     assert_agrees(target, "onnxruntime", "Col2Im", [normal(2, 18, 12), [6, 6], [3, 2]], **attributes)
