@@ -105,9 +105,15 @@ Value prefix(Reduction op, Value x, int64_t axis, bool exclusive) {
   auto primitive = std::make_shared<Prefix>();
   primitive->op = op;
   primitive->exclusive = exclusive;
-  const Value rows = move_axis(x, axis, -1);
-  return move_axis(Builder::current().emit(std::move(primitive), {rows}, accumulator_for(x), rows.shape()),
-                   -1, axis);
+  const DType accumulator = accumulator_for(x);
+  const Axes order = memory_order({x});
+  const int64_t place = inverse(order)[x.axis(axis)];
+  const Value arranged = transpose(x, order);
+  const Value result = Builder::current().result(accumulator, arranged.shape());
+  Builder::current().emit({.primitive = std::move(primitive),
+                           .inputs = {move_axis(arranged, place, -1)},
+                           .outputs = {move_axis(result, place, -1)}});
+  return transpose(result, inverse(order));
 }
 
 std::pair<Value, Value> top_k(Value x, int64_t axis, Dim k, bool largest) {

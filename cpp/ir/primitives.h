@@ -33,7 +33,8 @@ struct Reduce final : Primitive {
   std::string attributes() const override;
 };
 
-// The running Sum or Product along the last axis of inputs[0]; on floats, also LogSumExp.
+// The running Sum or Product along the last axis of inputs[0]; on floats, also LogSumExp. outputs[0] is dense
+// but for that axis, which may lie further out.
 struct Prefix final : Primitive {
   Reduction op = Reduction::Sum;
   bool exclusive = false;

@@ -73,3 +73,16 @@ def test_top_k(target, shape, dtype, largest, data):
     values, places = run_node(target, "TopK", inputs, outputs=2, opset=24, axis=axis, largest=largest)
     assert_right(values, np.take_along_axis(x, order, axis), dtype, slack=0)
     assert_right(places, order, np.int64)
+
+
+@pytest.mark.parametrize("op_type", ["CumSum", "CumProd"])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int32"])
+@pytest.mark.parametrize("shape", [(2, 1100, 2), (3, 9, 17), (1, 13, 600), (2, 1, 40)])
+def test_scans_side_by_side_match_those_along_rows(target, shape, dtype, op_type):
+    x = (1 + np.random.default_rng(0).standard_normal(shape) / (1 if dtype == "int32" else 99)).astype(dtype)
+    if is_float(x.dtype):
+        x[0, 0, 1], x[-1, -1, 0] = np.nan, np.inf
+    for flags in ({}, {"exclusive": 1, "reverse": 1}):
+        got = run_node(target, op_type, [x, np.array(1)], opset=26, **flags)
+        rows = run_node(target, op_type, [x.swapaxes(1, 2).copy(), np.array(2)], opset=26, **flags)
+        assert_right(got, rows.swapaxes(1, 2), dtype, slack=0)

@@ -201,7 +201,7 @@ class SeparableKernel::SeparableCommand final : public Command {
     const std::byte** lines;
     std::byte* table;  // of a stem's windows
   };
-  // Epilogue lines, and the input lines that they need and no earlier band did.
+  // Output lines, and the input lines that they need and no earlier band did.
   struct Band {
     int64_t image;
     int64_t begin;

@@ -18,7 +18,14 @@ Rows Reader::read(const std::byte* data, int64_t offset, BlockStrides strides, i
 
 Rows Reader::read_keys(const std::byte* data, int64_t offset, BlockStrides strides, int64_t rows,
                        int64_t columns, KeyOrder order, std::byte* buffer) const {
-  const Rows block = read(data, offset, strides, rows, columns, buffer);
+  // Short rows are quicker gathered, and turned into keys as one.
+  constexpr int64_t kShortestRow = 16;
+  Rows block{buffer, columns, rows, columns};
+  if (columns < kShortestRow && strides.row != columns) {
+    copy(data, offset, strides, rows, columns, buffer, columns);
+  } else {
+    block = read(data, offset, strides, rows, columns, buffer);
+  }
   const int64_t run = block.pitch == columns ? rows : 1;
   for (int64_t i = 0; i < rows; i += run) {
     keys_.to_keys(static_cast<const std::byte*>(block.data) + i * block.pitch * width_,

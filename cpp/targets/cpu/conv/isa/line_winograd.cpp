@@ -61,7 +61,7 @@ bool transform_input(const LineInput& given) {
   return norms.passes(tile.check);
 }
 
-// Epilogue i weights each point by its i-th power.
+// Output i weights each point by its i-th power.
 void transform_output(const LineOutput& tile) {
   for (int64_t column = 0; column < tile.columns; column += kWidth) {
     const int64_t lanes = min<int64_t>(kWidth, tile.columns - column);
