@@ -55,7 +55,8 @@ py::object dense_array(py::handle array, DType dtype) {
 StringHandle intern(StringPool& pool, py::handle item) {
   if (PyBytes_Check(item.ptr())) return pool.intern(py::reinterpret_borrow<py::bytes>(item));
   if (!PyUnicode_Check(item.ptr())) {
-    fail(ErrorKind::Input, "an array of objects must hold str or bytes, got ", Py_TYPE(item.ptr())->tp_name);
+    fail(ErrorKind::Input, "an array of objects must hold str or bytes, got ", Py_TYPE(item.ptr())->tp_name,
+         ". For numbers, use np.stack or astype.");
   }
   PyObject* encoded = PyUnicode_AsEncodedString(item.ptr(), "utf-8", kUndecodable);
   if (!encoded) fail(ErrorKind::Input, "a string is not valid Unicode: ", py::error_already_set().what());

@@ -68,7 +68,10 @@ def custom_function(
 def _accepted(fn: Callable[..., Any], attributes: Mapping[str, Any]) -> Mapping[str, Any]:
     if not attributes or isinstance(fn, np.ufunc):
         return {}
-    parameters = inspect.signature(fn).parameters
+    try:
+        parameters = inspect.signature(fn).parameters
+    except ValueError:  # A built-in function need not have one.
+        return {}
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return attributes
     return {name: value for name, value in attributes.items() if name in parameters}

@@ -1,11 +1,27 @@
-"""Follows links, and writes files so that each is replaced whole or not at all."""
+"""Follows links, and writes files so that each is replaced whole or not at all, and none that was read."""
 
 import contextlib
 import os
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
+
+from sardonyx._errors import InputError
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """Expands a leading ~. Unlike Path.expanduser, it leaves a name such as ~old.onnx alone."""
+    return Path(os.path.expanduser(path))
+
+
+def refuse_to_replace(paths: Iterable[Path], sources: Iterable[Path]) -> None:
+    """`sources` is gone through only if one of the paths is a file."""
+    files = [path for path in paths if os.path.isfile(path)]
+    for source in sources if files else ():
+        for path in files:
+            if os.path.exists(source) and source.samefile(path):
+                raise InputError(f"'{path}' is an input, so it is not written over. Use another name.")
 
 
 def link_chain(path: Path) -> list[Path]:

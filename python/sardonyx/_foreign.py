@@ -11,6 +11,7 @@ from sardonyx._errors import InputError
 
 # These have no dtype of their own to insist on.
 _VALUE_TYPES = (int, float, complex, str, list, tuple, range, np.generic)
+_MOST_AXES = 64  # NumPy's
 _DLPACK_VERSION = (1, 1)
 _DLPACK_CUDA = (2, 13)  # device and managed memory
 # Our streams follow this one. It must be named: left to itself, PyTorch orders nothing.
@@ -70,17 +71,23 @@ def _export(producer: Any) -> object:
             return producer.__dlpack__(max_version=_DLPACK_VERSION, **ordering)
         except TypeError:  # a producer from before DLPack 1.0
             return producer.__dlpack__(**ordering)
-    except (BufferError, RuntimeError) as error:
+    except (BufferError, RuntimeError, TypeError) as error:
         raise InputError(f"the {type(producer).__name__} cannot be shared through DLPack: {error}") from error
 
 
 def _array_of_values(values: Any, hint: DType | None) -> NDArray[Any]:
+    if "numpy.ma" in sys.modules and _has_masked_values(values):
+        raise InputError("an array in the list has masked values. Use .filled(value).")
     try:
         array = np.asarray(values)
     except UnicodeError:  # str among bytes that are not ASCII
         return np.asarray(values, dtype=object)
     except ValueError as error:
         raise InputError(f"expected a nested list that is not ragged: {error}") from None
+    except (RuntimeError, TypeError) as error:
+        raise InputError(
+            f"the items of the list do not make an array, so stack them first: {error}"
+        ) from None
     kind = array.dtype.kind
     if kind in "SU":
         # NumPy would turn numbers among the strings into text, and drop trailing zero bytes.
@@ -108,6 +115,14 @@ def _array_of_values(values: Any, hint: DType | None) -> NDArray[Any]:
             raise InputError(f"a value does not fit {hint}")
         return converted
     return array
+
+
+def _has_masked_values(values: Any, depth: int = 0) -> bool:
+    """NumPy drops the masks of a list's arrays. A list that starts with a number holds no arrays."""
+    if not isinstance(values, list | tuple):
+        return isinstance(values, np.ma.MaskedArray) and bool(np.ma.is_masked(values))
+    is_nested = depth < _MOST_AXES and bool(values) and not isinstance(values[0], int | float | str)
+    return is_nested and any(_has_masked_values(item, depth + 1) for item in values)
 
 
 def _check_objects(objects: NDArray[Any], hint: DType | None) -> None:

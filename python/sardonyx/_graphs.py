@@ -6,8 +6,10 @@ import contextlib
 import heapq
 import math
 import os
+import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -52,6 +54,14 @@ def external_tensors(message: Message) -> Iterator[onnx.TensorProto]:
         if field.message_type and not isinstance(message, onnx.ValueInfoProto):
             for item in [value] if isinstance(value, Message) else value:
                 yield from external_tensors(item)
+
+
+def files_of(opened: OpenModel) -> list[Path]:
+    """The model's own file and its external data."""
+    entries = (entry for tensor in external_tensors(opened.skeleton) for entry in tensor.external_data)
+    locations = {entry.value.replace("\\", "/") for entry in entries if entry.key == "location"} - {"#"}
+    beside = [opened.folder / posixpath.normpath(each) for each in locations] if opened.folder else []
+    return [file.absolute() for file in (opened.path, *beside) if file]
 
 
 def stored_bytes(tensor: onnx.TensorProto) -> int:

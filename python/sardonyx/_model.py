@@ -75,7 +75,9 @@ def checked_options(
         raise InputError(f"target must be a name such as 'cpu', got {target!r}.")
     if threads is not None and not (hasattr(threads, "__index__") and 1 <= threads <= MAX_THREADS):
         raise InputError(f"threads must be None or from 1 to {MAX_THREADS}, got {threads!r}.")
-    if memory_limit is not None and not (isinstance(memory_limit, int | float) and 0 <= memory_limit < 2**63):
+    if memory_limit is not None and not (
+        isinstance(memory_limit, numbers.Real) and 0 <= memory_limit < 2**63
+    ):
         raise InputError(f"memory_limit must be None or a number of bytes, got {memory_limit!r}.")
     if precision is not None and not any(allowed == precision for allowed in _PRECISIONS):
         raise InputError(f"precision must be one of {', '.join(_PRECISIONS)}, got {precision!r}.")

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sardonyx._files import write_text
+from sardonyx._files import user_path, write_text
 
 
 class Event(NamedTuple):
@@ -76,7 +76,7 @@ class Profile:
             }
             for event in self._events
         ]
-        write_text(path, json.dumps({"traceEvents": events}))
+        write_text(user_path(path), json.dumps({"traceEvents": events}))
 
     def __str__(self) -> str:
         lines = [

@@ -1,7 +1,10 @@
 """The run, inspect, targets and bench commands."""
 
 import json
+import os
+import subprocess
 import sys
+import zipfile
 
 import ml_dtypes
 import numpy as np
@@ -30,6 +33,12 @@ def sardonyx(tmp_path, monkeypatch, capsys):
             file, {"descr": "<f4", "fortran_order": False, "shape": (2**70, 2)}
         )
     np.savez("both.npz", a=np.float32([[1, 2]]), b=np.float32([10, 20]))
+    np.savez_compressed("damaged.npz", a=np.arange(999))
+    with open("damaged.npz", "r+b") as file:
+        file.seek(60)
+        file.write(b"\xff" * 40)
+    with zipfile.ZipFile("texts.zip", "w") as archive:
+        archive.writestr("a", "1, 2")
 
     def command(line):
         monkeypatch.setattr(sys, "argv", ["sardonyx", *line.split()])
@@ -66,6 +75,28 @@ def test_run_reads_narrow_types(sardonyx):
     assert np.load("out.npz")["y"].tolist() == [1.5, -2]
 
 
+@pytest.mark.parametrize("file", ["x.npy", "x.npz"])
+@pytest.mark.parametrize("dtype", ["float8e5m2", "bfloat16", "int4"])
+def test_run_reads_the_narrow_types_that_it_wrote(sardonyx, dtype, file):
+    code, header = getattr(onnx.TensorProto, dtype.upper()), '<ir_version: 10, opset_import: ["": 21]>'
+    steps = f"c = Sqrt (b) d = Floor (c) x = Cast <to = {code}> (d)"
+    for name, text in {
+        "there": f"g (float[2] b) => ({dtype}[2] x) {{ {steps} }}",
+        "back": f"g ({dtype}[2] x) => (float[2] y) {{ y = Cast <to = 1> (x) }}",
+    }.items():
+        onnx.save(onnx.parser.parse_model(header + text), f"{name}.onnx")
+    assert sardonyx(f"run there.onnx --input b.npy --output {file}")[0] == 0
+    assert sardonyx(f"run back.onnx --input {file} --output y.npy")[0] == 0
+    assert np.load("y.npy").tolist() == [3, 4]
+
+
+def test_a_terminal_that_lacks_a_character(sardonyx):
+    os.rename("add.onnx", "加.onnx")
+    line = [sys.executable, "-m", "sardonyx", "run", "加.onnx"]
+    environment = os.environ | {"PYTHONIOENCODING": "latin-1"}
+    assert subprocess.check_output(line, env=environment).startswith(b"\\u52a0.onnx on cpu")
+
+
 def test_run_on_random_inputs(sardonyx):
     report = json.loads(sardonyx("run add.onnx --dim batch=4 --json")[1])
     assert report["outputs"] == {"file": {"dtype": "float32", "shape": [4, 2]}}
@@ -89,6 +120,10 @@ def test_run_on_random_inputs(sardonyx):
         ("run add.onnx --input a=a.npy", "missing input 'b'"),
         ("run add.onnx --input a.npy", "--input NAME=a.npy"),
         ("run add.onnx --input a=add.onnx", "not a readable .npy"),
+        ("run add.onnx --input damaged.npz", "not a readable .npy"),
+        ("run add.onnx --input texts.zip", "its member 'a' is not an array"),
+        ("run ~nobody-has-this-name.onnx", "FileNotFoundError"),
+        ("conformance --matrix --op Relu,Reul", "'reul': there is no such operator"),
         ("run add.onnx --target tpu", "TargetError"),
         ("bench add.onnx --against nothing", "unknown test target"),
         ("inspect .", "is a folder"),

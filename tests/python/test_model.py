@@ -245,6 +245,15 @@ def test_custom_ops(target):
     assert "[host]" in model.explain()
 
 
+def test_a_custom_op_that_is_a_built_in_without_a_signature():
+    graph = "g (float[n] x) => (y) { y = mine.Largest <unused = 1> (x) }"
+    assert load(graph, custom_ops=[sx.CustomOp("mine", "Largest", max, ["float32"])])([1, 3, 2]) == 3
+
+
+def test_a_memory_limit_that_numpy_computed():
+    assert load("g (float[n] x) => (y) { y = Neg (x) }", memory_limit=np.int64(2**20))([1]) == -1
+
+
 @pytest.mark.parametrize(
     ("fn", "error", "message"),
     [

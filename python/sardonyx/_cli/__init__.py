@@ -1,5 +1,6 @@
 """The `sardonyx` command. Exit status: 0 good, 1 a check failed, 2 bad input or usage."""
 
+import io
 import sys
 from collections.abc import Callable
 from importlib import metadata
@@ -58,6 +59,9 @@ def _start(version: Annotated[bool, typer.Option("--version", help="Print the ve
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A terminal may lack the characters of a name or a plot.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="sardonyx")
     except (Error, OSError, MemoryError) as error:

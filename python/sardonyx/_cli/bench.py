@@ -16,9 +16,7 @@ from sardonyx._read import hub
 def bench(
     model: options.ModelArgument,
     against: Annotated[str, typer.Option(help="Other engines, with commas: onnxruntime,openvino.")] = "",
-    profile: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Save one run's trace, for Perfetto.")
-    ] = None,
+    profile: Annotated[Path | None, options.file("Save one run's trace, for Perfetto.")] = None,
     seconds: Annotated[
         float,
         typer.Option(min=0, max=3600, callback=options.refuse_nan, help="Time to spend on each engine."),
@@ -39,6 +37,7 @@ def bench(
         peers = parse_targets(against) if against.strip() else []
     except ValueError as error:
         raise InputError(str(error)) from None
+    options.check_outputs([profile], options.files_read([model], inputs))
     path, commit = model, None
     if model.startswith("hf://"):  # The engines get a path, so its external data must come from that commit.
         remote = hub.parse(model, None)

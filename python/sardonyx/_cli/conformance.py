@@ -1,6 +1,7 @@
 """`sardonyx conformance`: run a suite of cases on test targets."""
 
 import contextlib
+import itertools
 import re
 import signal
 import sys
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sardonyx import _core
 from sardonyx._cli import options
 from sardonyx._errors import InputError
 
@@ -27,7 +29,7 @@ def conformance(
         bool, typer.Option("--matrix", help="Run every operator at every opset in every dtype.")
     ] = False,
     cases: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Run the cases in a folder with ONNX's test layout.")
+        Path | None, options.folder("Run the cases in a folder with ONNX's test layout.")
     ] = None,
     random: Annotated[
         int | None,
@@ -39,19 +41,16 @@ def conformance(
     ] = None,
     op: Annotated[str | None, typer.Option(metavar="A,B", help="Only these operators.")] = None,
     dtype: Annotated[str | None, typer.Option(metavar="A,B", help="Only these dtypes.")] = None,
-    expectations: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Known failures, in TOML.")
-    ] = None,
+    expectations: Annotated[Path | None, options.file("Known failures, in TOML.")] = None,
     update_expectations: Annotated[
         bool, typer.Option("--update-expectations", help="Make that file describe this run.")
     ] = False,
     save_failures: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Write each unexpected failure as a folder for --cases."),
+        Path | None, options.folder("Write each unexpected failure as a folder for --cases.")
     ] = None,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with a heat map.")] = None,
-    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
-    json_file: Annotated[Path | None, typer.Option(metavar="FILE", help="Write what --json prints.")] = None,
+    html: Annotated[Path | None, options.file("Write a page with a heat map.")] = None,
+    junit: Annotated[Path | None, options.file("Write JUnit XML.")] = None,
+    json_file: Annotated[Path | None, options.file("Write what --json prints.")] = None,
     as_json: options.AsJson = False,
     timeout: Annotated[
         float, typer.Option(min=0.001, callback=options.refuse_nan, help="Seconds that one case may take.")
@@ -66,23 +65,24 @@ def conformance(
     from sardonyx.testing._conformance import reports, suites
     from sardonyx.testing._conformance.session import JsonPrinter, Session
     from sardonyx.testing._conformance.verdicts import Run
-    from sardonyx.testing._expectations import read_expectations
+    from sardonyx.testing._expectations import is_blank, read_expectations
     from sardonyx.testing._targets import parse_targets
 
     if sum(map(bool, (matrix, cases, random))) > 1:
         raise InputError("--matrix, --cases and --random each name a suite: give one of them")
     if update_expectations and not expectations:
         raise InputError("--update-expectations needs --expectations FILE")
-    for file in filter(None, (html, junit, json_file, expectations if update_expectations else None)):
+    outputs = [html, junit, json_file, expectations if update_expectations else None]
+    sources = [expectations] if expectations and not update_expectations else []
+    options.check_outputs(outputs, itertools.chain(sources, suites.folder_files(cases) if cases else ()))
+    for file in filter(None, outputs):
         file.parent.mkdir(parents=True, exist_ok=True)  # Now, and not after a long run.
-        if file.is_dir():
-            raise InputError(f"{file} is a folder, and a file is to be written there")
     if save_failures:
         save_failures.mkdir(parents=True, exist_ok=True)
     sys.path.append(str(Path.cwd()))  # For backend:some.module
     try:
         targets = parse_targets(target or ["cpu"])
-        is_new = update_expectations and expectations and not expectations.exists()
+        is_new = update_expectations and expectations and is_blank(expectations)
         known = read_expectations(expectations) if expectations and not is_new else []
         if matrix:
             suite, everything = "matrix", suites.matrix_cases()
@@ -100,7 +100,7 @@ def conformance(
 
     run = Run(suite, everything, targets, known, is_complete=False)
     printer, listed = (JsonPrinter(), None) if as_json else (None, "all" if verbose else "bad")
-    session = Session(run, html, junit, json_file, printer, save_failures, listed)
+    session = Session(run, html, junit, json_file, printer, save_failures, listed, cases)
     with _until_stopped():
         session.execute(selected, jobs, timeout, threads)
     if update_expectations and expectations:
@@ -133,6 +133,11 @@ def _until_stopped() -> Iterator[None]:
 def _select(cases: list["Case"], pattern: str | None, ops: str | None, dtypes: str | None) -> list["Case"]:
     from sardonyx.testing._axes import select_dtypes
 
+    names = (ops or "").lower().replace(",", " ").split()
+    known = {op_type.lower() for _, op_type in _core.registered_operators()}
+    for name in names:
+        if name.split(".")[-1] not in known | {case.op.lower().split(".")[-1] for case in cases}:
+            raise ValueError(f"no case matches --op {name!r}: there is no such operator")
     if pattern:
         try:
             # pytest's users write "a or b".
@@ -141,7 +146,6 @@ def _select(cases: list["Case"], pattern: str | None, ops: str | None, dtypes: s
             raise ValueError(f"-k takes a regular expression, and {pattern!r} is not one: {error}") from None
         cases = [case for case in cases if search(case.name)]
     if ops:
-        names = ops.lower().replace(",", " ").split()
         cases = [
             case for case in cases if case.op.lower() in names or case.op.lower().split(".")[-1] in names
         ]

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from sardonyx._cli import options
-from sardonyx._errors import InputError, ToleranceError
+from sardonyx._errors import ToleranceError
 from sardonyx._read.sources import open_model
 from sardonyx._read.types import ValueInfo, value_info
 
@@ -18,7 +18,12 @@ _LARGEST_BATCH = 8
 
 def convert(
     model: options.ModelArgument,
-    output: Annotated[Path, typer.Argument(help="The file to write. Past 2 GB, weights go beside it.")],
+    output: Annotated[
+        Path,
+        typer.Argument(
+            callback=options.expand_home, help="The file to write. Past 2 GB, weights go beside it."
+        ),
+    ],
     to: Annotated[str, typer.Option(help="float16, bfloat16, float8_e4m3fn, int8 or int4.")],
     data: Annotated[
         list[str] | None,
@@ -27,26 +32,16 @@ def convert(
     tolerance: Annotated[
         float | None, typer.Option(help="The largest relative L2 error of an output. It needs --data.")
     ] = None,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report as a page.")] = None,
+    html: Annotated[Path | None, options.file("Write the report as a page.")] = None,
     threads: options.Threads = None,
 ) -> None:
     """Convert as much of a model to a narrower type as the tolerance allows."""
     from sardonyx import _convert
-    from sardonyx._convert.graphs import tensors_with_functions
-    from sardonyx._convert.result import refuse_to_replace
-    from sardonyx._graphs import fed_inputs
+    from sardonyx._graphs import fed_inputs, files_of
 
     with open_model(model) as opened:
         declared = [value_info(value) for value in fed_inputs(opened.skeleton.graph)]
-        tensors = tensors_with_functions(opened.skeleton)
-        locations = {entry.value for t in tensors for entry in t.external_data if entry.key == "location"}
-    sources = [*_convert.files_of(model, None, locations), *(Path(name).expanduser() for name in data or ())]
-    for path in (each.expanduser() for each in (output, html) if each):
-        refuse_to_replace(path, sources)
-        if path.is_dir():
-            raise InputError(f"'{path}' is a folder. Give the name of a file to write.")
-    if html and html.resolve() == output.resolve():
-        raise InputError(f"the model and the page cannot both be written to '{output}'.")
+        options.check_outputs([output, html], [*files_of(opened), *options.files_read([], data)])
     files = [options.read_feeds(declared, [file], None) for file in data or ()]
     feeds = [each for arrays in files for each in _feeds_in(arrays, declared)]
     try:

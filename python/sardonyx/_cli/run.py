@@ -4,10 +4,11 @@ import json
 import time
 import zipfile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import IO, Annotated, Any
 
 import numpy as np
 import typer
+from numpy.typing import NDArray
 
 from sardonyx._cli import options
 from sardonyx._dtypes import DType
@@ -27,7 +28,13 @@ def run(
     inputs: options.Inputs = None,
     dims: options.Dims = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Save the outputs to this .npz file.")
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            callback=options.expand_home,
+            help="Save the outputs to an .npz file, or one to .npy.",
+        ),
     ] = None,
     target: options.Target = "cpu",
     threads: options.Threads = None,
@@ -38,6 +45,7 @@ def run(
     """Run a model. With none, check each fast path of the target on a small network."""
     if model is None and (inputs or dims):
         raise InputError("--input and --dim need a model; the self-check has inputs of its own.")
+    options.check_outputs([output], options.files_read([model], inputs))
     on_cuda = target.strip().lower().startswith("cuda") and precision is None
     check = None if model is not None else CudaSelfCheck() if on_cuda else SelfCheck()
     start = time.perf_counter()
@@ -113,7 +121,7 @@ def _summary(report: dict[str, Any], results: dict[str, Any], made_up: bool) -> 
 
 
 def _save(path: Path, results: dict[str, Any]) -> None:
-    """Writes an .npz file. Not with numpy.savez, to which an output named "file" is an argument."""
+    """Not with numpy.savez, to which an output named "file" is an argument."""
     arrays: dict[str, Any] = {}
     for name, value in results.items():
         items = (
@@ -126,7 +134,19 @@ def _save(path: Path, results: dict[str, Any]) -> None:
                 f"output {name!r} is not a tensor or a list of them, so an .npz file cannot hold it."
             )
         arrays |= items
+    if path.suffix.lower() == ".npy":
+        if len(arrays) != 1:
+            raise InputError(f"an .npy file holds one array, and the outputs are {len(arrays)}. Use .npz.")
+        with replacing(path) as saved:
+            _write_array(saved, *arrays.values())
+        return
     with replacing(path) as saved, zipfile.ZipFile(saved, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                np.save(file, array.astype(str) if array.dtype == object else array, allow_pickle=False)
+                _write_array(file, array)
+
+
+def _write_array(file: IO[bytes], array: NDArray[Any]) -> None:
+    if array.dtype.isbuiltin == 2:  # NumPy can read the types of ml_dtypes back only as plain bytes.
+        array = array.view(f"V{array.itemsize}")
+    np.save(file, array.astype(str) if array.dtype == object else array, allow_pickle=False)

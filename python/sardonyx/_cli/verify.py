@@ -9,6 +9,7 @@ import typer
 
 from sardonyx._cli import options
 from sardonyx._errors import InputError
+from sardonyx._files import user_path
 from sardonyx._read.types import value_info
 
 
@@ -37,9 +38,9 @@ def verify(
     rtol: Annotated[float | None, typer.Option(help="The relative error allowed. Default: by dtype.")] = None,
     atol: Annotated[float | None, typer.Option(help="Differences up to this do not count.")] = None,
     repro: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write the smallest failing subgraph, with its data.")
+        Path | None, options.folder("Write the smallest failing subgraph, with its data.")
     ] = None,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report as a page.")] = None,
+    html: Annotated[Path | None, options.file("Write the report as a page.")] = None,
     timeout: Annotated[
         float | None,
         typer.Option(help="Seconds after which a run has hung. Default: 60, and 2 for each node."),
@@ -50,18 +51,21 @@ def verify(
     """Compare a model with another engine or with its original, and name the first node that diverges."""
     from sardonyx import testing
     from sardonyx._graphs import fed_inputs, read_model
-    from sardonyx.testing._layout import is_case_folder, model_name
+    from sardonyx.testing._layout import check_folder, is_case_folder, model_name
 
     sys.path.append(str(Path.cwd()))  # For backend:some.module
+    options.check_outputs([html], options.files_read([model, original], inputs))
+    if repro:
+        check_folder(repro, options.files_read([model, original], inputs))
     feeds = None
     if inputs:
         if dims or ranges or runs > 1:
             raise InputError(
                 "--dim, --range and --runs are for random inputs, so they cannot be used with --input."
             )
-        graph = read_model(
-            Path(model, model_name(Path(model))) if is_case_folder(Path(model)) else model, weights=False
-        ).graph
+        folder = user_path(model)
+        source = folder / model_name(folder) if is_case_folder(folder) else model
+        graph = read_model(source, weights=False).graph
         feeds = options.read_feed_sets([value_info(value) for value in fed_inputs(graph)], inputs)
     report = testing.verify(
         model,

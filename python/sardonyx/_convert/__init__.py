@@ -4,7 +4,6 @@ import math
 import numbers
 import os
 from collections.abc import Iterable
-from pathlib import Path
 
 from sardonyx._convert import data as data_sets
 from sardonyx._convert.converter import LEAST_OPSETS, Converter
@@ -13,7 +12,8 @@ from sardonyx._convert.judge import Metric
 from sardonyx._convert.result import Conversion
 from sardonyx._dtypes import DType, DTypeLike
 from sardonyx._errors import InputError
-from sardonyx._model import load
+from sardonyx._graphs import files_of
+from sardonyx._model import Model, checked_options
 from sardonyx._progress import progress_bar
 from sardonyx._read.sources import Source, open_model
 
@@ -55,22 +55,9 @@ def convert(
             "an error can be measured on real input only, so a tolerance or a metric needs data."
         )
     feeds = [] if data is None else data_sets.collect(data)
-    model = load(source, threads=threads, base_dir=base_dir)
-    files = files_of(source, base_dir, {location for location, *_ in model._weights})
+    options = checked_options("cpu", threads, optimize=True)
+    with open_model(source, base_dir) as opened:
+        model, files = Model(opened, {}, options), files_of(opened)
     with progress_bar() as bar:
         limit = None if tolerance is None else float(tolerance)
         return Converter(model, DType(to), feeds, limit, metric, bar, files).run()
-
-
-def files_of(source: Source, base_dir: str | os.PathLike[str] | None, locations: set[str]) -> list[Path]:
-    """The model's own file and its external data, which a result must not be saved over."""
-    name = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
-    path = folder = None
-    if isinstance(name, str | os.PathLike) and (
-        str(name).startswith("hf://") or Path(name).expanduser().is_file()
-    ):
-        with open_model(name) as opened:
-            path, folder = opened.path, opened.folder
-    folder = Path(base_dir) if base_dir else folder
-    beside = [folder / location.replace("\\", "/") for location in locations - {"#"}] if folder else []
-    return [file.absolute() for file in (path, *beside) if file]

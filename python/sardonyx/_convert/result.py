@@ -12,8 +12,7 @@ import onnx
 
 from sardonyx._convert import graphs, summary
 from sardonyx._convert.network import Store, is_outside
-from sardonyx._errors import InputError
-from sardonyx._files import replacing, write_text
+from sardonyx._files import refuse_to_replace, replacing, user_path, write_text
 from sardonyx.testing._pages import fragment, page
 
 # Protobuf stops at 2 GiB, and a size is known only to within some bytes for each tensor.
@@ -49,7 +48,7 @@ class Conversion(summary.Summary):
 
     def save(self, path: str | os.PathLike[str], external_data: bool = False) -> None:
         """Write the model. Its weights go to `path` + ".data" if that is asked for, or if they pass 2 GB."""
-        path = Path(path).expanduser()
+        path = user_path(path)
         data = path.with_name(f"{path.name}.data")
         is_split = external_data or self.sizes[1] > LARGEST_SINGLE_FILE
         for each in [path, data] if is_split else [path]:
@@ -76,11 +75,11 @@ class Conversion(summary.Summary):
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the summary and the plot of sensitivities as one page that needs nothing else."""
-        self._prepare(path := Path(path).expanduser())
+        self._prepare(path := user_path(path))
         write_text(path, page(summary.title(self), summary.markup(self)))
 
     def _prepare(self, path: Path) -> None:
-        refuse_to_replace(path, self._source_files)
+        refuse_to_replace([path], self._source_files)
         path.parent.mkdir(parents=True, exist_ok=True)
 
     def __repr__(self) -> str:
@@ -88,10 +87,3 @@ class Conversion(summary.Summary):
 
     def _repr_html_(self) -> str:
         return fragment(summary.markup(self))
-
-
-def refuse_to_replace(path: Path, sources: Sequence[Path]) -> None:
-    if path.exists() and any(source.exists() and source.samefile(path) for source in sources):
-        raise InputError(
-            f"'{path}' is a source of this conversion, so it is not written over. Use another name."
-        )

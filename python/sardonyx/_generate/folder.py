@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from sardonyx._errors import InputError, ModelError, UnsupportedError
+from sardonyx._files import user_path
 from sardonyx._imports import importing
 from sardonyx._read.hub import HubFile
 
@@ -34,7 +35,7 @@ class Folder:
         elif revision is not None:
             raise InputError("revision applies to an hf:// source only.")
         else:
-            path = self._root = Path(source).expanduser().absolute()
+            path = self._root = user_path(source).absolute()
             if not path.exists():
                 raise FileNotFoundError(f"'{source}' does not exist. A model on the hub starts with hf://")
             if path.is_file():

@@ -1,6 +1,7 @@
 """Opens whatever `load` was given, and parses everything in it but the weights."""
 
 import contextlib
+import io
 import math
 import os
 import stat
@@ -15,6 +16,7 @@ from google.protobuf.message import DecodeError
 
 from sardonyx import _core
 from sardonyx._errors import InputError, ModelError, UnsupportedError
+from sardonyx._files import user_path
 from sardonyx._read import diagnosis, hub
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | onnx.ModelProto
@@ -45,7 +47,7 @@ def open_model(
         raise InputError(
             f"'{source}' is a web address. Download it first, or use hf://organization/repository/file.onnx."
         )
-    folder = None if base_dir is None else Path(base_dir)
+    folder = None if base_dir is None else user_path(base_dir)
 
     if not isinstance(source, str | os.PathLike):
         data = _bytes_of(source)
@@ -55,7 +57,7 @@ def open_model(
         yield OpenModel(_parse_binary(data, data[:512], "the data"), data, folder, named)
         return
 
-    located = remote.fetched() if remote else contextlib.nullcontext((Path(source).expanduser(), None))
+    located = remote.fetched() if remote else contextlib.nullcontext((user_path(source), None))
     with located as (path, remote), _open_file(path, folder, remote) as opened:
         yield opened
 
@@ -83,7 +85,7 @@ def _open_file(path: Path, folder: Path | None, remote: hub.HubFile | None) -> I
 def _bytes_of(source: Any) -> bytes:
     if isinstance(source, onnx.ModelProto):
         return _serialized(source)
-    data = source.read() if hasattr(source, "read") else source
+    data = source.read() if hasattr(source, "read") and not isinstance(source, io.TextIOBase) else source
     if not isinstance(data, bytes | bytearray | memoryview):
         raise InputError(
             "the source must be a path, bytes, a file opened in binary mode or an onnx.ModelProto, "

@@ -14,10 +14,10 @@ from google.protobuf.message import Message
 
 from sardonyx import _core
 from sardonyx._errors import Error, InputError, ModelError, TargetError, UnsupportedError
-from sardonyx._files import replacing
-from sardonyx._graphs import subgraphs
+from sardonyx._files import refuse_to_replace, replacing
+from sardonyx._graphs import files_of, subgraphs
 from sardonyx._model import Model, checked_options
-from sardonyx._read.sources import Source, open_model
+from sardonyx._read.sources import OpenModel, Source, open_model
 from sardonyx._read.weights import Key, Weights, key_of
 from sardonyx.ort._options import GraphOptimizationLevel, SessionOptions
 from sardonyx.ort._values import OrtValue
@@ -67,7 +67,7 @@ def load_model(
             raise Error("loading was canceled by set_load_cancellation_flag.")
         if options.optimized_model_filepath:
             with contextlib.ExitStack() as files:
-                _save(opened.skeleton, Weights(opened, files, dict(weights)), options)
+                _save(opened, Weights(opened, files, dict(weights)), options)
     return model, copy.copy(options)
 
 
@@ -156,12 +156,12 @@ def _tensors_in(message: Message) -> Iterator[onnx.TensorProto]:
                 yield from _tensors_in(item)
 
 
-def _save(skeleton: onnx.ModelProto, weights: Weights, options: SessionOptions) -> None:
+def _save(opened: OpenModel, weights: Weights, options: SessionOptions) -> None:
     """Writes `optimized_model_filepath`. The passes work on primitives, so its nodes are the model's own."""
     path = Path(options.optimized_model_filepath)
     if path.suffix.lower() == ".ort" and options._entries.get("session.save_model_format") != "ONNX":
         raise UnsupportedError(f"'{path}' would be in ONNX Runtime's own format. Name a .onnx file.")
-    proto = copy.deepcopy(skeleton)
+    proto = copy.deepcopy(opened.skeleton)
     tensors = [*_tensors_in(proto)]
     contents = [
         weights.dense(tensor).tensor() if tensor.data_location == tensor.EXTERNAL else None
@@ -178,6 +178,9 @@ def _save(skeleton: onnx.ModelProto, weights: Weights, options: SessionOptions) 
         > _MOST_INLINE_BYTES
     ):
         location = location or f"{path.name}.data"
+    # A model may take its own place, and then that of its data too.
+    if not (opened.path and path.exists() and path.samefile(opened.path)):
+        refuse_to_replace([path, path.parent / (location or path.name)], files_of(opened))
 
     with replacing(path) as file, replacing(path.parent / location if location else os.devnull) as data:
         offset = 0

@@ -48,6 +48,11 @@ class Expectation:
         return repr(self.pattern) + (f" on {', '.join(self.targets)}" if self.targets else "")
 
 
+def is_blank(path: Path) -> bool:
+    """Whether there is no file yet, or an empty one."""
+    return not path.exists() or path.stat().st_size == 0
+
+
 def read_expectations(path: Path) -> list[Expectation]:
     """The entries of a file, in order. A mistake in it is a ValueError that says where."""
     try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.resources.abc import Traversable
 from pathlib import Path
@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from sardonyx._errors import InputError
-from sardonyx._files import write_files
+from sardonyx._files import refuse_to_replace, write_files
 from sardonyx._graphs import fed_inputs, read_model, refer_to, stored_bytes, with_initializers
 from sardonyx.testing._compare import TOLERANCES, Comparison
 
@@ -26,7 +26,9 @@ ORIGINAL = "original.onnx"
 
 # Protobuf stops at 2 GB.
 _LARGEST_INLINE_WEIGHTS = 3 << 29
-_CASE_FILES = re.compile(r"test_data_set_\d+/(input|output|bound)_\d+\.pb|(model|original)\.onnx(\.data)?")
+_CASE_FILES = re.compile(
+    r"test_data_set_\d+/(input|output|bound)_\d+\.pb|(model|original)\.onnx(\.data)?|data\.json"
+)
 
 
 class DataSet(NamedTuple):
@@ -96,15 +98,16 @@ class StoredCase:
                     if info.name in values:
                         yield f"test_data_set_{number}/{side}_{index}.pb", _encode(values[info.name], info)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, sources: Iterable[Path] = ()) -> None:
+        """It takes the place of an earlier case, unless that has one of the `sources`."""
+        check_folder(folder, sources)
         files = {folder / name: content for name, content in self.files()}
         for number in range(len(self.data_sets)):
             (folder / f"test_data_set_{number}").mkdir(parents=True, exist_ok=True)
         write_files(files)
         # Runners count files and data sets, so none of an earlier case may stay.
-        for stale in {*folder.glob("*"), *folder.glob("*/*")} - files.keys():
-            if _CASE_FILES.fullmatch(stale.relative_to(folder).as_posix()):
-                stale.unlink()
+        for stale in set(case_files(folder)) - files.keys():
+            stale.unlink()
         for data_set in _data_set_folders(folder)[len(self.data_sets) :]:
             if not any(data_set.iterdir()):
                 (folder / data_set.name).rmdir()
@@ -136,6 +139,22 @@ class StoredCase:
 
 def is_case_folder(path: Path) -> bool:
     return path.is_dir() and bool(_data_set_folders(path))
+
+
+def case_files(folder: Path) -> list[Path]:
+    """The files there that have the names of a case's."""
+    found = [*folder.glob("*"), *folder.glob("test_data_set_*/*")]
+    return [file for file in found if _CASE_FILES.fullmatch(file.relative_to(folder).as_posix())]
+
+
+def check_folder(folder: Path, sources: Iterable[Path]) -> None:
+    """Refuses one in which a case would take the place of a source, or of files that are no case."""
+    files = case_files(folder)
+    refuse_to_replace(files, sources)
+    if files and not is_case_folder(folder):
+        raise InputError(
+            f"'{min(files)}' is no part of a test case, so it is not written over. Use another folder."
+        )
 
 
 def model_name(folder: Traversable) -> str:

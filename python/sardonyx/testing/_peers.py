@@ -67,7 +67,13 @@ def widely_readable(model: onnx.ModelProto) -> bytes:
 
 
 def _as_arrays(feeds: Values) -> dict[str, Any]:
-    return {name: np.asarray(v) if isinstance(v, np.generic) else v for name, v in feeds.items()}
+    """NumPy's scalars become arrays, and all take this machine's byte order, which engines assume."""
+    return {
+        name: np.asarray(v, v.dtype.newbyteorder("=") if not v.dtype.isnative else None)
+        if isinstance(v, np.generic | np.ndarray)
+        else v
+        for name, v in feeds.items()
+    }
 
 
 class Reference:
@@ -102,6 +108,8 @@ class OnnxRuntime:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
 
+        if onnxruntime is sys.modules.get("sardonyx.ort"):
+            raise RuntimeError("sardonyx.ort has taken its place in this process")
         provider = "CUDAExecutionProvider" if cuda else "CPUExecutionProvider"
         if provider not in onnxruntime.get_available_providers():
             raise RuntimeError(f"this build of onnxruntime has no {provider}")
@@ -122,7 +130,7 @@ class OnnxRuntime:
 
     def run(self, feeds: Values) -> dict[str, Any]:
         if self._narrow:
-            wrapped = {name: self._wrap(np.asarray(value)) for name, value in feeds.items()}
+            wrapped = {name: self._wrap(np.asarray(value)) for name, value in _as_arrays(feeds).items()}
             values = [self._unwrap(value) for value in self._session.run_with_ort_values(None, wrapped)]
         else:
             values = self._session.run(None, _as_arrays(feeds))

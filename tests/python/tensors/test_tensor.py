@@ -143,6 +143,8 @@ def test_values_take_the_dtype(data, dtype, want):
         (np.zeros(2, "M8[s]"), None, "datetime64"),
         (np.zeros(2, "f4,f4"), None, "element types"),
         (np.ma.array([1, 2], mask=[0, 1]), None, "masked"),
+        ([[[3, 4], np.ma.array([1, 2], mask=[0, 1])]], None, "masked"),
+        (np.array([1.0, 2.0], object), "float32", "astype"),
     ],
 )
 def test_lossy_or_impossible_data_is_refused(data, dtype, message):

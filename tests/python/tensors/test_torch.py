@@ -106,3 +106,10 @@ def test_pairs_of_float4_come_apart_along_the_last_axis(torch):
         (2, 4),
         b"\x21\xf7\x04\x9a",
     )
+
+
+@pytest.mark.parametrize("options", [{"requires_grad": True}, {"dtype": "bfloat16"}])
+def test_a_list_of_tensors_that_numpy_refuses(torch, options):
+    options = {name: getattr(torch, str(value), value) for name, value in options.items()}
+    with pytest.raises(sx.InputError, match="stack them"):
+        sx.Tensor([torch.ones(2, **options)] * 2)

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 
+import sardonyx.ort
 from sardonyx.testing import assert_close, get_target
 
 ENGINES = ("cpu", "reference", "onnxruntime", "openvino", "backend:onnxruntime.backend")
@@ -112,6 +113,23 @@ def test_a_peer_that_falls_back_to_the_cpu_is_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", peer)
     with pytest.raises(RuntimeError, match="fell back from CUDAExecutionProvider to CPU"):
         get_target("onnxruntime:cuda").load(parse("g (float x) => (float y) { y = Neg(x) }"))
+
+
+def test_our_stand_in_does_not_pass_for_onnx_runtime(monkeypatch):
+    model = parse("g (float[2] x) => (float[2] y) { y = Neg(x) }")
+    monkeypatch.setitem(sys.modules, "onnxruntime", sardonyx.ort)
+    with pytest.raises(RuntimeError, match="has taken its place"):
+        get_target("onnxruntime").load(model)
+    assert sardonyx.verify(model, against="onnxruntime").ok  # Its own process has the real one.
+
+
+@pytest.mark.targets(*ENGINES)
+def test_feeds_in_the_other_byte_order(target):
+    x = np.array([1, 2], np.dtype("float32").newbyteorder())
+    assert target.run(parse("g (float[2] x) => (float[2] y) { y = Neg(x) }"), {"x": x})["y"].tolist() == [
+        -1,
+        -2,
+    ]
 
 
 def test_peers_refuse_our_options():

@@ -65,6 +65,7 @@ class Session:
     printer: JsonPrinter | None
     failures: Path | None
     listed: str | None
+    cases_folder: Path | None = None
     _has_news: bool = True  # Even with no result, or an earlier run's reports might pass for this one's.
     _next_write: float = 0.0
 
@@ -105,12 +106,19 @@ class Session:
     def _save(self, result: Result, least: StoredCase | None) -> None:
         if self.failures is None:
             return
+        target = re.sub(r"[^\w.-]", "-", result.target) if len(self.run.targets) > 1 else ""
+        folder = self.failures / target / result.case.name
+        if (
+            folder.exists()
+            and self.cases_folder
+            and folder.resolve().is_relative_to(self.cases_folder.resolve())
+        ):
+            return  # It is one of the cases that are being run.
         try:
             case = least or result.case.build()
         except (Error, OSError):
             return  # A folder that cannot be read, which its result says.
-        target = re.sub(r"[^\w.-]", "-", result.target) if len(self.run.targets) > 1 else ""
-        case.save(self.failures / target / result.case.name)
+        case.save(folder)
 
     def _checkpoint(self) -> None:
         if self._has_news and (start := time.monotonic()) >= self._next_write:

@@ -22,7 +22,7 @@ from sardonyx._errors import InputError
 from sardonyx._files import replacing
 from sardonyx._graphs import fed_inputs, read_model
 from sardonyx.testing._axes import DTYPE_GROUPS, DTYPE_NAMES
-from sardonyx.testing._layout import DataSet, StoredCase, is_case_folder, model_name
+from sardonyx.testing._layout import DataSet, StoredCase, case_files, is_case_folder, model_name
 
 if TYPE_CHECKING:
     from sardonyx.testing._random.generator import Outline
@@ -135,6 +135,12 @@ def folder_cases(root: Path) -> list[Case]:
         )
         for folder in folders
     ]
+
+
+def folder_files(root: Path) -> Iterator[Path]:
+    """The files of those cases."""
+    for folder in _case_folders(root.resolve(), ()):
+        yield from case_files(folder)
 
 
 def _text(name: str) -> str:

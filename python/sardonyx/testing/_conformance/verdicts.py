@@ -15,7 +15,7 @@ import onnx
 from sardonyx._files import write_text
 from sardonyx.testing._conformance.suites import Case
 from sardonyx.testing._conformance.workers import Result
-from sardonyx.testing._expectations import FAILURES, FORMAT_VERSION, Expectation
+from sardonyx.testing._expectations import FAILURES, FORMAT_VERSION, Expectation, is_blank
 from sardonyx.testing._targets import Target
 
 REPORT_VERSION = 1
@@ -107,9 +107,10 @@ class Run:
     def update_expectations(self, path: Path) -> None:
         """Make the file describe this run. Entries that still hold stay as written, comments included."""
         import tomlkit
+        from tomlkit.items import Array
 
         document = tomlkit.parse(
-            path.read_text(encoding="utf-8-sig") if path.exists() else f"version = {FORMAT_VERSION}\n"
+            f"version = {FORMAT_VERSION}\n" if is_blank(path) else path.read_text(encoding="utf-8-sig")
         )
         stale: dict[Expectation, set[str]] = defaultdict(set)
         for result in self.results:
@@ -142,7 +143,12 @@ class Run:
             if self.status(result) in FAILURES:
                 reason = result.message.partition("\n")[0][:_REASON_LENGTH] or result.outcome
                 rows[result.target.name, result.case] = result.outcome, reason
-        added = [f"[[expect]]\n{tomlkit.dumps(table)}" for table in self._tables(rows)]
+        added = []
+        for table in self._tables(rows):
+            if isinstance(tables, Array):  # TOML lets no [[expect]] follow `expect = [...]`.
+                tables.multiline(True).append(table)
+            else:
+                added.append(f"[[expect]]\n{tomlkit.dumps(table)}")
         write_text(path, "\n".join([tomlkit.dumps(document).rstrip() + "\n", *added]))
 
     def _tables(self, rows: dict[tuple[str, Case], tuple[str | None, str]]) -> list[dict[str, Any]]:

@@ -14,11 +14,12 @@ from typing import Any
 import onnx
 
 from sardonyx._errors import InputError
+from sardonyx._files import user_path
 from sardonyx._graphs import fed_inputs
 from sardonyx._inputs import Ranges, explaining_default_dims, random_feeds
 from sardonyx._progress import progress_bar
 from sardonyx._read.types import value_info
-from sardonyx.testing._layout import ORIGINAL, DataSet, StoredCase, is_case_folder, model_name
+from sardonyx.testing._layout import ORIGINAL, DataSet, StoredCase, case_files, is_case_folder, model_name
 from sardonyx.testing._verify.examine import examine
 from sardonyx.testing._verify.feeds import prepare_feeds, without_defaults
 from sardonyx.testing._verify.findings import Findings
@@ -75,8 +76,9 @@ def verify(
     is_made_up = bool(dims) or runs > 1 or input_range is not None
     if feeds is not None and (runs > 1 or input_range is not None):
         raise InputError("runs and a range are for random inputs, so they cannot be used with given ones")
-    stored = None
-    if isinstance(model, str | os.PathLike) and is_case_folder(folder := Path(model)):
+    stored, stored_files = None, []
+    if isinstance(model, str | os.PathLike) and is_case_folder(folder := user_path(model)):
+        stored_files = case_files(folder.absolute())
         model, stored = folder / model_name(folder), StoredCase.read(folder, weights=False)
         original = folder / ORIGINAL if original is None and (folder / ORIGINAL).exists() else original
         rtol = stored.verify_options.get("rtol") if rtol is None else rtol
@@ -108,7 +110,8 @@ def verify(
         )
         feed_sets = [prepare_feeds(proto.graph, each) for each in listed]
         proto, source = without_defaults(proto, feed_sets), source and without_defaults(source, feed_sets)
-        return _report(setting, proto, source, feed_sets, stored)
+        report = _report(setting, proto, source, feed_sets, stored)
+        return dataclasses.replace(report, _source_files=stored_files + scratch.source_files)
 
 
 def _report(

@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from sardonyx._errors import InputError
-from sardonyx._files import write_text
+from sardonyx._files import refuse_to_replace, user_path, write_text
 from sardonyx.testing._layout import StoredCase
 from sardonyx.testing._pages import fragment
 from sardonyx.testing._verify import views
@@ -28,6 +29,7 @@ class Report(Findings):
     """
 
     _repro: StoredCase | None = field(default=None, compare=False)
+    _source_files: Sequence[Path] = field(default=(), compare=False)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -36,11 +38,12 @@ class Report(Findings):
         """Write the smallest failing part of the model with its data, as ONNX's own tests are laid out."""
         if self._repro is None:
             raise InputError("there is no repro to save: the two runs agree")
-        self._repro.save(Path(folder))
+        self._repro.save(user_path(folder), self._source_files)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the report as one page that needs nothing else."""
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        refuse_to_replace([path := user_path(path)], self._source_files)
+        path.parent.mkdir(parents=True, exist_ok=True)
         write_text(path, views.whole_page(self))
 
     def to_dict(self) -> dict[str, Any]:

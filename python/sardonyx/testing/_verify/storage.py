@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import onnx
 
-from sardonyx._graphs import external_tensors, read_model, refer_to, stored_bytes, whole_model
+from sardonyx._graphs import external_tensors, files_of, read_model, refer_to, stored_bytes, whole_model
 from sardonyx._read.sources import open_model
 from sardonyx._read.weights import Weights
 from sardonyx.testing._peers import widely_readable
@@ -33,10 +33,12 @@ class Scratch:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.source_files: list[Path] = []
 
     def open(self, source: Any) -> onnx.ModelProto:
         """Whatever `sardonyx.load` takes. The weights of a large model are references into this folder."""
         with open_model(source) as opened, contextlib.ExitStack() as files:
+            self.source_files += files_of(opened)
             model = opened.skeleton
             large = list(external_tensors(model))
             if sum(map(stored_bytes, large)) <= MOST_BYTES_IN_MEMORY:
