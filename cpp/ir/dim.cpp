@@ -1,6 +1,7 @@
 #include "ir/dim.h"
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 
 #include "core/error.h"
@@ -49,7 +50,7 @@ std::optional<Dim> exact_quotient(Dim a, Dim b) {
   if (divisor.size() != 1 || divisor[0].coefficient <= 0) return std::nullopt;
   Polynomial quotient;
   for (Monomial term : formulas.to_polynomial(a)) {
-    if (term.coefficient % divisor[0].coefficient != 0 || term.coefficient > INT32_MAX) return std::nullopt;
+    if (term.coefficient % divisor[0].coefficient != 0) return std::nullopt;
     term.coefficient /= divisor[0].coefficient;
     for (const int factor : divisor[0].factors) {
       const auto found = std::find(term.factors.begin(), term.factors.end(), factor);
@@ -58,10 +59,9 @@ std::optional<Dim> exact_quotient(Dim a, Dim b) {
     }
     quotient = add(std::move(quotient), {term});
   }
-  const Dim result = formulas.from_polynomial(std::move(quotient));
-  // Cancelling is right only where the divisor is not zero and the product did not wrap.
-  if (result.hint() != a.hint() / b.hint() || b == 0) return std::nullopt;
-  return result;
+  // Cancelling is right only where the divisor is not zero and the product does not wrap.
+  if (!formulas.guard_against_wrapping(a) || b == 0) return std::nullopt;
+  return formulas.from_polynomial(std::move(quotient));
 }
 
 Scalar truth(bool value) { return Number{DType::Bool, value}; }
@@ -132,6 +132,15 @@ int64_t Dim::pin() const {
     formula_->owner->note_equal(*this, value_);
   }
   return value_;
+}
+
+double Dim::typical() const {
+  if (!formula_) return static_cast<double>(value_);
+  constexpr double kLargeSize = 1 << 20;
+  double sum = 0;
+  for (const Monomial& term : formula_->owner->to_polynomial(*this))
+    sum += static_cast<double>(term.coefficient) * std::pow(kLargeSize, term.factors.size());
+  return sum;
 }
 
 Dim operator+(Dim a, Dim b) { return arithmetic(ScalarOp::Add, a, b); }

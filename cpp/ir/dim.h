@@ -28,6 +28,9 @@ class Dim {
   int64_t pin() const;
   // The present value, unguarded: only for messages, and for choices that are right at every size.
   int64_t hint() const { return value_; }
+  // What it would be if every size that may vary were large. It is the same whatever sizes are traced, so a
+  // choice that changes bits may rest on it with no guard.
+  double typical() const;
   const Formula* formula() const { return formula_; }
 
  private:

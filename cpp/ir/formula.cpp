@@ -38,6 +38,19 @@ int64_t sum_terms(const Polynomial& terms, Lookup value_by_id) {
   return sum;
 }
 
+template <class Lookup>
+bool wraps(const Polynomial& terms, Lookup value_by_id) {
+  int64_t sum = 0;
+  for (const Monomial& term : terms) {
+    int64_t product = term.coefficient;
+    for (const int factor : term.factors) {
+      if (__builtin_mul_overflow(product, value_by_id(factor), &product)) return true;
+    }
+    if (__builtin_add_overflow(sum, product, &sum)) return true;
+  }
+  return false;
+}
+
 std::string definition_of(const Formula& formula) {
   std::vector<int64_t> words = {static_cast<int64_t>(formula.kind),
                                 static_cast<int64_t>(formula.value.dtype),
@@ -150,6 +163,13 @@ void Formulas::guard(const Formula* formula) {
   formulas_[formula->id].guarded = true;
 }
 
+bool Formulas::guard_against_wrapping(Dim dim) {
+  const Polynomial terms = to_polynomial(dim);
+  if (wraps(terms, [&](int id) { return formulas_[id].value.bits; })) return false;
+  if (const Formula* formula = from_polynomial(terms).formula()) formulas_[formula->id].must_not_wrap = true;
+  return true;
+}
+
 void Formulas::note_equal(Dim a, Dim b) {
   a = from_polynomial(to_polynomial(a));
   b = from_polynomial(to_polynomial(b));
@@ -174,6 +194,8 @@ bool Formulas::evaluate(std::span<const Number> symbols, std::vector<Number>& va
       case Formula::Kind::Polynomial:
         value = Number::of(sum_terms(formula.terms, [&](int id) { return values[id].bits; }));
         if (formula.nonnegative && value.bits < 0) return false;
+        if (formula.must_not_wrap && wraps(formula.terms, [&](int id) { return values[id].bits; }))
+          return false;
         break;
       case Formula::Kind::Function: {
         const auto [a, b, c] = formula.arguments;

@@ -37,6 +37,7 @@ struct Formula {
   Formulas* owner = nullptr;
   int id = 0;  // a formula refers only to lower ids
   bool guarded = false;
+  bool must_not_wrap = false;
   const Formula* known_equal = nullptr;  // by a guard; a literal or an earlier formula
 };
 
@@ -50,6 +51,8 @@ class Formulas {
 
   // Makes the plan valid only where the formula has its present value.
   void guard(const Formula* formula);
+  // Makes it valid only where the polynomial does not overflow. False, with no guard, if it does now.
+  bool guard_against_wrapping(Dim dim);
   void note_equal(Dim a, Dim b);  // after a guard has said so
   bool is_guarded_zero(Dim dim);
 

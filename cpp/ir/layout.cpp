@@ -1,7 +1,7 @@
 #include "ir/layout.h"
 
 #include <algorithm>
-#include <cstdlib>
+#include <cmath>
 #include <numeric>
 
 #include "ir/builder.h"
@@ -95,8 +95,7 @@ Axes memory_order(const Values& values) {
   Axes order(values.at(0).rank());
   std::iota(order.begin(), order.end(), 0);
   const auto leader = std::find_if(values.begin(), values.end(), is_nowhere_broadcast);
-  // An empty tensor's strides say nothing of what they will be in the next run.
-  if (leader == values.end() || leader->size().hint() == 0 || !Builder::current().follows_layout())
+  if (leader == values.end() || leader->size().typical() == 0 || !Builder::current().follows_layout())
     return order;
 
   // Axes that are always 1 have no place in memory, and stay where they are.
@@ -104,12 +103,11 @@ Axes memory_order(const Values& values) {
   std::copy_if(order.begin(), order.end(), std::back_inserter(slots),
                [&](int64_t a) { return !leader->dim(a).is(1); });
   Axes sorted = slots;
-  // Strides tie when the inner of two axes happens to be 1 in this run.
-  const auto outerness = [&](int64_t axis) {
-    return std::pair(std::llabs(leader->strides()[axis].hint()), leader->dim(axis).hint() != 1);
-  };
-  std::stable_sort(sorted.begin(), sorted.end(),
-                   [&](int64_t a, int64_t b) { return outerness(a) > outerness(b); });
+  // Strides tie when a guard has fixed the inner of two axes at 1.
+  std::vector<std::pair<double, bool>> outerness;
+  for (int axis = 0; axis < leader->rank(); ++axis)
+    outerness.emplace_back(std::abs(leader->strides()[axis].typical()), leader->dim(axis).typical() != 1);
+  std::ranges::stable_sort(sorted, [&](int64_t a, int64_t b) { return outerness[a] > outerness[b]; });
   for (size_t i = 0; i < slots.size(); ++i) order[slots[i]] = sorted[i];
   return order;
 }

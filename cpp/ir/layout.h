@@ -23,8 +23,8 @@ Value in_memory(Value x);              // anything but a view of the index stora
 // A view of complex numbers with a last axis for the real and the imaginary part.
 Value components(Value x);
 
-// The axes from outermost to innermost in memory, going by the first value that is nowhere broadcast. Any
-// order gives the right result, so the present sizes decide and no guard is needed.
+// The axes from outermost to innermost in memory, going by the first value that is nowhere broadcast. The
+// order changes how sums round, so it follows from the strides' formulas and not from the present sizes.
 Axes memory_order(const Values& values);
 Axes inverse(const Axes& permutation);
 

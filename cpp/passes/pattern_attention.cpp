@@ -15,6 +15,8 @@ using enum ScalarOp;
 namespace {
 
 constexpr double kLargestCap = 1 << 16;
+// Beyond this or its reciprocal, the scales' product may overflow or vanish where no step of the model does.
+constexpr double kLargestScoreScale = 0x1p40;
 
 // Looks past an operator's own rounding to `stored`, the dtype of the attention's tensors: the primitive
 // rounds once, at its end. Any other cast is part of the model's result.
@@ -165,6 +167,9 @@ Value match_attention(const Node& node) {
   // product.
   const std::optional<Number> scale = uniform_constant(scores.scale);
   if (scores.softcap > 0 && !(scale && std::abs(scale->real()) <= kLargestCap)) return {};
+  if (scale &&
+      !(std::abs(scale->real()) <= kLargestScoreScale && std::abs(scale->real()) >= 1 / kLargestScoreScale))
+    return {};
   const AttentionOptions options{.scale = scores.scale,
                                  .softcap = scores.softcap,
                                  .bias = scores.bias ? batched(scores.bias) : Value(),

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "ir/builder.h"
+#include "ir/finite.h"
 #include "ir/fused/quantized_matmul.h"
 #include "ir/zero_points.h"
 #include "passes/matching.h"
@@ -93,10 +94,12 @@ Value match_integers(const Node& node, int column_axis, Dim depth) {
   const Dequantized x = as_integers(node.inputs[0], -1);
   const Dequantized weights = x ? as_integers(node.inputs[1], column_axis) : Dequantized();
   if (!weights || x.codes.size() == 0 || weights.codes.size() == 0) return {};
-  const Value sums = integer_sums(node, x, weights);
-  const Value scales = unbroadcast(weights.scale);
-  return cast(sums, DType::Float32) * (cast(unbroadcast(x.scale), DType::Float32) *
-                                       cast(reshape(scales, {scales.size()}), DType::Float32));
+  const Value columns = unbroadcast(weights.scale);
+  const Value scales =
+      cast(unbroadcast(x.scale), DType::Float32) * cast(reshape(columns, {columns.size()}), DType::Float32);
+  // Scales whose product overflows would turn a sum of zero into NaN.
+  if (follows_from_constants(scales) && !is_known_finite(scales)) return {};
+  return cast(integer_sums(node, x, weights), DType::Float32) * scales;
 }
 
 // The product of 8-bit floats themselves, with their scales taken out of the sums.
@@ -151,7 +154,7 @@ Value match_table(const Node& node) {
     table = dequantized(before_narrowing(data));
     if (!table || !is_large_constant(table.codes)) return {};
   }
-  if (indices.size() == 0) return {};
+  if (indices.size() == 0 || table.codes.strides().back().is(0)) return {};
   const auto taken = [&](Value x) {
     return cast(gather(unbroadcast(x), {unbroadcast(indices)}), DType::Float32);
   };

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ir/finite.h"
 #include "ir/layout.h"
-#include "ops/finite.h"
 #include "ops/nn/window.h"
 
 namespace sardonyx::ops {

@@ -274,3 +274,27 @@ def test_sums_of_float16_are_rounded_no_sooner_than_the_model_says(target, body,
     for y in (got, plain):
         np.testing.assert_array_equal(y, np.full((1, 32, 12, 12), want, dtype))
     assert target != "cuda-sim" or dtype == F32 or "cuDNN" in ran
+
+
+def test_a_table_whose_codes_are_the_same_in_every_row(target):
+    body = "e = Expand (codes, shape) t = DequantizeLinear <axis = 0> (e, scales) y = Gather (t, rows)"
+    codes, scales = np.arange(5000).astype(np.int8)[None], F32([1, 2, 3])
+    y, _, _ = both_ways(target, body, {"rows": np.int64([2, 0])}, codes=codes, scales=scales, shape=[3, 5000])
+    np.testing.assert_array_equal(y, codes * scales[[2, 0], None])
+
+
+@pytest.mark.parametrize("scale", [1e20, 1e-25])
+def test_scales_of_attention_whose_product_leaves_the_range(target, scale):
+    body = "a = Mul (q, c) b = Mul (k, c) s = MatMul (a, b) p = Softmax (s) y = MatMul (p, v)"
+    q, k, v = normal(1, 2, 4, 8), normal(1, 2, 8, 5), normal(1, 2, 5, 8)
+    y, _, _ = both_ways(target, body, {"q": q / F32(scale), "k": k / F32(scale), "v": v}, c=F32(scale))
+    weights = np.exp(q @ k)
+    np.testing.assert_allclose(y, weights / weights.sum(-1, keepdims=True) @ v, atol=1e-5)
+
+
+@pytest.mark.parametrize("scales", [F32(1e20), F32([1] * 99 + [1e30])])
+def test_scales_of_codes_whose_product_overflows(target, scales):
+    body = "a = DequantizeLinear (x, s) b = DequantizeLinear (w, t) y = MatMul (a, b)"
+    feeds, weights = {"x": np.zeros((1, 16), np.uint8)}, np.ones((16, 100), np.int8)
+    y, _, _ = both_ways(target, body, feeds, s=F32(1e20), t=scales, w=weights)
+    np.testing.assert_array_equal(y, np.zeros((1, 100)))

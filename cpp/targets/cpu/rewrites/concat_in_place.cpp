@@ -18,7 +18,7 @@ bool has_even_rows(Value view) {
 
 bool can_write(const ir::Node& node, Value place) {
   if (place.rank() == 0 || !place.strides().back().is(1)) return false;
-  if (place.shape().back().hint() * size_of(place.dtype()) < kShortestRowBytes) return false;
+  if (place.shape().back().typical() * size_of(place.dtype()) < kShortestRowBytes) return false;
   if (node.as<ir::Map>() || node.as<ir::Copy>()) return true;
   return (node.as<ir::Conv>() || node.as<ir::MatMul>() || node.as<SeparableConv>()) && has_even_rows(place);
 }

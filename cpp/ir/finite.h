@@ -1,12 +1,12 @@
-// Finds out, while lowering, whether a weight holds an infinity or a NaN.
+// Finds out, while a graph is built, whether a weight holds an infinity or a NaN.
 #pragma once
 
 #include "ir/value.h"
 
-namespace sardonyx::ops {
+namespace sardonyx::ir {
 
 // Also looks through what a few nodes make of constants, such as dequantized or normalized weights. False of
 // all that depends on an input. x is a float tensor with at least one axis.
-bool is_known_finite(ir::Value x);
+bool is_known_finite(Value x);
 
-}  // namespace sardonyx::ops
+}  // namespace sardonyx::ir

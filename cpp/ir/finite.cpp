@@ -1,4 +1,4 @@
-#include "ops/finite.h"
+#include "ir/finite.h"
 
 #include <algorithm>
 #include <cmath>
@@ -9,29 +9,27 @@
 #include "ir/builder.h"
 #include "ir/layout.h"
 
-namespace sardonyx::ops {
+namespace sardonyx::ir {
 namespace {
-
-using namespace ir;
 
 // A weight is a few nodes away from its constants, and anything else is not worth following.
 constexpr int kMostNodes = 64;
 
-bool follows_from_constants(Value x, int& nodes) {
+bool can_be_computed(Value x, int& nodes) {
   const Storage& storage = x.storage();
   if (!is_static(x) || !product(storage.shape).is_static() || x.dtype() == DType::String) return false;
   if (storage.constant || storage.kind == Storage::Kind::Index) return true;
-  const ir::Node* node = storage.producer;
+  const Node* node = storage.producer;
   if (!node || !node->primitive->is_pure() || ++nodes > kMostNodes) return false;
   const auto is_its_own = [&](Value output) { return &output.storage() == &storage && is_static(output); };
   bool all =
       std::ranges::all_of(node->outputs, is_its_own) && std::ranges::all_of(node->sizes, &Dim::is_static);
-  node->for_each_read([&](Value read) { all = all && follows_from_constants(read, nodes); });
+  node->for_each_read([&](Value read) { all = all && can_be_computed(read, nodes); });
   return all;
 }
 
 // What the node writes. Nothing is kept in the graph, so that a quantized weight stays quantized.
-Tensor compute(ir::Node node) {
+Tensor compute(Node node) {
   std::deque<Storage> storages;
   std::deque<View> views;
   for (Values* reads : {&node.inputs, &node.operands}) {
@@ -39,7 +37,7 @@ Tensor compute(ir::Node node) {
       if (!read || read.storage().kind != Storage::Kind::Computed) continue;
       Storage& known = storages.emplace_back(read.storage());
       known.kind = Storage::Kind::Constant;
-      known.constant = std::make_shared<ir::Constant>(compute(*known.producer));
+      known.constant = std::make_shared<Constant>(compute(*known.producer));
       read =
           Value(&views.emplace_back(View{&known, read.dtype(), read.shape(), read.strides(), read.offset()}));
     }
@@ -51,7 +49,7 @@ Tensor compute(ir::Node node) {
 
 bool is_known_finite(Value x) {
   int nodes = 0;
-  if (!Builder::current().evaluator() || !follows_from_constants(x, nodes)) return false;
+  if (!Builder::current().evaluator() || !can_be_computed(x, nodes)) return false;
   // A sum is finite only if all its terms are. One that overflows merely leaves the question open.
   Axes axes(x.rank());
   std::iota(axes.begin(), axes.end(), 0);
@@ -59,4 +57,4 @@ bool is_known_finite(Value x) {
   return std::isfinite(load_number(sum.dtype, sum.data).real());
 }
 
-}  // namespace sardonyx::ops
+}  // namespace sardonyx::ir
