@@ -66,7 +66,7 @@ Dim real_range_length(const Node& node, Scalar start, Scalar limit, Scalar delta
     const auto intended = [](Scalar number) { return intended_fraction(number).quotient(); };
     steps = minimum(steps, (intended(limit) - intended(start)) / intended(delta));
   }
-  require(holds(node.read(less(abs(steps), kMaxElements))[0]),
+  require(holds(node.read(less(steps, kMaxElements) & greater(steps, -INFINITY))[0]),
           "(limit - start) / delta must be finite and below 2^48, got ", node.read(steps)[0].hint().real());
   return max(node.read_dim(ceil(steps)), 0);
 }

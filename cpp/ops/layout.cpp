@@ -114,6 +114,7 @@ Results tile(Node& node) {
   for (int axis = x.rank(); axis-- > 0;) {
     if (repeats[axis].is(1)) continue;
     require(repeats[axis] >= 0, "repeats must not be negative, got ", repeats);
+    if (copies.rank() == kMaxRank) copies = reshape(copies, tiled);
     Dims shape = copies.shape();
     shape.insert(shape.begin() + axis, repeats[axis]);
     copies = broadcast_to(unsqueeze(copies, axis), shape);

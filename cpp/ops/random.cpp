@@ -36,7 +36,8 @@ Results random_uniform(Node& node) {
   const auto [dtype, shape] = type_to_draw(node);
   const double low = node.real("low", 0), high = node.real("high", 1);
   const Value unit = uniform(key_of(node), shape, compute_type(dtype));
-  const Value drawn = cast(unit * (high - low) + low, dtype);
+  // In halves, since the width of the range may overflow.
+  const Value drawn = cast((unit * ((high - low) / 2) + low / 2) * 2, dtype);
   // Rounding may reach the end that is left out.
   return where(equal(drawn, high), low, drawn);
 }

@@ -35,6 +35,17 @@ template <Reduction kOp>
 Value plain(const Reducer& over, Value x) {
   return over(kOp, x);
 }
+// No sum of integers may overflow where their mean does not. It is rounded toward zero.
+Value mean(const Reducer& over, Value x) {
+  if (!is_integer(x.dtype())) return over(Mean, x);
+  if (size_of(x.dtype()) < 8) return over(Mean, cast(x, DType::Int64));
+  Dim count = 1;
+  for (const int axis : normalize_axes(over.axes, x.rank())) count = count * x.dim(axis);
+  const Value rests = over(Sum, map(ScalarOp::Remainder, {x, count})), excess = modulo(rests, count);
+  const Value below = over(Sum, x / count) + (rests - excess) / count;
+  return below + cast(less(below, 0) & greater(excess, 0), x.dtype());
+}
+
 Value l1(const Reducer& over, Value x) { return over(Sum, abs(x)); }
 Value l2(const Reducer& over, Value x) { return sqrt(over(Sum, as_real(x) * as_real(x))); }
 Value sum_square(const Reducer& over, Value x) { return over(Sum, widen(x) * widen(x)); }
@@ -78,7 +89,7 @@ const Family kReductionsFamily("", {
                                        {"ReduceLogSum", reduction<log_sum>},
                                        {"ReduceLogSumExp", reduction<log_sum_exp>},
                                        {"ReduceMax", reduction<plain<Max>>},
-                                       {"ReduceMean", reduction<plain<Mean>>},
+                                       {"ReduceMean", reduction<mean>},
                                        {"ReduceMin", reduction<plain<Min>>},
                                        {"ReduceProd", reduction<plain<Product>>},
                                        {"ReduceSum", reduction<plain<Sum>>},

@@ -6,6 +6,7 @@
 #include <climits>
 #include <clocale>
 #include <cmath>
+#include <cstdlib>
 #include <cwchar>
 #include <cwctype>
 #include <memory>
@@ -45,14 +46,24 @@ Number parse_number(std::string_view text, DType dtype, CastMode mode) {
   std::string_view digits = without_leading_space(text.substr(0, text.find_last_not_of(kWhiteSpace) + 1));
   if (digits.starts_with('+') && !digits.starts_with("+-")) digits.remove_prefix(1);
   if (is_integer(dtype)) {
-    if (int64_t whole = 0; parses(digits, whole)) return convert(Number::of(whole), dtype);
-    if (uint64_t whole = 0; parses(digits, whole))
+    // A double would lose the last digits of a 64-bit integer that is written with a fraction.
+    const size_t point = digits.find_last_not_of("0123456789");
+    const bool has_fraction = size_of(dtype) == 8 && point < digits.size() && digits[point] == '.';
+    const std::string_view head = has_fraction ? digits.substr(0, point) : digits;
+    if (int64_t whole = 0; parses(head, whole)) return convert(Number::of(whole), dtype);
+    if (uint64_t whole = 0; parses(head, whole))
       return convert({DType::UInt64, static_cast<int64_t>(whole)}, dtype);
   }
-  if (double real = 0; parses(digits, real)) return convert(Number::of(real), dtype, mode);
-  // Past the range of a double, which makes it infinity or zero.
-  if (long double real = 0; parses(digits, real))
-    return convert(Number::of(static_cast<double>(real)), dtype, mode);
+  if (float real = 0; dtype == DType::Float32 && parses(digits, real))
+    return convert(Number::of(double{real}), dtype);
+  double real = 0;
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), real);
+  if (error == std::errc::result_out_of_range) {  // it is infinity or zero, but only strtod says which
+    static const locale_t plain = newlocale(LC_NUMERIC_MASK, "C", nullptr);
+    real = strtod_l(std::string(digits).c_str(), nullptr, plain);
+  }
+  if (error != std::errc::invalid_argument && end == digits.data() + digits.size())
+    return convert(Number::of(real), dtype, mode);
   fail(ErrorKind::Input, "expected the text of a number, got '", text, "'");
 }
 

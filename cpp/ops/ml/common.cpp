@@ -11,7 +11,8 @@ namespace {
 // Softmax in which a score of zero means that the class is absent.
 Value softmax_of_nonzero(Value scores) {
   const Value absent = less_equal(abs(scores), 1e-7);
-  const Value weights = where(absent, 0, exp(scores - reduce(Reduction::Max, scores, {-1}, true)));
+  const Value largest = reduce(Reduction::Max, where(absent, -INFINITY, scores), {-1}, true);
+  const Value weights = where(absent, 0, exp(scores - largest));
   const Value total = reduce(Reduction::Sum, weights, {-1}, true);
   return where(equal(total, 0), 0.5, weights / total);
 }

@@ -60,8 +60,9 @@ Results imputer(Node& node) {
   return where(missing, imputed, x);
 }
 
+// In float64, where no float32's square overflows or vanishes.
 Results normalizer(Node& node) {
-  const Value x = real_input(node);
+  const Value x = cast(node.input(0), DType::Float64);
   const auto across = [](Reduction op, Value terms) { return reduce(op, terms, {-1}, true); };
   const int norm = node.choice("norm", {"MAX", "L1", "L2"});
   const Value divisor = norm == 0   ? across(Reduction::Max, x)
@@ -71,7 +72,8 @@ Results normalizer(Node& node) {
 }
 
 Results scaler(Node& node) {
-  Value x = real_input(node);
+  // An integer such as a timestamp would lose its last digits before the offset is taken off.
+  Value x = is_integer(node.input(0).dtype()) ? cast(node.input(0), DType::Float64) : real_input(node);
   const auto parameter = [&](std::string_view name) {
     return per_feature(real_constant(node.reals(name), x.dtype()), x, name);
   };
@@ -155,7 +157,9 @@ Results label_encoder(Node& node) {
 Results one_hot_encoder(Node& node) {
   const Value x = node.input(0);
   const Tensor categories = one_list_of(node, {"cats_int64s", "cats_strings"});
-  const Value keys = x.dtype() == DType::String ? x : cast(x, DType::Int64);
+  // NaN is no category, but Cast would make it 0.
+  const Value known = is_float(x.dtype()) ? where(is_nan(x), -INFINITY, x) : x;
+  const Value keys = x.dtype() == DType::String ? x : cast(known, DType::Int64);
   const Value position = positions_among(categories, keys, !node.flag("zeros", true));
   return cast(equal(unsqueeze(position, -1), arange(categories.size())), DType::Float32);
 }

@@ -55,8 +55,39 @@ Results linear_regressor(Node& node) {
   return final_scores(node, scores);
 }
 
-// Machines work in float64: their sums cancel, and so does a distance that comes from dot products.
+// Machines work in float64, since their sums cancel.
 Value machine_input(const Node& node) { return as_rows(cast(node.input(0), DType::Float64)); }
+
+// [N, vectors]. A distance that comes from dot products cancels, so the features are centred first, and those
+// that are still large beside the kernel's width are subtracted one by one.
+Value squared_distances(const Node& node, Value x, Value vectors, double gamma) {
+  constexpr double kLargestCancelled = 1 << 16;
+  const std::vector<double>& elements = node.reals("support_vectors");
+  const int64_t width = vectors.dim(1).pin();
+  std::vector<double> centres;
+  Shape narrow;
+  Value distances = scalar(0, x.dtype());
+  for (int64_t feature = 0; feature < width; ++feature) {
+    double reach = 0;
+    for (size_t i = feature; i < elements.size(); i += width)
+      reach = std::max(reach, std::abs(elements[i] - elements[feature]));
+    if (std::isfinite(elements[feature]) && std::abs(gamma) * reach * reach <= kLargestCancelled) {
+      narrow.push_back(feature);
+      centres.push_back(elements[feature]);
+    } else {
+      const Value gaps = slice(x, 1, feature, 1) - select(vectors, 1, feature);
+      distances = distances + gaps * gaps;
+    }
+  }
+  const auto centred = [&](Value rows) {
+    if (std::ssize(narrow) < width)
+      rows = take(rows, constant(Tensor::of(DType::Int64, {std::ssize(narrow)}, narrow)), 1);
+    return rows - real_constant(centres, x.dtype());
+  };
+  const Value a = centred(x), b = centred(vectors), norms = reduce(Reduction::Sum, a * a, {1}, true);
+  const Value sums = norms + reduce(Reduction::Sum, b * b, {1}) - 2 * dot_products(a, b);
+  return distances + where(equal(norms, INFINITY), norms, sums);
+}
 
 // [N, vectors]
 Value kernel_values(const Node& node, Value x, int64_t count) {
@@ -68,13 +99,10 @@ Value kernel_values(const Node& node, Value x, int64_t count) {
           parameters);
   parameters.resize(3);
   const double gamma = parameters[0], offset = parameters[1], degree = parameters[2];
-  const auto squared_norms = [](Value rows, bool keep) {
-    return reduce(Reduction::Sum, rows * rows, {1}, keep);
-  };
   switch (node.choice("kernel_type", {"LINEAR", "POLY", "RBF", "SIGMOID"})) {
     case 0: return dots;
     case 1: return power(gamma * dots + offset, degree);
-    case 2: return exp(-gamma * (squared_norms(x, true) + squared_norms(vectors, false) - 2 * dots));
+    case 2: return exp(-gamma * squared_distances(node, x, vectors, gamma));
     default: return tanh(gamma * dots + offset);
   }
 }

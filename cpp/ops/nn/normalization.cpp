@@ -65,9 +65,8 @@ Results batch_normalization(Node& node) {
       require(!node.wants(output), "outside training there is one output, but the node has ",
               node.output_count());
     }
-    // In this form the two factors fold, and then fold into a Conv.
-    const Value factor = scale / sqrt(variance + epsilon);
-    return result(cast(x, wide) * factor + (bias - mean * factor));
+    // In this form the parameters fold, and then fold into a Conv. The mean goes first, or it would cancel.
+    return result((cast(x, wide) + -mean) * (scale / sqrt(variance + epsilon)) + bias);
   }
   Axes axes = axis_range(end, x.rank());
   axes.insert(axes.begin(), 0);

@@ -68,7 +68,8 @@ double norm_order(const Node& node) {
 
 Value norm_term(Value x, double p) {
   if (p == 1) return abs(x);
-  return p == 2 ? square(x) : power(abs(x), p);
+  // A high power soon leaves float32's range.
+  return p == 2 ? square(x) : power(abs(cast(x, p > 2 ? DType::Float64 : x.dtype())), p);
 }
 
 Value norm_root(Value sum, double p) {

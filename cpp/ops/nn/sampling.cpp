@@ -33,6 +33,14 @@ Value sample_nearest(Value pixels, const Values& coordinates, Padding padding, b
   return padding == Padding::Zeros ? where(inside, y, zeros({}, y.dtype())) : y;
 }
 
+// Integers are truncated, as the spec's cast does, but not for what the weights' rounding took off them.
+Value as_pixels(Value y, DType dtype) {
+  if (!is_integer(dtype)) return cast(y, dtype);
+  const double rounding = y.dtype() == DType::Float64 ? 0x1p-49 : 0x1p-20;
+  return saturate(where(less_equal(abs(y - round(y)), abs(y) * rounding), y, map(ScalarOp::Truncate, {y})),
+                  dtype);
+}
+
 Results grid_sample(Node& node) {
   const Value x = with_rank_at_least(node.input(0), "X", 3);
   const Value grid = with_rank(node.input(1), "the grid", x.rank());
@@ -52,9 +60,10 @@ Results grid_sample(Node& node) {
   for (int axis = 0; axis < rank; ++axis) {
     const Dim size = x.dim(2 + axis);
     // The grid lists the innermost axis first.
-    const Value unit = reshape(select(locations, -1, rank - 1 - axis), {x.dim(0), product(points), 1}) + 1;
+    Value unit = reshape(select(locations, -1, rank - 1 - axis), {x.dim(0), product(points), 1}) + 1;
+    // Further out than these bounds no tap changes, and infinity would turn the weights into NaN.
+    if (align_corners && padding != Padding::Reflection) unit = clamp(unit, -8, 10);
     const Value coordinate = align_corners ? unit / 2 * (size - 1) : (unit * size - 1) / 2;
-    // Further out than this, no tap changes; infinity would turn the weights into NaN.
     coordinates.push_back(padding == Padding::Reflection ? coordinate : clamp(coordinate, -3, size + 2));
   }
   const Value pixels = unsqueeze(arranged_for_reads(x, static_cast<double>(grid.size().hint())), 1);
@@ -68,7 +77,8 @@ Results grid_sample(Node& node) {
       taps.push_back(
           {pad_positions(around.positions, x.dim(2 + axis), padding, align_corners), around.weights});
     }
-    y = by_parts(pixels, [&](Value part) { return cast(resample(interpolable(part), taps), part.dtype()); });
+    y = by_parts(pixels,
+                 [&](Value part) { return as_pixels(resample(interpolable(part), taps), part.dtype()); });
   }
   return move_axis(unflatten(y, 1, points), -1, 1);
 }
