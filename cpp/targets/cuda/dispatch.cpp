@@ -37,6 +37,13 @@ Settings Settings::from_environment() {
           is_set_to("SARDONYX_CUDA_INDEX_BITS", "64")};
 }
 
+bool has_wide_span(const Argument& argument) {
+  double span = 0;
+  for (size_t axis = 0; axis < argument.shape.size(); ++axis)
+    span += static_cast<double>((argument.shape[axis] - 1) * std::abs(argument.strides[axis]));
+  return span >= kNarrowIndexLimit;
+}
+
 void Call::set(Problem::Role role, const Argument& argument) {
   const int64_t bits = misalignment_of(argument.data) | kWidestAccess;
   problem.tensors[role] = {argument.dtype, argument.shape, argument.strides, static_cast<int>(bits & -bits)};
@@ -128,12 +135,16 @@ void Dispatch::launch(std::string_view file, const Part& kernel, int64_t blocks)
   if (!step.work.function) step.missing = Instance{file, type, kernel.definitions(), kernel.words().size()};
 }
 
+void Dispatch::note_refusal(Library library, std::string_view reason) {
+  const std::string refusal = cat(name_of(library), " ", reason);
+  if (std::ranges::count(recipe.refusals, refusal) == 0) recipe.refusals.push_back(refusal);
+}
+
 bool Dispatch::call(const Call& call) {
   const Planned planned =
       settings.use_libraries ? gpu_.driver.plan(call.problem) : Planned{.refusal = "is switched off"};
   if (!planned.plan) {
-    const std::string refusal = cat(name_of(call.problem.library), " ", planned.refusal);
-    if (std::ranges::count(recipe.refusals, refusal) == 0) recipe.refusals.push_back(refusal);
+    note_refusal(call.problem.library, planned.refusal);
     return false;
   }
   Part addresses("");

@@ -26,6 +26,9 @@ struct Settings {
   static Settings from_environment();
 };
 
+// Whether its elements lie too far apart for offsets of 32 bits.
+bool has_wide_span(const Argument& argument);
+
 // A problem with its tensors' addresses.
 struct Call {
   void set(Problem::Role role, const Argument& argument);
@@ -74,6 +77,7 @@ class Dispatch {
     launch(file, kernel, divide_up(threads, kThreads));
   }
   bool call(const Call& call);  // false if the library declines, which explain() then says
+  void note_refusal(Library library, std::string_view reason);
 
   // Runs `steps`, and takes back all that it asked for if it gives false.
   bool attempt(const std::function<bool()>& steps);

@@ -57,6 +57,11 @@ def driver(build, tmp_path_factory):
     )
 
 
+def front_of(build, driver, library, real, suffix="front"):
+    options = ["-O1", "-Wl,--no-as-needed", real, driver, f"-Wl,-rpath,{real.parent}"]
+    return build(library, f"{real.name}.{suffix}", *options)
+
+
 @pytest.fixture(scope="module")
 def fronts(build, driver):
     """The real libraries, each behind its stand-in."""
@@ -65,15 +70,7 @@ def fronts(build, driver):
         real = min((TOOLKIT / "lib64").glob(f"lib{library}.so.*"), default=None)
         if not real or not (TOOLKIT / f"include/{library}.h").exists():
             pytest.skip(f"the toolkit has no {library}")
-        built[library] = build(
-            library,
-            f"{real.name}.front",
-            "-O1",
-            "-Wl,--no-as-needed",
-            real,
-            driver,
-            f"-Wl,-rpath,{real.parent}",
-        )
+        built[library] = front_of(build, driver, library, real)
     return built
 
 
@@ -278,14 +275,20 @@ def test_explain_says_why_a_library_did_not_run(with_driver, fronts, example, va
 
 
 @pytest.mark.heavy
-def test_cudnn_has_engines_on_an_h100_for_each_kind_of_graph(with_driver, fronts):
+@pytest.mark.parametrize("origin", ["toolkit", "wheel"])
+def test_cudnn_has_engines_on_an_h100_for_each_kind_of_graph(with_driver, build, driver, fronts, origin):
+    environment = {}
+    if origin == "wheel":
+        real = Path(pytest.importorskip("nvidia.cudnn").__path__[0]) / "lib/libcudnn.so.9"
+        fronts = fronts | {"cudnn": front_of(build, driver, "cudnn", real, "wheel")}
+        environment = {"LD_LIBRARY_PATH": f"{real.parent}:{real.parents[2]}/cu13/lib"}
     code = """
 from sardonyx._self_check_cuda import CudaSelfCheck
 check = CudaSelfCheck()
 examples = [(check.model, check.feeds), CASES["conv-library"].build(), CASES["conv-library-1d"].build()]
 print(*(ran for example in examples for ran in what_ran(*example)), sep="\\n")
 """
-    ran = with_driver(PRODUCTS, code, libraries=fronts).splitlines()
+    ran = with_driver(PRODUCTS, code, libraries=fronts, **environment).splitlines()
     assert [text for text in ran if ";" in text] == []
     kinds = [
         "cuDNN + bias + ReLU",

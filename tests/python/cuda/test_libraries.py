@@ -19,6 +19,7 @@ from support.cuda_cases import (
     spoiled,
     whole,
 )
+from support.fresh_process import run_python
 
 import sardonyx as sx
 
@@ -223,6 +224,27 @@ def test_fused_attention_is_mended_where_a_row_has_no_score(target, example, exp
     got, want, ran = run_both(target, example)
     sx.testing.assert_close(got, want, rtol=4e-3, atol=4e-3)
     assert ran == expected or target != "cuda-sim"
+
+
+@pytest.mark.targets("cuda-sim")
+@pytest.mark.parametrize(
+    ("heads", "length", "is_fixed", "expected"),
+    [
+        (8, 257, True, "Map, cuDNN + mask, Attend"),
+        (8, 257, False, "Attend; cuDNN takes lengths that vary only in steps of 128"),
+        (8, 384, False, "Map, cuDNN + mask, Attend"),
+        pytest.param(32, 4096, False, "Map, cuDNN + mask, Attend", id="more-scores-than-32-bits-count"),
+    ],
+)
+def test_which_attention_cudnn_compiles(target, heads, length, is_fixed, expected):
+    code = f"""
+from support.text_models import text_model
+feeds = {{name: np.zeros((1, {heads}, {length}, 64), np.float16) for name in "qkv"}}
+feeds["m"] = np.ones((1, 1, 1, {length}), bool)
+source = text_model("y = Attention <scale = 0.1> (q, k, v, m)", feeds, "y", dynamic={not is_fixed})
+print(sx.load(source, target={target!r}).explain(feeds))
+"""
+    assert f"Attention ({expected})" in run_python(code, SARDONYX_SIM_DRY=1)
 
 
 def test_a_library_s_workspace_counts_toward_the_memory_limit(target):

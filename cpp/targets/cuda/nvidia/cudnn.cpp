@@ -70,16 +70,14 @@ bool keeps_our_rules(const Described& config, const Problem& problem) {
   });
 }
 
-// The same for problems that one compiled kernel serves: those that differ in their batch and lengths.
+// The same for products that one compiled kernel serves: those that differ in their batch and rows.
 Problem family_of(Problem problem) {
   for (Layout& tensor : problem.tensors) {
-    const bool is_mask = &tensor == &problem.tensors[Problem::kBias];
     for (size_t axis = 0; axis < tensor.shape.size(); ++axis) {
-      if (is_mask || axis + 1 < tensor.shape.size()) tensor.shape[axis] = tensor.shape[axis] > 1;
+      if (axis + 1 < tensor.shape.size()) tensor.shape[axis] = tensor.shape[axis] > 1;
       tensor.strides[axis] = tensor.strides[axis] == 1;
     }
   }
-  problem.scale_bits = 0;
   return problem;
 }
 
@@ -89,15 +87,19 @@ class CudnnPlanner final : public Planner {
     for (cudnnHandle_t* handle : {&planning_, &running_.handle}) check(loaded<Cudnn>().cudnnCreate(handle));
   }
 
-  // Attention and products are compiled at run time, which takes a second. So their kernels are kept, and
-  // told that sizes will vary.
+  // Attention and products are compiled at run time, which takes a second. So a product's kernels are kept,
+  // and told that sizes will vary. Not attention's: cuDNN 9.19 would reuse one that masks no tail of the keys
+  // for a length that has one, and 9.28 has no engine for sizes that vary.
   Planned plan(const Problem& problem, const KeepsNan& keeps_nan) override {
+    if (const size_t version = loaded<Cudnn>().cudnnGetVersion();
+        problem.operation == Operation::Attention && (version == 91000 || version == 91001))
+      return {.refusal = "has known faults in attention in 9.10.0 and 9.10.1"};
     const OperationGraph operations = operations_of(problem);
-    const bool is_compiled = problem.operation != Operation::Convolution;
+    const bool may_vary = problem.operation == Operation::Product;
     Described graph(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR);
     graph.set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, planning_)
         .set(CUDNN_ATTR_OPERATIONGRAPH_OPS, operations.operations);
-    if (is_compiled) graph.set(CUDNN_ATTR_OPERATIONGRAPH_IS_DYNAMIC_SHAPE_ENABLED, CUDNN_TYPE_BOOLEAN, true);
+    if (may_vary) graph.set(CUDNN_ATTR_OPERATIONGRAPH_IS_DYNAMIC_SHAPE_ENABLED, CUDNN_TYPE_BOOLEAN, true);
     if (!graph.try_finalize()) return {.refusal = kNoAlgorithm};
 
     int probes = 0;
@@ -112,7 +114,7 @@ class CudnnPlanner final : public Planner {
         Described chosen(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
         chosen.set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, planning_)
             .set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, config);
-        if (is_compiled) chosen.set(CUDNN_ATTR_EXECUTION_PLAN_KERNEL_CACHE, kernels_for(problem, graph));
+        if (may_vary) chosen.set(CUDNN_ATTR_EXECUTION_PLAN_KERNEL_CACHE, kernels_for(problem, graph));
         if (!chosen.try_finalize()) continue;
         int64_t workspace = 0;
         chosen.read(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, &workspace, 1);

@@ -16,6 +16,7 @@ namespace sardonyx::cuda {
 
 struct Cudnn : SharedLibrary {
   Cudnn() : SharedLibrary("cudnn", CUDNN_MAJOR, "") {}
+  SARDONYX_IMPORT(cudnnGetVersion);
   SARDONYX_IMPORT(cudnnCreate);
   SARDONYX_IMPORT(cudnnSetStream);
   SARDONYX_IMPORT(cudnnGetErrorString);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "ir/epilogue.h"
 #include "targets/cuda/primitives/map.h"
@@ -17,6 +18,8 @@ using Input = ir::Attention::Input;
 constexpr int64_t kFewQueries = 4;
 // Multiplications. Fewer take our tiles some microseconds, and cuDNN first compiles for a second.
 constexpr double kWorthFusedAttention = 1 << 26;
+// It compiles again for every shape, so lengths that vary between runs are given to it only in these steps.
+constexpr int64_t kLibraryLengthStep = 128;
 
 // The tiles of float64 would not fit in shared memory.
 bool suits_tiles(const ir::Primitive&, const ir::Values& inputs) {
@@ -48,6 +51,8 @@ class AttentionKernel final : public Kernel {
         rounds_(size_of(node.inputs[0].dtype()) == 2 &&
                 is_rounded(node.program, ir::find_accumulator(node.program), node.inputs[0].dtype())),
         only_rounds_(rounds_ && node.program.size() == 2),
+        has_fixed_lengths_(node.inputs[Input::kQuery].shape()[2].is_static() &&
+                           node.inputs[Input::kKey].shape()[2].is_static()),
         scale_(ir::uniform_constant(node.inputs[Input::kScale])) {}
 
   void enqueue(const Launch& launch, Dispatch& dispatch) const override {
@@ -135,13 +140,20 @@ class AttentionKernel final : public Kernel {
       return tensor.dtype == query.dtype && is_packed(tensor, kWidestAccess / 2) &&
              std::ranges::min(tensor.strides) >= 0;
     };
-    if (!rounds_ || !scale_ || work < kWorthFusedAttention || how_.softcap > 0 || dispatch.is_wide() ||
+    if (!rounds_ || !scale_ || work < kWorthFusedAttention || how_.softcap > 0 ||
         is_given(launch.inputs[Input::kSinks]) || (is_given(bias) && is_given(launch.inputs[Input::kMask])) ||
         (offset != 0 && offset < keys - 1) ||
         !std::all_of(launch.inputs.begin(), launch.inputs.begin() + Input::kScale, suits) ||
         (is_given(mask) && size_of(mask.dtype) == 2 && mask.dtype != query.dtype)) {
       return nullptr;
     }
+    if (!has_fixed_lengths_ && std::gcd(query.shape[2], keys) % kLibraryLengthStep != 0) {
+      dispatch.note_refusal(Library::Dnn,
+                            cat("takes lengths that vary only in steps of ", kLibraryLengthStep));
+      return nullptr;
+    }
+    // The span of a mask, and not the count of its scores, since it is mostly broadcast.
+    if (std::ranges::any_of(launch.inputs, has_wide_span) || has_wide_span(result)) return nullptr;
     Call call{{.library = Library::Dnn,
                .operation = Operation::Attention,
                .scale_bits = std::bit_cast<int32_t>(static_cast<float>(scale_->real())),
@@ -184,6 +196,7 @@ class AttentionKernel final : public Kernel {
   const ir::Attention& how_;
   const Expression& epilogue_;
   bool rounds_, only_rounds_;  // to the inputs' 16 bits
+  bool has_fixed_lengths_;
   std::optional<Number> scale_;
 };
 

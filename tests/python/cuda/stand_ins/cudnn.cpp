@@ -17,7 +17,8 @@ constexpr char kH100[] = R"({"deviceName": "NVIDIA H100 80GB HBM3", "deviceVer":
   "maxSharedMemoryPerBlock": 49152, "maxSharedMemoryPerBlockOptin": 232448, "reservedSharedMemoryPerBlock": 1024,
   "maxRegistersPerSM": 65536, "regsPerBlock": 65536, "totalGlobalMem": 85029158912, "l2CacheSize": 52428800,
   "maxBlockSize": [1024, 1024, 64], "maxGridSize": [2147483647, 65535, 65535], "smClockRateKHz": 1980000,
-  "memClockRateKHz": 2619000, "pciDeviceId": 0, "isTccDriver": 0, "supportCoopLaunch": 1, "cudaDeviceId": 0})";
+  "memClockRateKHz": 2619000, "memoryBusWidth": 5120, "oversizedSharedMemoryPerBlock": 0,
+  "pciDeviceId": 0, "isTccDriver": 0, "supportCoopLaunch": 1, "cudaDeviceId": 0})";
 constexpr int64_t kResultId = 6;
 
 cudnnBackendDescriptor_t device = nullptr;
