@@ -193,7 +193,7 @@ void make_ready_for(const Tensor& tensor, py::handle stream) {
   dense_copy({tensor.dtype, {}, {}, tensor.data, tensor.buffer}, Device{});
 }
 
-py::object to_dlpack(const Tensor& tensor, py::handle stream, py::handle max_version, py::handle dl_device,
+py::object to_dlpack(Tensor& tensor, py::handle stream, py::handle max_version, py::handle dl_device,
                      py::handle copy) {
   const bool versioned = !max_version.is_none() && max_version[py::int_(0)].cast<uint32_t>() >= kMajorVersion;
   const bool sub_byte = info(tensor.dtype).bits < 8;
@@ -218,7 +218,7 @@ py::object to_dlpack(const Tensor& tensor, py::handle stream, py::handle max_ver
     throw py::buffer_error("a copy is needed for another device, or for read-only memory before DLPack 1.0");
   }
 
-  Tensor exported = copied ? dense_copy(tensor, device) : tensor;
+  Tensor exported = copied ? dense_copy(tensor, device) : set_apart(tensor);
   make_ready_for(exported, stream);
   if (!versioned) return make_capsule(std::move(exported), Unversioned{});
   uint64_t flags = 0;

@@ -28,6 +28,9 @@ std::shared_ptr<Buffer> buffer_holding(py::handle object);
 Device device_of(const std::string& target);
 void copy_into(const Tensor& from, const Tensor& to);  // of one dtype and shape
 Tensor dense_copy(const Tensor& tensor, Device device);
+// A tensor that grew shares memory with its past and its future. Before a user may write there, this gives it
+// memory of its own.
+Tensor& set_apart(Tensor& tensor);
 Tensor dense_on_host(const Tensor& tensor);  // the tensor itself, if it is that already
 
 }  // namespace sardonyx::bindings

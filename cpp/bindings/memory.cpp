@@ -53,4 +53,12 @@ void bind_memory(py::module_& module) {
 const Part kMemoryPart(2, bind_memory);
 
 }  // namespace
+
+Tensor& set_apart(Tensor& tensor) {
+  if (!runtime::has_spare_room(tensor.buffer)) return tensor;
+  if (tensor.buffer.use_count() > 1) return tensor = dense_copy(tensor, tensor.device());
+  tensor.buffer = runtime::without_spare_room(tensor.buffer);
+  return tensor;
+}
+
 }  // namespace sardonyx::bindings

@@ -36,8 +36,12 @@ py::tuple shape_of(const Tensor& tensor) {
   return shape;
 }
 
-Tensor bits_of(const Tensor& tensor) {
-  Tensor bits = tensor;
+py::object numpy_of(Tensor& tensor) {
+  return to_numpy(tensor.device().is_host() ? set_apart(tensor) : tensor);
+}
+
+Tensor bits_of(Tensor& tensor) {
+  Tensor bits = set_apart(tensor);
   switch (tensor.dtype == DType::String ? 0 : size_of(tensor.dtype)) {
     case 0: fail(ErrorKind::Input, "a tensor of strings has no bits");
     case 1: bits.dtype = DType::UInt8; break;
@@ -82,7 +86,7 @@ Tensor tensor_from_raw_data(int64_t onnx_code, const py::list& dims, const py::b
 int get_buffer(PyObject* self, Py_buffer* view, int flags) {
   view->obj = nullptr;
   try {
-    const auto& tensor = py::handle(self).cast<const Tensor&>();
+    auto& tensor = py::handle(self).cast<Tensor&>();
     const DType dtype = tensor.dtype;
     const bool narrow_float = is_float(dtype) && size_of(dtype) < 4 && dtype != DType::Float16;
     if (narrow_float || info(dtype).bits < 8) {
@@ -92,7 +96,7 @@ int get_buffer(PyObject* self, Py_buffer* view, int flags) {
     if (!tensor.device().is_host()) {
       throw py::buffer_error(cat("the tensor is on ", tensor.device(), ". Use .to(\"cpu\")."));
     }
-    return PyObject_GetBuffer(to_numpy(tensor).ptr(), view, flags);
+    return PyObject_GetBuffer(numpy_of(tensor).ptr(), view, flags);
   } catch (const std::exception& error) {
     PyErr_SetString(PyExc_BufferError, error.what());
     return -1;
@@ -131,7 +135,7 @@ void bind_tensor(py::module_& module) {
       .def_property_readonly("shape", shape_of, "The extent of each axis.")
       .def_property_readonly(
           "target", [](const Tensor& self) { return to_text(self.device()); }, "Where the elements lie.")
-      .def("numpy", to_numpy,
+      .def("numpy", numpy_of,
            "A NumPy array over the same memory; a copy of strings and of a device's tensor.")
       .def("tobytes", to_bytes, "The elements as ONNX's raw_data: row-major, with sub-byte types packed.")
       .def("bits", bits_of,

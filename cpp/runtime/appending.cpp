@@ -139,6 +139,10 @@ bool has_spare_room(const std::shared_ptr<Buffer>& buffer) {
   return std::get_deleter<Room>(buffer) != nullptr;
 }
 
+std::shared_ptr<Buffer> without_spare_room(const std::shared_ptr<Buffer>& buffer) {
+  return std::get_deleter<Room>(buffer)->buffer;
+}
+
 Tensor donated(Tensor tensor) {
   if (!tensor.is_dense() || tensor.buffer->read_only) return tensor;
   auto* const view = new Buffer{.data = tensor.data, .bytes = tensor.bytes(), .device = tensor.device()};

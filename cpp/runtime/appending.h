@@ -19,6 +19,7 @@ bool plan_appending(Plan& plan, bool apply);
 // Marks the first `used` bytes of a fresh buffer as taken, and the rest as spare.
 std::shared_ptr<Buffer> with_spare_room(std::shared_ptr<Buffer> buffer, size_t used);
 bool has_spare_room(const std::shared_ptr<Buffer>& buffer);
+std::shared_ptr<Buffer> without_spare_room(const std::shared_ptr<Buffer>& buffer);  // which it must have
 // The same tensor, for one run to feed. It may overwrite the elements, and give them back as a result.
 Tensor donated(Tensor tensor);
 // Takes the room for `tensor` to grow along `axis` to `bytes` in all, or to be overwritten if that is its

@@ -264,6 +264,14 @@ def _convert_input(parameter: _Parameter, value: Any, group_dtype: DType | None)
         if not value:
             raise InputError("an empty list does not say the dtype of a sequence")
         return [Tensor(item) for item in value]
+    if (
+        parameter.variadic
+        and isinstance(value, list | tuple)
+        and any(getattr(item, "shape", ()) for item in value)
+    ):
+        raise InputError(
+            "expected each tensor as an argument of its own, got a list of them. Write *tensors."
+        )
     return Tensor(value, group_dtype or parameter.dtype_for(value)) if _is_bare(value) else Tensor(value)
 
 

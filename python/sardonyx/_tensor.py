@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -111,6 +112,23 @@ def __len__(self: Tensor) -> int:
 @_method
 def __bool__(self: Tensor) -> bool:
     return bool(self.numpy())
+
+
+# Without these, int() and float() would read the tensor's bytes as digits.
+@_method
+def __int__(self: Tensor) -> int:
+    return int(_only_number(self))
+
+
+@_method
+def __float__(self: Tensor) -> float:
+    return float(_only_number(self))
+
+
+def _only_number(tensor: Tensor) -> Any:
+    if math.prod(tensor.shape) != 1 or tensor.dtype is DType.string:
+        raise TypeError(f"expected a tensor of one number, got {tensor.dtype}{list(tensor.shape)}")
+    return tensor.numpy().item()
 
 
 @_method

@@ -8,6 +8,7 @@ import onnxruntime
 import pytest
 from samples import genai
 
+import sardonyx as sx
 import sardonyx.ort
 
 pytestmark = [pytest.mark.heavy, pytest.mark.large]
@@ -98,3 +99,25 @@ def test_logits(name, precision, tmp_path):
         got, want = (logits_of(module, folder, is_bound) for module in (sardonyx.ort, onnxruntime))
         assert want.std() > 0.01
         np.testing.assert_allclose(got, want, rtol=0, atol=1e-4 * abs(want).max())
+
+
+@pytest.mark.parametrize("name", ["Gemma2ForCausalLM", "GptOssForCausalLM", "Phi3ForCausalLM-longrope"])
+def test_a_cache_that_slides_or_is_rotated_anew_gives_what_reading_all_again_does(name, tmp_path):
+    folder = genai.build(name, "fp32", tmp_path)
+    llm, session = sx.LanguageModel(folder), onnxruntime.InferenceSession(folder / "model.onnx")
+    llm.end_tokens = set()
+    layers = onnx.load(folder / "model.onnx", load_external_data=False).graph.node
+    pasts = [value for value in session.get_inputs() if value.name.startswith("past")]
+
+    def greedy(tokens, count):
+        for _ in range(count):
+            feeds = {value.name: first_state(value, layers, 16, False) for value in pasts}
+            feeds |= step_feeds(session, 0, len(tokens)) | {"input_ids": np.array([tokens])}
+            tokens = [*tokens, int(session.run(["logits"], feeds)[0][0, -1].argmax())]
+        return tokens
+
+    text = np.random.default_rng(0).integers(3, 60, 30).tolist()
+    replies = [llm._reply(text[:length], llm._sampling({"max_tokens": 9})) for length in (30, 12, 3, 14)]
+    for together in (replies[:1], replies[1:2], replies[2:]):
+        list(llm._pieces(together, None))
+    assert [reply.tokens for reply in replies] == [greedy(text[:length], 9) for length in (30, 12, 3, 14)]

@@ -287,13 +287,27 @@ def test_a_cache_grows_in_place_and_no_held_tensor_changes(target):
     step(-2, 1)  # A beam search goes on from one cache twice.
     step(30, 2)
     assert model.lowerings == lowerings
+    if target == "cpu":
+        assert len(set(map(sx._core.address_of, caches[1:62]))) <= 5
     for cache, want in zip(caches[1:], wanted[1:], strict=True):
         np.testing.assert_array_equal(cache.to("cpu"), want)
-    if target == "cpu":
-        assert len({np.asarray(cache).ctypes.data for cache in caches[1:62]}) <= 5
     present = model(caches[10], wanted[1])[0]
     assert present.flags.c_contiguous
     np.testing.assert_array_equal(present, np.concatenate([wanted[10], wanted[1]], 2))
+
+
+@pytest.mark.parametrize(
+    "view", [np.asarray, np.from_dlpack, lambda x: np.asarray(memoryview(x)), lambda x: x.bits().numpy()]
+)
+@pytest.mark.parametrize("written", [0, 1, 2])
+def test_a_write_to_a_tensor_that_grew_reaches_no_other(view, written):
+    row = np.ones((1, 4), np.float32)
+    grown = [sx.ops.Concat(row.repeat(8, 0), row, axis=0)]
+    memory = view(grown[0]) if written == 0 else None  # before anything grows out of it
+    for _ in range(2):
+        grown.append(sx.ops.Concat(grown[-1], row, axis=0))
+    (view(grown[written]) if memory is None else memory)[:] = 0
+    assert [np.unique(each).tolist() for each in grown] == [[index != written] for index in range(3)]
 
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])

@@ -7,8 +7,6 @@ from sardonyx._generate.folder import Folder, section_of
 from sardonyx._generate.sampling import Sampling
 
 _CONTEXT_NAMES = ("context_length", "max_position_embeddings", "n_positions", "max_seq_len", "n_ctx")
-# By the type in genai_config.json, which does not state them.
-_SHORT_ROPE_LENGTHS = {"phi3": 4096, "phimoe": 4096, "phi3small": 8192}
 
 
 class Config:
@@ -29,15 +27,14 @@ class Config:
         self._sizes = rope | self._sizes
         is_long = rope.get("rope_type", rope.get("type")) in ("longrope", "su")
         self.short_rope_length = self._size("original_max_position_embeddings") if is_long else None
-        if not model:
-            self.short_rope_length = _SHORT_ROPE_LENGTHS.get(str(built.get("type")))
         self.end_tokens = _end_tokens(generation) | _end_tokens(built) or _end_tokens(self._sizes)
 
         search = section_of(genai, "search") | generation or model
         self.samples = bool(search.get("do_sample"))
         stated = {name: search[name] for name in Sampling.DISTRIBUTION if name in search}
         try:
-            self.sampling = Sampling(max_tokens=search.get("max_new_tokens"), **stated)
+            stop = search.get("stop_strings") or ()
+            self.sampling = Sampling(max_tokens=search.get("max_new_tokens"), stop=stop, **stated)
         except InputError as error:
             raise ModelError(f"in the generation settings of '{folder.source}', {error}") from None
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
 
 from sardonyx._errors import Error, UnsupportedError
 from sardonyx._generate.config import Config
 from sardonyx._generate.folder import HOW_TO_EXPORT
+from sardonyx._generate.graph_facts import nodes_of, rope_switch, sliding_windows
 from sardonyx._model import Model
 from sardonyx._read.types import ValueInfo
 
@@ -49,7 +49,7 @@ class _Part:
 
     empty: NDArray[Any]
     batch_axis: int
-    token_axis: int | None  # A recurrent or convolutional state has none.
+    token_axis: int | None  # A recurrent or convolutional state has none, and nor has a sliding window.
 
 
 class Decoder:
@@ -66,9 +66,11 @@ class Decoder:
             )
         if not presents:
             raise UnsupportedError(f"this decoder has no key/value cache. Export it with: {HOW_TO_EXPORT}")
-        self._parts = {name: _part(inputs[name], config) for name in presents}
+        graph = model._skeleton.graph
+        windows = sliding_windows(graph)
+        self._parts = {name: _part(inputs[name], config, windows.get(name, 0)) for name in presents}
         self._presents = list(presents.values())
-        self._short_rope_length = config.short_rope_length or -1
+        self._short_rope_length = config.short_rope_length or rope_switch(graph) or -1
         self._plain_inputs = {
             each: [value for value in each.inputs if value.name not in presents]
             for each in (self._starter, model)
@@ -79,7 +81,7 @@ class Decoder:
         self._starts_with_one = tokens == 1 and starter is None
         self._has_own_start = starter is not None or "use_cache_branch" in inputs or tokens == 1
         # That operator takes one range over all rows and tokens, so each affects the others' rounding.
-        self.mixes_tokens = "DynamicQuantizeLinear" in _operators(model._skeleton.graph)
+        self.mixes_tokens = "DynamicQuantizeLinear" in (node.op_type for node in nodes_of(graph))
         self.most_rows = 1 if rows == 1 or self.mixes_tokens else _MOST_ROWS
 
     def step(self, cache: Cache, tokens: Sequence[int]) -> tuple[NDArray[np.float32], Cache]:
@@ -185,7 +187,7 @@ def _present_of(name: str, outputs: Sequence[str]) -> str | None:
     return next((present for present in candidates if present != name and present in outputs), None)
 
 
-def _part(value: ValueInfo, config: Config) -> _Part:
+def _part(value: ValueInfo, config: Config, window: int = 0) -> _Part:
     """Exporters agree on [batch, heads, tokens, head size], but for a few who name their axes."""
     shape = list((None,) * 4 if value.shape is None else value.shape)
     free = [axis for axis, dim in enumerate(shape) if not isinstance(dim, int)]
@@ -197,17 +199,10 @@ def _part(value: ValueInfo, config: Config) -> _Part:
     batch_axis, token_axis = named("batch", 0), named("seq|len|token", len(shape) - 2)
     if token_axis is None and not re.search("conv|recurrent|ssm", value.name):
         raise UnsupportedError(f"expected a cache whose length can vary, got {value}.")
-    sizes = {len(shape) - 3: config.cache_heads, len(shape) - 1: config.head_size, token_axis: 0}
+    sizes = {len(shape) - 3: config.cache_heads, len(shape) - 1: config.head_size, token_axis: window}
     if batch_axis is not None:
         sizes[batch_axis] = config.cache_heads if "head" in str(shape[batch_axis]) else 1
     extents: list[Any] = [sizes.get(axis) if axis in free else dim for axis, dim in enumerate(shape)]
     if value.dtype is None or None in extents:
         raise UnsupportedError(f"neither the model nor its config.json gives all the sizes of {value}.")
-    return _Part(np.zeros(extents, value.dtype.numpy), batch_axis or 0, token_axis)
-
-
-def _operators(graph: onnx.GraphProto) -> Iterator[str]:
-    for node in graph.node:
-        yield node.op_type
-        for attribute in node.attribute if node.op_type == "If" else ():
-            yield from _operators(attribute.g)
+    return _Part(np.zeros(extents, value.dtype.numpy), batch_axis or 0, None if window else token_axis)

@@ -141,10 +141,12 @@ class LanguageModel:
                     "there is no room for a reply."
                 )
             limit = context if sampling.max_tokens is None else min(limit, context)
+        if not isinstance(self.end_tokens, Iterable):
+            raise InputError(f"end_tokens must be a set of token ids, got {self.end_tokens!r}.")
+        ends = {*self.end_tokens, *(self._turn_ends if is_chat else ())}
+        ends |= tokenizer.special_tokens_in(sampling.stop_strings)  # They never show in the text.
         text = TextStream(tokenizer, [] if is_chat else tokens, sampling.stop_strings)
-        return _Reply(
-            tokens, limit, {*self.end_tokens, *(self._turn_ends if is_chat else ())}, sampling, text
-        )
+        return _Reply(tokens, limit, ends, sampling, text)
 
     def _pieces(self, replies: Sequence[_Reply], asked_for: int | None) -> Iterator[str]:
         """Padding means something else to each exporter, and nothing to some. So the shortest prompt starts,

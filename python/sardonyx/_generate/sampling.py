@@ -76,9 +76,9 @@ class Sampling:
         if self.temperature == 0 or self.top_k == 1 or self.top_p == 0:
             return best
 
-        tokens = None
-        if 0 < self.top_k < len(logits):
-            tokens = np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])
+        tokens, count = None, int(self.top_k)  # An unsigned NumPy integer would wrap when negated.
+        if 0 < count < len(logits):
+            tokens = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
         scores = np.subtract(logits if tokens is None else logits[tokens], logits[best], dtype=np.float64)
         with np.errstate(over="ignore"):
             weights = np.exp((scores / self.temperature).astype(np.float32))

@@ -128,6 +128,9 @@ class Tokenizer:
         body = text.rstrip()
         return body + mark + text[len(body) :] if body.endswith(self._openings) else text
 
+    def special_tokens_in(self, spellings: Sequence[str]) -> set[int]:
+        return {number for number, token in self._special.items() if token.content in spellings}
+
     def is_text(self, token: int) -> bool:
         """A model may have more logits than the tokenizer has tokens."""
         return token < self.size and token not in self._special

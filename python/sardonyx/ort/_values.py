@@ -54,7 +54,7 @@ class OrtValue:
         cls, numpy_obj: NDArray[Any], /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
         """A contiguous array's own memory on the CPU, or else a copy."""
-        return cls._over(Tensor(np.asarray(numpy_obj, order="C")))._on(target_of(device_type, device_id))
+        return cls._over(Tensor(np.asanyarray(numpy_obj, order="C")))._on(target_of(device_type, device_id))
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: NDArray[Any], /, onnx_element_type: int) -> OrtValue:

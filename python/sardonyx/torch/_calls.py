@@ -8,6 +8,7 @@ import functools
 import inspect
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from copy import deepcopy
 from typing import Any
 
 from sardonyx._errors import InputError
@@ -51,22 +52,26 @@ class Subject:
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
-        """Undoes what the block does to buffers and attributes, so that every call starts from one state."""
+        """Undoes what the block does to the module, so that every call starts from one state."""
         import torch
 
         attributes = [(part, dict(vars(part))) for part in self.module.modules()]
         internal = vars(torch.nn.Module()).keys() - {"_buffers"}
         held = [value for _, each in attributes for key, value in each.items() if key not in internal]
         containers = [(each, each.copy()) for each in _containers(held, set())]
-        saved = {name: (part, key, tensor, tensor.clone()) for name, part, key, tensor in self._state()}
+        saved = [(*each, each[-1].data, each[-1].data.clone()) for each in self._state()]
         try:
             yield
         finally:
-            for name, (part, key, tensor, copy) in saved.items():
-                if getattr(part, key) is not tensor or not torch.equal(tensor, copy):
-                    self.changing.add(name)
-                    tensor.data = copy
-                    setattr(part, key, tensor)
+            changed = [
+                each for each in saved if getattr(*each[1:3]) is not each[3] or _differ(each[3], each[5])
+            ]
+            for name, part, key, tensor, memory, copy in changed:
+                self.changing.add(name)
+                if _differ(memory, copy) and all(memory.stride()):
+                    memory.copy_(copy)  # In place, since views of it and NumPy arrays must follow.
+                tensor.data = memory
+                setattr(part, key, tensor)
             for part, earlier in attributes:
                 vars(part).clear()
                 vars(part).update(earlier)
@@ -79,7 +84,7 @@ class Subject:
         """While a call is traced. An exporter would store a buffer as the call has left it."""
         changing = [each[1:] for each in self._state() if each[0] in self.changing]
         for part, key, tensor in changing:
-            setattr(part, key, tensor.clone())
+            setattr(part, key, deepcopy(tensor) if key in part._parameters else tensor.clone())
         try:
             yield
         finally:
@@ -91,8 +96,9 @@ class Subject:
 
         for prefix, part in self.module.named_modules():
             plain = [(key, value) for key, value in vars(part).items() if isinstance(value, torch.Tensor)]
-            for key, tensor in [*part.named_buffers(recurse=False, remove_duplicate=False), *plain]:
-                yield f"{prefix}.{key}", part, key, tensor
+            for key, tensor in [*part._buffers.items(), *part._parameters.items(), *plain]:
+                if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
+                    yield f"{prefix}.{key}", part, key, tensor
 
     def dynamic_axes(self, call: Call, shapes: Any) -> list[dict[int, Any]]:
         """The dynamic axes of each tensor, from a description that follows the arguments."""
@@ -116,6 +122,12 @@ class Subject:
                 )
             shapes = [shapes.get(name) for name in (*positional, *call.kwargs)]
         return list(_axes_per_tensor([*call.args, *call.kwargs.values()], shapes)) if shapes else []
+
+
+def _differ(tensor: Any, other: Any) -> bool:
+    if tensor.equal(other):
+        return False
+    return tensor.shape != other.shape or bool(((tensor != other) & ~(tensor.isnan() & other.isnan())).any())
 
 
 def _containers(values: Iterable[Any], seen: set[int]) -> Iterator[Any]:

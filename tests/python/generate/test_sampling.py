@@ -107,3 +107,8 @@ def test_a_wrong_option_is_refused_before_the_first_piece(tiny, options):
 def test_logits_that_are_not_numbers(dice):
     with pytest.raises(sx.ModelError, match="the logits hold nan"):
         dice(np.nan).generate("x")
+
+
+def test_top_k_may_be_an_unsigned_numpy_integer(tiny):
+    llm, options = tiny(), {"max_tokens": 30, "temperature": 50, "seed": 1}
+    assert llm.generate("a", top_k=np.uint8(5), **options) == llm.generate("a", top_k=5, **options)

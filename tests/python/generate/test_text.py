@@ -211,3 +211,17 @@ def test_a_call_of_a_tool_needs_no_content(tiny, read):
     assert read(llm, [{"role": "assistant", "content": None, "tool_calls": [{"name": "add"}]}]) == letters(
         "add"
     )
+
+
+def test_stop_strings_of_the_generation_config(tiny):
+    llm = tiny(files={"generation_config": {"stop_strings": ["d"]}}, **reciting("abcdefg"))
+    assert (llm.generate("a"), llm.generate("a", stop="f")) == ("bc", "bcde")
+
+
+def test_a_stop_string_may_spell_a_special_token(tiny, runs):
+    llm = tiny(**reciting("abc"))
+    llm.end_tokens = set()
+    assert (llm.generate("a", stop="<|end|>", max_tokens=20), len(runs)) == ("bc", 3)
+    llm.end_tokens = END
+    with pytest.raises(sx.InputError, match="end_tokens must be a set"):
+        llm.generate("a")

@@ -210,3 +210,8 @@ def test_memory_on_a_device_is_bound_by_its_address(target, monkeypatch):
     a.update_inplace(np.float32([3, 4]))
     session.run_with_iobinding(binding)
     assert (total.numpy().tolist(), total.data_ptr()) == ([6, 8], address)
+
+
+def test_a_mask_is_not_dropped():
+    with pytest.raises(sx.InputError, match="masked values"):
+        sardonyx.ort.OrtValue.ortvalue_from_numpy(np.ma.array([1.0, 2.0], mask=[0, 1]))

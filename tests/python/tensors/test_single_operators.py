@@ -139,3 +139,10 @@ def test_models_are_reused_and_their_number_is_bounded():
     for value in range(300):
         assert sx.ops.Constant(value_int=value).numpy() == value
     assert cache.cache_info().currsize == 256
+
+
+@pytest.mark.parametrize(("name", "attributes"), [("Concat", {"axis": 0}), ("Sum", {}), ("Max", {})])
+def test_a_list_of_tensors_is_not_stacked_into_one_input(name, attributes):
+    with pytest.raises(sx.InputError, match="each tensor as an argument of its own"):
+        getattr(sx.ops, name)([np.float32([1, 2]), np.float32([3, 4])], **attributes)
+    assert getattr(sx.ops, name)([np.float32(1), np.float32(2)], **attributes).numpy().tolist() == [1, 2]

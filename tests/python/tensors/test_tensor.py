@@ -298,3 +298,10 @@ def test_importing_loads_neither_torch_nor_pytest():
         assert not {"torch", "pytest"} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_int_and_float_give_the_number_and_do_not_read_bytes_as_digits():
+    assert (int(sx.Tensor(np.uint8(55))), float(sx.Tensor(np.int8([49])))) == (55, 49.0)
+    assert (int(sx.Tensor(2**62 + 1)), float(sx.Tensor(1.5, "bfloat16"))) == (2**62 + 1, 1.5)
+    with pytest.raises(TypeError, match=r"one number, got uint8\[3\]"):
+        int(sx.Tensor(np.uint8([49, 50, 51])))

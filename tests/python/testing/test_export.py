@@ -303,3 +303,26 @@ def test_modules_in_a_partial_or_a_list_are_exported_in_eval_mode():
     layers = [torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Dropout())]
     for function in (lambda x: layers[0](x), functools.partial(lambda layer, x: layer(x), layers[0])):
         check_export(function, torch.randn(8, 3), opsets=17)
+
+
+def test_a_module_is_left_as_it_was_with_its_views():
+    class Aliased(torch.nn.Module):
+        """Writes to a buffer through a view of it, and to its weights."""
+
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.from_numpy(memory))
+            self.row, self.table = self.total[0], torch.nn.Embedding(4, 3, max_norm=0.1)
+
+        def forward(self, ids):
+            self.row.add_(1)
+            return self.table(ids) + self.total.sum(0)
+
+    memory, ids = torch.zeros(2, 3).numpy(), torch.tensor([0, 1])
+    module = Aliased()
+    weights = module.table.weight.detach().clone()
+    with contextlib.suppress(AssertionError, sx.Error):  # whatever an exporter makes of it
+        check_export(module, (ids,))
+    assert not memory.any() and torch.equal(module.table.weight, weights)
+    module(ids)
+    assert memory.tolist() == module.total.tolist() == [[1, 1, 1], [0, 0, 0]]
