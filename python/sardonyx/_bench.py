@@ -1,6 +1,7 @@
 """Times engines fairly: each in a process of its own, with equal threads, taking short turns."""
 
 import contextlib
+import math
 import multiprocessing
 import re
 import resource
@@ -13,16 +14,15 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from sardonyx._errors import Error, TargetError
 from sardonyx._progress import progress_bar
 from sardonyx.testing._targets import get_target
+from sardonyx.testing._verify.measure import float_types, is_all_nan, measure
 
 # Short enough that a noisy neighbour slows every engine alike.
 _TURN_SECONDS = 0.2
-# Relative L2 error, by the narrowest float among the outputs.
-_TOLERANCES = {8: 1e-4, 4: 1e-4, 2: 2e-2, 1: 2e-1}
+# Relative L2 error.
+_TOLERANCES = {"float16": 2e-2, "bfloat16": 2e-2}
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,14 @@ class Result:
 
 
 def compare(
-    path: str, feeds: Mapping[str, Any], engines: Sequence[Engine], threads: int, seconds: float
+    path: str,
+    feeds: Mapping[str, Any],
+    engines: Sequence[Engine],
+    threads: int,
+    seconds: float,
+    narrowest: str = "float32",
 ) -> list[Result]:
+    """`narrowest` is the coarsest float that the model computes in."""
     context = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as cleanup:
         bar = cleanup.enter_context(progress_bar())
@@ -78,9 +84,10 @@ def compare(
 
     results = []
     for engine, (outputs, first), runs, peak in zip(engines, firsts, times, peaks, strict=True):
-        error, tolerance = _distance(outputs, firsts[0][0])
+        errors = _errors(outputs, firsts[0][0], narrowest)
+        error, agrees = max(errors, default=(0, 0))[0], all(found <= allowed for found, allowed in errors)
         median, best = statistics.median(runs) * 1e3, min(runs) * 1e3
-        results.append(Result(str(engine), median, best, first * 1e3, peak / 1e6, error, error <= tolerance))
+        results.append(Result(str(engine), median, best, first * 1e3, peak / 1e6, error, agrees))
     return results
 
 
@@ -161,20 +168,15 @@ def _peak_memory() -> int:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
-def _distance(got: Any, want: Any) -> tuple[float, float]:
-    """The largest relative L2 error among the outputs, and what their dtypes allow."""
-    if isinstance(want, dict | list):
-        if len(got) != len(want):
-            return np.inf, 0
-        keys = want.keys() if isinstance(want, dict) else range(len(want))
-        pairs = [_distance(got[key], want[key]) for key in keys] or [(0, 0)]
-        return max(error for error, _ in pairs), max(tolerance for _, tolerance in pairs)
-    got, want = np.asarray(got), np.asarray(want)
-    if got.shape != want.shape or "float" not in want.dtype.name:
-        return (0 if np.array_equal(got, want) else np.inf), 0
-    tolerance = _TOLERANCES[want.itemsize]
-    got, want = got.astype(np.float64), want.astype(np.float64)
-    finite = np.isfinite(want) & np.isfinite(got)
-    if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
-        return np.inf, tolerance
-    return float(np.linalg.norm(got[finite] - want[finite]) / (np.linalg.norm(want[finite]) or 1)), tolerance
+def _errors(got: Any, want: Any, narrowest: str) -> list[tuple[float, float]]:
+    """For each output, the relative L2 error and what its dtype allows."""
+    if got.keys() != want.keys():
+        return [(math.inf, 0)]
+    errors = []
+    for name in want:
+        types = [narrowest, *float_types([want[name]])]
+        tolerance = max(2e-1 if "float8" in each else _TOLERANCES.get(each, 1e-4) for each in types)
+        errors.append(
+            (math.inf if is_all_nan(want[name]) else measure(got[name], want[name], 0).rms, tolerance)
+        )
+    return errors

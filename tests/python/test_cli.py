@@ -12,7 +12,7 @@ import onnx
 import pytest
 
 import sardonyx as sx
-from sardonyx import _cli
+from sardonyx import _bench, _cli
 
 
 @pytest.fixture
@@ -191,3 +191,20 @@ def test_long_work_shows_progress_in_a_terminal_only(sardonyx, monkeypatch, is_t
     assert status == 0
     assert json.loads(out)["ok"]
     assert "running the model" in err if is_terminal else err == ""
+
+
+@pytest.mark.parametrize(
+    ("got", "want", "agrees"),
+    [
+        (np.float32([1, 2.0001]), np.float32([1, 2]), True),
+        (np.float32([1, 2.01]), np.float32([1, 2]), False),
+        (np.float32([-1e9, 2]), np.float32([-1e9, -2]), False),
+        (np.float64([1, 2]), np.float32([1, 2]), False),
+        (np.float32([np.nan]), np.float32([np.nan]), False),
+        ([{"a": 1.0}], [{"b": 1.0}], False),
+    ],
+)
+def test_what_bench_takes_for_agreement(got, want, agrees):
+    half = {"half": np.float16([1])}
+    errors = _bench._errors({"y": got} | half, {"y": want} | half, "float32")
+    assert all(error <= allowed for error, allowed in errors) == agrees

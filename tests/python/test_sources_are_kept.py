@@ -95,6 +95,21 @@ def test_a_failure_is_not_saved_over_its_own_case():
     assert contents() == before
 
 
+def test_nor_over_a_case_that_is_linked():
+    Path("links").mkdir()
+    Path("links/one").symlink_to("../cases/one")
+    before = contents()
+    assert command(f"conformance --cases links --target {FAULTY} --save-failures links").exit_code == 1
+    assert contents() == before
+
+
+def test_a_repro_is_not_saved_over_the_data_of_a_model_with_another_name():
+    Path("cases/one/model.onnx").rename("cases/one/net.onnx")
+    before = contents()
+    result = command(f"verify other.onnx --target {FAULTY} --against cpu --repro cases/one")
+    assert "not written over" in str(result.exception) and contents() == before
+
+
 def test_an_optimized_model_leaves_its_sources_data():
     before = contents()
     options = sardonyx.ort.SessionOptions()

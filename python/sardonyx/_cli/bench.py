@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from sardonyx._cli import options
+from sardonyx._dtypes import DType
 from sardonyx._errors import InputError
 from sardonyx._model import load
 from sardonyx._read import hub
@@ -57,13 +58,17 @@ def bench(
     if profile and kernels:
         kernels.save(profile)
     threads = threads or loaded.threads
+    weights = {tensor.data_type for tensor in loaded._skeleton.graph.initializer}
+    narrowest = next(
+        (half.value for half in (DType.bfloat16, DType.float16) if half.onnx in weights), "float32"
+    )
     del loaded
 
     engines = [
         _bench.Engine(target.lower(), precision, matmul_precision=matmul_precision),
         *(_bench.Engine(peer.name) for peer in peers),
     ]
-    results = _bench.compare(path, feeds, engines, threads, seconds)
+    results = _bench.compare(path, feeds, engines, threads, seconds, narrowest)
     if as_json:
         typer.echo(
             json.dumps(

@@ -24,6 +24,7 @@ from sardonyx._dtypes import DType
 from sardonyx._errors import Error, InputError, ToleranceError, UnsupportedError
 from sardonyx._model import Model
 from sardonyx._read.graph import opsets_of
+from sardonyx.testing._verify.measure import is_all_nan
 
 # Max and Min broadcast from 8, DequantizeLinear has an axis from 13, float8 from 19 and blocks from 21, and
 # convolutions take bfloat16 from 22.
@@ -58,6 +59,8 @@ class Converter:
         reading = enumerate(bar.track(feeds, description="running the source"))
         samples = [data.sample_of(source, each, index) for index, each in reading]
         self._split = data.split(source, samples) if samples else data.Split([], [], [])
+        if samples and all(is_all_nan(sample.outputs) for sample in samples):
+            raise InputError("the source's outputs are all NaN on this data, so no error can be measured.")
         if samples:
             self._refuse_a_floor(samples[0])
         self._network = self._network_at_its_opset({name for each in feeds for name in each})
@@ -212,9 +215,18 @@ class Converter:
             if reason := self._scheme.left_out.get(identity := graphs.identity_of(node)):
                 rows[identity] = NodeRow(network.labels[identity], node.op_type, "unchanged", None, 0, reason)
 
-        if lost := len(self._source._skeleton.graph.input) - len(skeleton.graph.input):
+        if (
+            errors
+            and not self._metric
+            and (unjudged := [v.name for v in skeleton.graph.output if v.name not in errors.outputs])
+        ):
+            self._notes.append(f"The error is of the float outputs alone, and not of {unjudged}.")
+        network.withdraw_frozen_inputs(skeleton)
+        kept = {value.name for value in skeleton.graph.input}
+        if lost := [value.name for value in self._source._skeleton.graph.input if value.name not in kept]:
             self._notes.append(
-                f"Of the weights that the source also lists as inputs, {lost} can no longer be fed."
+                f"Of the weights that the source also lists as inputs, {len(lost)} can no longer be fed, "
+                f"such as {lost[0]!r}."
             )
         return Conversion(
             to=self._to,

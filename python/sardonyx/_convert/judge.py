@@ -16,6 +16,8 @@ Metric = Callable[[Mapping[str, Any], Mapping[str, Any]], Any]
 
 # Attention masks and masked logits stand for "never" with any huge number, which would drown all others.
 MASK_MAGNITUDE = 1e30
+# Milder masks, such as -1e4 and -1e9, are known by how far they lie below the other elements.
+_MILD_MASK, _MILD_MASK_RATIO = -9984, 100
 _CHUNK = 1 << 16  # Its float64 copies stay in the cache.
 
 
@@ -101,12 +103,23 @@ def _sums(got: Sequence[Any], want: Sequence[Any]) -> Any:
         if not is_float(theirs):
             sums += int(np.count_nonzero(ours != theirs)), theirs.size
             continue
+        usual = _size_beside_masks(theirs)
         for start in range(0, theirs.size, _CHUNK):
-            sums += _float_sums(*(x[start : start + _CHUNK].astype(np.float64) for x in (ours, theirs)))
+            chunks = [x[start : start + _CHUNK].astype(np.float64) for x in (ours, theirs)]
+            sums += _float_sums(chunks[0], chunks[1], usual)
     return sums
 
 
-def _float_sums(got: Any, want: Any) -> tuple[float, float]:
+def _size_beside_masks(values: Any) -> float:
+    """The root mean square of the elements that are no mask, or 0 if none can be one."""
+    if not (low := values <= np.float32(_MILD_MASK)).any():
+        return 0
+    others = values[~low].astype(np.float64)
+    others = others[abs(others) < MASK_MAGNITUDE]
+    return math.sqrt(others @ others / max(others.size, 1))
+
+
+def _float_sums(got: Any, want: Any, usual: float) -> tuple[float, float]:
     if not np.all(ordinary := abs(want) < MASK_MAGNITUDE):
         ours, theirs = got[~ordinary], want[~ordinary]
         is_as_far = ours * np.sign(theirs) >= np.finfo(np.float16).max / 2
@@ -115,5 +128,9 @@ def _float_sums(got: Any, want: Any) -> tuple[float, float]:
         got, want = got[ordinary], want[ordinary]
     difference = got - want
     with np.errstate(over="ignore", invalid="ignore"):
+        if usual:  # A mask's relative error counts as that of an element of the usual size.
+            masks = want <= min(_MILD_MASK, -_MILD_MASK_RATIO * usual)
+            difference[masks] *= usual / want[masks]
+            want = want[~masks]
         error = float(difference @ difference)
     return math.inf if math.isnan(error) else error, float(want @ want)

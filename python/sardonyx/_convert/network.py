@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -93,8 +94,17 @@ class Network:
         self.skeleton = graphs.normalized(skeleton, least_opset)
         self.names = graphs.Names(self.skeleton.graph)
         self.constants = self._constants(fed)
+        self._defaults = set(self.constants)
         self.nodes = list(graphs.nodes_in(self.skeleton.graph))
         self.labels = _labels(self.nodes)
+        self._reads = _read_counts(self.skeleton.graph)
+
+    def withdraw_frozen_inputs(self, variant: ModelProto) -> None:
+        """An input with a default must go if some of its readers got a converted copy of that default."""
+        reads, inputs = _read_counts(variant.graph), variant.graph.input
+        for index in reversed(range(len(inputs))):
+            if (name := inputs[index].name) in self._defaults and reads[name] < self._reads[name]:
+                del inputs[index]
 
     def _place(self, tensor: TensorProto) -> None:
         if tensor.data_type == TensorProto.STRING:
@@ -152,6 +162,10 @@ class Network:
     def load(self, skeleton: ModelProto, custom_ops: Sequence[CustomOp] = ()) -> Model:
         options = {**self._options, "custom_ops": [*self._options["custom_ops"], *custom_ops]}
         return Model(OpenModel(skeleton), self.store.constants, options)
+
+
+def _read_counts(graph: onnx.GraphProto) -> Counter[str]:
+    return Counter(name for node in graphs.nodes_in(graph) for name in node.input)
 
 
 def _labels(nodes: Sequence[NodeProto]) -> dict[str, str]:

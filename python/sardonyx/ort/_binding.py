@@ -80,6 +80,8 @@ class IOBinding:
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         """Asks for an output in this value, which must have its shape and type."""
+        if not isinstance(ortvalue, OrtValue):
+            raise InputError(f"expected an OrtValue for {name!r}, got {type(ortvalue).__name__}.")
         self._places[name] = self._results[name] = ortvalue
 
     def get_outputs(self) -> list[OrtValue]:

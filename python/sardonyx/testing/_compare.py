@@ -54,7 +54,8 @@ def assert_close(
     __tracebackhide__ = True
     if not all(tolerance is None or tolerance >= 0 for tolerance in (rtol, atol)):
         raise ValueError(f"tolerances must be zero or more, got rtol={rtol} and atol={atol}")
-    if mismatch := Comparison(rtol, atol, equal_nan, check_dtype).of(actual, expected, name):
+    comparison = Comparison(rtol, atol, equal_nan, check_dtype, rtol_for_integers=True)
+    if mismatch := comparison.of(actual, expected, name):
         raise AssertionError(mismatch.message)
 
 
@@ -70,6 +71,8 @@ class Comparison:
     equal_nan: bool = True
     check_dtype: bool = True
     bound: Array | None = None
+    # One `rtol` for all of a model's outputs is meant for its floats. Token 30,523 is not near to 30,522.
+    rtol_for_integers: bool = False
 
     def of(self, actual: Any, expected: Any, path: str = "") -> Mismatch | None:
         """The first difference between two values, if there is one."""
@@ -113,6 +116,8 @@ class Comparison:
         coarsest = max(floats, key=lambda dtype: float(ml_dtypes.finfo(dtype).eps), default=None)
         rtol, atol = TOLERANCES.get("" if coarsest is None else coarsest.name, (0.0, 0.0))
         rtol, atol = rtol if self.rtol is None else self.rtol, atol if self.atol is None else self.atol
+        if not (floats or self.rtol_for_integers):
+            rtol = 0.0
         return _compare_numbers(got, want, rtol, atol, self.bound, self.equal_nan, coarsest, where)
 
 
@@ -125,6 +130,13 @@ def to_numpy(value: Any) -> Array:
     elif hasattr(value, "numpy"):
         value = value.numpy()
     array = np.asarray(value)
+    if array.dtype.kind in "USf" and _is_literal(value):
+        # NumPy would cut a text's last NULs, write a number as text, and round integers past int64.
+        items = np.array(value, object)
+        if array.dtype.kind != "f":
+            return items
+        if items.size and all(type(item) is int and item >= 0 for item in items.flat):
+            return items.astype(np.uint64)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 

@@ -151,9 +151,10 @@ def check_folder(folder: Path, sources: Iterable[Path]) -> None:
     """Refuses one in which a case would take the place of a source, or of files that are no case."""
     files = case_files(folder)
     refuse_to_replace(files, sources)
-    if files and not is_case_folder(folder):
+    if files and not (is_case_folder(folder) and model_name(folder) == "model.onnx"):
         raise InputError(
-            f"'{min(files)}' is no part of a test case, so it is not written over. Use another folder."
+            f"'{min(files)}' is no part of a test case with a model.onnx, so it is not written over. "
+            "Use another folder."
         )
 
 

@@ -16,7 +16,7 @@ from sardonyx._progress import progress_bar
 from sardonyx.testing._axes import select_opsets
 from sardonyx.testing._compare import Comparison, is_float, to_numpy, widen
 from sardonyx.testing._targets import Target, current_selection, enabled_targets, parse_targets
-from sardonyx.testing._verify.measure import is_all_nan
+from sardonyx.testing._verify.measure import is_all_nan, is_mask
 from sardonyx.torch._calls import Call, Subject
 from sardonyx.torch._culprit import describe_culprit
 from sardonyx.torch._exporters import Exporter, like
@@ -174,9 +174,11 @@ class _Judge:
                 # Of the values that are as near to the exact one as PyTorch's, the nearest to ours.
                 with np.errstate(invalid="ignore", over="ignore"):
                     errors = np.abs(widen(want) - exact)
-                    slack = errors[np.isfinite(errors)].max(initial=0.0)
+                    # A mask at the end of float64's range is no more exact than one at the end of float16's.
+                    is_near = np.isfinite(errors) & np.isfinite(exact.astype(want.dtype))
+                    slack = np.maximum(errors, errors[is_near & ~is_mask(exact)].max(initial=0.0))
                     nearest = np.clip(widen(got), exact - slack, exact + slack).astype(want.dtype)
-                want = np.where(np.isfinite(errors) & np.isfinite(got), nearest, want)
+                want = np.where(is_near & np.isfinite(got), nearest, want)
             if mismatch := self.comparison.of(got, want, f"output {index}"):
                 return mismatch.message
         return None

@@ -237,3 +237,36 @@ def test_one_feed_is_divided_though_it_has_a_single_number():
     source, feeds = model_of(text, w=(32, 8)), {"x": normal(32, 32), "gain": np.array(2, np.float32)}
     result = convert(source, "int4", [feeds])
     assert result.error == pytest.approx(error_of(result.model, source, [feeds | {"x": feeds["x"][8:16]}]))
+
+
+def product_then(tail, inputs="", outputs="", **constants):
+    text = f"g (float[n, 32] x{inputs}) => (float[n, 32] y{outputs}) {{ p = MatMul (x, w) {tail} }}"
+    return model_of(text, w=normal(32, 32), **constants)
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9])
+@pytest.mark.parametrize(
+    "tail", ["y = Where (where, fill, p)", "m = Where (where, fill, zero) y = Add (p, m)"]
+)
+def test_a_mask_does_not_make_the_error_small(fill, tail):
+    options = {"where": np.arange(32) < 2, "zero": np.float32(0)}
+    masked, plain = (
+        convert(product_then(tail, fill=np.float32(each), **options), "int4", draws(64, 32))
+        for each in (fill, 0)
+    )
+    assert masked.error == pytest.approx(plain.error, rel=0.1)
+
+
+def test_an_input_that_some_readers_would_ignore_is_withdrawn():
+    tail = "s = ReduceMean <keepdims = 0> (w) a = Add (p, s) y = Mul (a, gain)"
+    source = product_then(tail, ", float[32, 32] w, float gain", gain=np.float32(2))
+    result = convert(source, "int8", draws(64, 32))
+    assert [value.name for value in result.model.graph.input] == ["x", "gain"]
+    assert "such as 'w'" in " ".join(result.notes)
+
+
+def test_what_cannot_be_judged_is_said():
+    source = product_then("y = Relu (p) label = ArgMax (p)", outputs=", int64[1, 32] label")
+    assert "and not of ['label']" in " ".join(convert(source, "int8", draws(64, 32)).notes)
+    with pytest.raises(sx.InputError, match="all NaN"):
+        convert(product_then("y = Mul (p, k)", k=np.float32("nan")), "int8", draws(64, 32), 0.01)

@@ -1,6 +1,7 @@
 """Tokens from prompts and chat templates, and text from tokens."""
 
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 
 import sardonyx as sx
 from sardonyx._generate import template
+from sardonyx._generate.tokenizer import TextStream
 
 TOKENIZER = tiny_decoders.tokenizer()
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -225,3 +227,12 @@ def test_a_stop_string_may_spell_a_special_token(tiny, runs):
     llm.end_tokens = END
     with pytest.raises(sx.InputError, match="end_tokens must be a set"):
         llm.generate("a")
+
+
+def test_a_character_of_byte_tokens_that_is_cut_short_spoils_no_other():
+    inner = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
+    inner.decoder = decoders.ByteFallback()
+    stream = TextStream(SimpleNamespace(is_text=lambda _: True, decode=inner.decode), [], [])
+    tokens = "\N{EURO SIGN}".encode() + b"\xe2"
+    pieces = [stream.add(token, index == 3) for index, token in enumerate(tokens)]
+    assert "".join(pieces) == "\N{EURO SIGN}\N{REPLACEMENT CHARACTER}"

@@ -4,9 +4,11 @@ import re
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
 from sardonyx.testing import assert_close
+from sardonyx.testing._layout import StoredCase
 
 f32, nan, inf = np.float32, np.nan, np.inf
 
@@ -87,3 +89,19 @@ def test_options():
         assert_close(f32([nan]), f32([nan]), equal_nan=False)
     with pytest.raises(ValueError, match="zero or more"):
         assert_close(1, 1, rtol=-1)
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected"),
+    [("a\0", "a"), (np.array(["1", "a"], object), [1, "a"]), (np.uint64([2**63 + 1, 1]), [2**63 + 500, 1])],
+)
+def test_python_values_are_compared_as_they_were_written(actual, expected):
+    with pytest.raises(AssertionError):
+        assert_close(actual, expected)
+
+
+def test_a_stored_case_has_no_relative_tolerance_for_integers():
+    case = StoredCase(onnx.ModelProto(), {}, {"token": np.int64([30522]), "score": np.float32([30522])})
+    case.check([{"token": np.int64([30522]), "score": np.float32([30523])}])
+    with pytest.raises(AssertionError, match="expected 30522, got 30523"):
+        case.check([{"token": np.int64([30523]), "score": np.float32([30522])}])

@@ -326,3 +326,14 @@ def test_a_module_is_left_as_it_was_with_its_views():
     assert not memory.any() and torch.equal(module.table.weight, weights)
     module(ids)
     assert memory.tolist() == module.total.tolist() == [[1, 1, 1], [0, 0, 0]]
+
+
+def test_a_mask_gives_no_slack_against_float64():
+    def branches(x):
+        y = x * 2 if x.sum() > 0 else x * -100  # A trace keeps the first.
+        return y.masked_fill(torch.arange(3) < 1, torch.finfo(y.dtype).min)
+
+    x, options = torch.rand(4, 3).half() + 1, {"opsets": 17, "exporter": "trace", "against": "float64"}
+    check_export(branches, (x,), **options)
+    with pytest.raises(AssertionError, match="8 of 12 elements"):
+        check_export(branches, (x,), other_args=[(-x,)], **options)

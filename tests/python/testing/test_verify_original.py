@@ -138,3 +138,76 @@ def test_both_models_get_the_same_draws():
         "[culprit] n = RandomNormalLike<scale = 9.0>(x) a = Add(x, n) y = Tanh(a)",
     ):
         assert verify(parse(body), X, original=original).first_divergence.node == "culprit"
+
+
+def kind_of(edited, original, signature=SIGNATURE, feeds=FEEDS, **constants):
+    models = [parse(body, signature, **WEIGHTS | constants) for body in (edited, original)]
+    found = verify(models[0], feeds, original=models[1]).first_divergence
+    return found and found.kind
+
+
+@pytest.mark.parametrize(
+    "tail", ["y = Dropout(l, ratio, yes)", "p = Sigmoid(l) y = Bernoulli(p)"], ids=["dropout", "bernoulli"]
+)
+def test_an_edit_before_a_random_node(tail):
+    options = {"ratio": np.float32(0.1), "yes": np.array(True)}
+    assert kind_of(f"l = MatMul(x, w1) {tail}", f"l = MatMul(x, w0) {tail}", **options) == "changed"
+    assert kind_of(f"l = Gemm(x, w0) {tail}", f"l = MatMul(x, w0) {tail}", **options) is None
+
+
+def test_a_quantizer_on_the_way_to_one_output_does_not_widen_the_limit_of_another():
+    signature = "(float[16, 32] x) => (float[16, 32] y, float[16, 32] z)"
+    rest = " q = QuantizeLinear(x, two) z = DequantizeLinear(q, two)"
+    bodies = "y = Mul(x, gain)" + rest, "y = Identity(x)" + rest
+    assert kind_of(*bodies, signature, gain=np.float32(1.02), unused=np.zeros(2, np.float16)) == "changed"
+
+
+def test_a_table_of_codes_is_quantized_without_any_quantizer():
+    step = np.float32(0.05)
+    codes = np.round(WEIGHTS["w0"] / step).astype(np.int8)
+    edited = "c = Cast <to = 1> (codes) w = Mul(c, step) y = MatMul(x, w)"
+    assert kind_of(edited, "y = MatMul(x, w0)", codes=codes, step=step) is None
+    assert kind_of(edited, "y = MatMul(x, w0)", codes=-codes, step=step) == "changed"
+
+
+@pytest.mark.parametrize(("far", "kind"), [(200, "changed"), (1, None)])
+def test_boxes_do_not_hide_the_scores_that_are_joined_to_them(far, kind):
+    parts = "a = Abs(x) boxes = Mul(a, far) scores = Sigmoid(x) "
+    joined = """j = Concat <axis = 1> (boxes, scores)
+        q = QuantizeLinear(j, step, zero) y = DequantizeLinear(q, step, zero)"""
+    options = {"far": np.float32(far), "step": np.float32(far / 50), "zero": np.uint8(0)}
+    signature = "(float[16, 32] x) => (float[16, 64] y)"
+    assert (
+        kind_of(parts + joined, parts + "y = Concat <axis = 1> (boxes, scores)", signature, **options) == kind
+    )
+
+
+@pytest.mark.parametrize("far", [1e9, -1e9])
+def test_a_mask_hides_nothing(far):
+    options = {"far": np.float32(far), "where": np.eye(16, 32, dtype=bool)}
+    bodies = [f"d = {name}(x) y = Where(where, far, d)" for name in ("Neg", "Abs")]
+    assert kind_of(*bodies, **options) == "changed"
+
+
+def test_a_mask_may_end_where_float16_does():
+    options = {
+        "far": np.finfo(np.float32).min,
+        "near": np.float16(-65504),
+        "where": np.eye(16, 32, dtype=bool),
+    }
+    edited = "h = Cast <to = 10> (x) m = Where(where, near, h) y = Cast <to = 1> (m)"
+    assert kind_of(edited, "y = Where(where, far, x)", **options) is None
+    assert kind_of(edited, "y = Where(where, far, x)", **options | {"far": np.float32(-1e6)}) is not None
+
+
+@pytest.mark.parametrize(("added", "ok"), [(0, True), (1, False)])
+def test_unsigned_integers_are_not_compared_as_floats(added, ok):
+    original = parse("y = Identity(x)", "(int64[2] x) => (int64[2] y)")
+    body = "a = Add(x, k) y = Cast <to = 13> (a)"
+    edited = parse(body, "(int64[2] x) => (uint64[2] y)", k=np.int64(added))
+    assert verify(edited, {"x": np.int64([30000, 2**40])}, original=original).ok == ok
+
+
+def test_only_some_sets_override_a_default():
+    model = parse("y = Mul(x, k)", "(float[16, 32] x, float k) => (float[16, 32] y)", k=np.float32(1))
+    assert verify(model, [FEEDS, FEEDS | {"k": np.float32(2)}], original=model).ok

@@ -108,11 +108,8 @@ class Session:
             return
         target = re.sub(r"[^\w.-]", "-", result.target) if len(self.run.targets) > 1 else ""
         folder = self.failures / target / result.case.name
-        if (
-            folder.exists()
-            and self.cases_folder
-            and folder.resolve().is_relative_to(self.cases_folder.resolve())
-        ):
+        places = [self.cases_folder, self.cases_folder / result.case.name] if self.cases_folder else []
+        if folder.exists() and any(folder.resolve().is_relative_to(place.resolve()) for place in places):
             return  # It is one of the cases that are being run.
         try:
             case = least or result.case.build()

@@ -21,7 +21,7 @@ from sardonyx._progress import progress_bar
 from sardonyx._read.types import value_info
 from sardonyx.testing._layout import ORIGINAL, DataSet, StoredCase, case_files, is_case_folder, model_name
 from sardonyx.testing._verify.examine import examine
-from sardonyx.testing._verify.feeds import prepare_feeds, without_defaults
+from sardonyx.testing._verify.feeds import prepare_feeds, with_defaults, without_defaults
 from sardonyx.testing._verify.findings import Findings
 from sardonyx.testing._verify.graph import Graph
 from sardonyx.testing._verify.measure import LIMITS, PRECISIONS, count_nonfinite, measure
@@ -109,6 +109,7 @@ def verify(
             feeds if isinstance(feeds, list | tuple) and feeds and isinstance(feeds[0], Mapping) else [feeds]
         )
         feed_sets = [prepare_feeds(proto.graph, each) for each in listed]
+        feed_sets = with_defaults(proto.graph, feed_sets, scratch.array)
         proto, source = without_defaults(proto, feed_sets), source and without_defaults(source, feed_sets)
         report = _report(setting, proto, source, feed_sets, stored)
         return dataclasses.replace(report, _source_files=stored_files + scratch.source_files)

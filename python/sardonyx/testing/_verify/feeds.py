@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,15 @@ def prepare_feeds(graph: onnx.GraphProto, feeds: Any) -> dict[str, Any]:
     for name, value in prepared.items():
         _check_shape(name, value, declared[name].tensor_type)
     return prepared
+
+
+def with_defaults(
+    graph: onnx.GraphProto, feed_sets: Sequence[Mapping[str, Any]], read: Callable[[Any], Any]
+) -> list[dict[str, Any]]:
+    """Where some sets override an initializer, the others get its value, so that all feed the same inputs."""
+    fed = {name for feeds in feed_sets for name in feeds}
+    defaults = {tensor.name: read(tensor) for tensor in graph.initializer if tensor.name in fed}
+    return [{**defaults, **feeds} for feeds in feed_sets]
 
 
 def without_defaults(model: onnx.ModelProto, feed_sets: Sequence[Mapping[str, Any]]) -> onnx.ModelProto:

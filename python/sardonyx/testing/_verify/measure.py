@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ml_dtypes
@@ -24,8 +24,8 @@ LIMITS = {
 PRECISIONS = tuple(name for name in LIMITS if "float" in name)
 TOP_K = 5
 
-# Attention masks are this or lower. They say nothing about the size of the values beside them.
-_MASK = -1e4
+# -1e4 as bfloat16 holds it, and what stands for "too far" among distances.
+_LOW_MASK, _HIGH_MASK = -9984, 1e9
 # Elements that are widened at a time, so that a large value is not held several times over.
 _BLOCK = 1 << 20
 
@@ -92,7 +92,7 @@ def measure(actual: Any, expected: Any, atol: float, saturate: str | None = None
         if isinstance(expected, dict):
             actual = [actual[key] for key in expected]
         pairs = zip(tensors(actual), tensors(expected), strict=True)
-        return max((measure(a, e, atol, saturate) for a, e in pairs), key=lambda g: g.max_rel, default=Gap())
+        return widest([measure(a, e, atol, saturate) for a, e in pairs])
     if not (
         isinstance(actual, np.ndarray)
         and is_float(expected.dtype)
@@ -110,6 +110,17 @@ def measure(actual: Any, expected: Any, atol: float, saturate: str | None = None
     with np.errstate(all="ignore"):
         slacks = np.broadcast_to(slack, expected.shape).ravel() if np.any(slack) else None
         return _measure_floats(actual.ravel(), expected.ravel(), atol, saturate, slacks)
+
+
+def widest(gaps: Sequence[Gap]) -> Gap:
+    """The one with the largest `max_rel`, and with the largest `rms` of any."""
+    worst = max(gaps, key=lambda gap: gap.max_rel, default=Gap())
+    return replace(worst, rms=max((gap.rms for gap in gaps), default=0.0))
+
+
+def is_mask(values: Array) -> Array:
+    """Such elements say nothing about the size of those beside them."""
+    return np.asarray((values.real <= _LOW_MASK) | (values.real >= _HIGH_MASK))
 
 
 def top_agreement(actual: Any, expected: Any) -> tuple[float | None, float | None]:
@@ -149,11 +160,11 @@ def _skeleton(value: Any) -> Any:
 
 def _scale(want: Array) -> float:
     """The root mean square of the finite elements, without those of a mask unless it has no others."""
-    for floor in (_MASK, -math.inf):
+    for with_masks in (False, True):
         norm, count = 0.0, 0
         for start in range(0, want.size, _BLOCK):
             block = widen(want[start : start + _BLOCK])
-            sizes = np.abs(block[np.isfinite(block) & (block.real > floor)])
+            sizes = np.abs(block[np.isfinite(block) & (with_masks | ~is_mask(block))])
             peak = float(sizes.max(initial=0)) or 1.0  # Squares of large float64 values would overflow.
             norm, count = math.hypot(norm, peak * float(np.linalg.norm(sizes / peak))), count + sizes.size
         if count:

@@ -24,28 +24,21 @@ from sardonyx._read.types import value_info
 from sardonyx.testing._compare import describe, is_float, widen
 from sardonyx.testing._layout import StoredCase
 from sardonyx.testing._verify import operators
+from sardonyx.testing._verify.allowance import Lineage, allowance_for
 from sardonyx.testing._verify.findings import Row
 from sardonyx.testing._verify.graph import Graph
-from sardonyx.testing._verify.measure import (
-    LIMITS,
-    Gap,
-    coarsest,
-    float_types,
-    is_all_nan,
-    measure,
-    top_agreement,
-)
+from sardonyx.testing._verify.measure import Gap, is_all_nan, measure, top_agreement, widest
 from sardonyx.testing._verify.picture import with_picture
-from sardonyx.testing._verify.runs import ATOL_PER_RTOL, all_values, divergence, expose, layered, row_of
+from sardonyx.testing._verify.runs import all_values, divergence, expose, layered, row_of
 from sardonyx.testing._verify.sides import Setting
 from sardonyx.testing._verify.verdicts import Examination, Verdict, as_case
 
-# Quantization is judged by the root mean square of its error. This much is a cosine of about 0.97.
-_QUANTIZED_LIMIT = 0.25
 # An error has jumped when it is this many times what the node's inputs had.
 _JUMP = 3
 # Values are paired on this many of their elements. From this distance on, two are not alike at all.
 _SKETCH, _UNLIKE = 512, 0.5
+# Below this a value is a mask, whatever its size.
+_NEVER = -1e30
 
 
 class Pair(NamedTuple):
@@ -83,38 +76,45 @@ class Departure:
                 if value.name in read or value.name in self.source.outputs:
                     raise InputError(f"the original needs the input {value.name!r}, and the model has {ours}")
                 self.source_feeds |= random_feeds([value_info(value)], None, 0)
-        self.is_quantized = any(map(operators.is_quantized, (*self.graph.nodes, *self.source.nodes)))
 
         graph = self.graph
         self.wanted = setting.oracle.run(self.source.model, self.source_feeds)
         self.values = all_values(setting.subject, graph, self.feeds)
         self.source_values = all_values(setting.oracle, self.source, self.source_feeds)
-        self.draws = self._draws()
+        self.draws, self.drawn_from = self._draws()
         if self.draws:
             self.wanted = {name: self.source_values[name] for name in self.source.outputs}
             self._drawless = [i for i in graph.live if self.draws.keys().isdisjoint(graph.writes[i])]
             given = layered(self.draws, self.values)
             self.values = layered(expose(setting.subject, graph, self._drawless, given, feeds), given)
-        types = [t for each in (self.values, self.source_values) for t in float_types(each.values())]
-        stored = [_stored_type(each) for g in (graph, self.source) for each in g.initializers.values()]
-        dtype = coarsest([*types, *stored, setting.subject.precision, setting.oracle.precision])
-        self.atol = LIMITS[dtype][0] * ATOL_PER_RTOL if setting.atol is None else setting.atol
-        self.limit = _QUANTIZED_LIMIT if self.is_quantized else LIMITS[dtype][1]
-        self.limit = self.limit if setting.rtol is None else setting.rtol
+        edited, unedited = Lineage(graph, self.values).types, Lineage(self.source, self.source_values).types
+        self.judged = self.outputs | self.drawn_from
+        self.allowances = {
+            name: allowance_for(setting, edited.get(name, set()), unedited.get(to, set()))
+            for name, to in self.judged.items()
+        }
+        # That of the inner values: the widest, until an output is found to be off.
+        self.allowed = max(self.allowances.values(), default=allowance_for(setting, set(), set()))
         self.pairs = {name: Pair(to, Gap()) for name, to in self.inputs.items()}
         self._readers = defaultdict[str, list[int]](list)
         self._pair()
 
-    def _draws(self) -> dict[str, Any]:
-        """The original's random values by the model's names, if both have the same random nodes."""
+    def _draws(self) -> tuple[dict[str, Any], dict[str, str]]:
+        """The original's random values by the model's names, if both have the same random nodes; and the
+        original's name for each value that they are drawn from, whose error the same draws would hide."""
+        graph, source = self.graph, self.source
         (ours, our_kinds), (theirs, their_kinds) = (
-            _random_values(self.graph, self.values),
-            _random_values(self.source, self.source_values),
+            _random_values(graph, self.values),
+            _random_values(source, self.source_values),
         )
-        if our_kinds != their_kinds:
-            return {}
-        pairs = zip(ours, theirs, strict=True)
-        return {name: self.source_values[to].astype(self.values[name].dtype) for name, to in pairs}
+        draws, drawn_from = {}, dict[str, str]()
+        for name, to in zip(ours, theirs, strict=True) if our_kinds == their_kinds else ():
+            draws[name] = self.source_values[to].astype(self.values[name].dtype)
+            node, original = graph.nodes[graph.producer[name]], source.nodes[source.producer[to]]
+            if not node.op_type.endswith("Like"):
+                given = zip(node.input, original.input, strict=False)
+                drawn_from |= {a: b for a, b in given if a in graph.producer and b in self.source_values}
+        return draws, drawn_from
 
     def examination(self, final: dict[str, Any]) -> Examination:
         """`final` has the edited model's outputs."""
@@ -124,8 +124,12 @@ class Departure:
             cut = graph.cut(self._drawless, shown, self.values, self.feeds)
             final = self.draws | (self.setting.subject.run(*cut) if shown else {})
         outputs = [self._output_row(name, final[name], self.wanted[to]) for name, to in self.outputs.items()]
+        hidden = [
+            self._output_row(n, self.values[n], self.source_values[to]) for n, to in self.drawn_from.items()
+        ]
         verdict = None
-        if bad := [row.value for row in outputs if row.status == "differs"]:
+        if bad := [row.value for row in (*outputs, *hidden) if row.status == "differs"]:
+            self.allowed = self.allowances[bad[0]]
             verdict = self._blame(bad)
         elif empty := [row.value for row in outputs if row.status == "unproven"]:
             found = divergence(
@@ -140,35 +144,50 @@ class Departure:
             notes.append("Random nodes were not checked: both models got the same draws.")
         if lost := [name for name in self.source.outputs if name not in self.outputs.values()]:
             notes.append(f"The model lacks the original's outputs {lost}, so those were not compared.")
-        if self.is_quantized:
+        if self.allowed.is_quantized:
             notes.append(
                 "A model is quantized, so each relative error is a root mean square and not a maximum."
             )
         return with_picture(graph, Examination(verdict, outputs, rows, notes))
 
     def _node_row(self, name: str, verdict: Verdict | None) -> Row:
-        gap = self.pairs[name].gap
-        status = "ok" if self._error(gap) <= self.limit else "accumulated"
+        gap, allowed = self.pairs[name].gap, self.allowances.get(name, self.allowed)
+        status = "ok" if allowed.error(gap) <= allowed.limit else "accumulated"
         if verdict and verdict.found.value == name:
             status = verdict.found.kind
-        return row_of(self.graph, name, gap, self.limit)._replace(max_rel=self._error(gap), status=status)
+        return row_of(self.graph, name, gap, allowed.limit)._replace(
+            max_rel=allowed.error(gap), status=status
+        )
 
-    def _error(self, gap: Gap) -> float:
-        return gap.rms if self.is_quantized else gap.max_rel
+    def _gap(self, name: str, actual: Any, expected: Any) -> Gap:
+        atol = self.allowances.get(name, self.allowed).atol
+        actual, expected = _in_one_type(actual, expected)
+        whole = measure(actual, expected, atol)
+        if whole.cosine is None or not (joints := self._joints(self.judged.get(name, ""))):
+            return whole
+        parts = zip(np.split(actual, *joints), np.split(expected, *joints), strict=True)
+        return widest([whole, *(measure(got, want, atol) for got, want in parts if np.any(want))])
 
-    def _gap(self, actual: Any, expected: Any) -> Gap:
-        if _is_float(actual) and _is_float(expected) and actual.dtype != expected.dtype:
-            actual, expected = widen(actual), widen(expected)
-        elif _is_integer(actual) and _is_integer(expected) and actual.dtype != expected.dtype:
-            common = np.result_type(actual, expected)
-            actual, expected = actual.astype(common), expected.astype(common)
-        return measure(actual, expected, self.atol)
+    def _joints(self, name: str) -> tuple[Any, int] | None:
+        """Where and along which axis the original joins this output: boxes would hide their scores."""
+        source = self.source
+        if source.source(name)[1] != "Concat":
+            return None
+        node = source.nodes[source.producer[name]]
+        axis = next((each.i for each in node.attribute if each.name == "axis"), 1)
+        parts = [self.source_values[n] if n in self.source_values else source.constant(n) for n in node.input]
+        return (
+            None
+            if any(part is None for part in parts)
+            else (np.cumsum([x.shape[axis] for x in parts[:-1]], dtype=int), axis)
+        )
 
     def _output_row(self, name: str, actual: Any, expected: Any) -> Row:
-        gap, (top_1, top_k) = self._gap(actual, expected), top_agreement(actual, expected)
-        status = "differs" if self._error(gap) > self.limit else "unproven" if is_all_nan(actual) else "ok"
-        row = row_of(self.graph, name, gap, self.limit)
-        return row._replace(max_rel=self._error(gap), status=status, top_1=top_1, top_k=top_k)
+        gap, (top_1, top_k) = self._gap(name, actual, expected), top_agreement(actual, expected)
+        error, limit = self.allowances[name].error(gap), self.allowances[name].limit
+        status = "differs" if error > limit else "unproven" if is_all_nan(actual) else "ok"
+        row = row_of(self.graph, name, gap, limit)
+        return row._replace(max_rel=error, status=status, top_1=top_1, top_k=top_k)
 
     def _pair(self) -> None:
         graph, source = self.graph, self.source
@@ -183,9 +202,9 @@ class Departure:
             if name in graph.producer and (to := self._counterpart(name, _sketch(value), alike)):
                 expected = self.source_values[to]
                 if _is_float(expected):
-                    self.pairs[name] = Pair(to, self._gap(value.reshape(expected.shape), expected))
-        for name, to in self.outputs.items():
-            self.pairs[name] = Pair(to, self._gap(self.values[name], self.source_values[to]))
+                    self.pairs[name] = Pair(to, self._gap("", value.reshape(expected.shape), expected))
+        for name, to in self.judged.items():
+            self.pairs[name] = Pair(to, self._gap(name, self.values[name], self.source_values[to]))
 
     def _counterpart(self, name: str, sketch: Any, alike: Mapping[str, Any]) -> str | None:
         if not alike:
@@ -216,7 +235,7 @@ class Departure:
         return next((choice for choice in choices if choice in alike), None)
 
     def _blame(self, bad: list[str]) -> Verdict:
-        graph, errors = self.graph, {name: self._error(pair.gap) for name, pair in self.pairs.items()}
+        graph, errors = self.graph, {name: self.allowed.error(pair.gap) for name, pair in self.pairs.items()}
         nodes = graph.ancestors(bad)
         # The error that a value's inputs had, and the least that lies on its worst way to a bad output.
         inherited: dict[str, float] = {}
@@ -230,11 +249,13 @@ class Departure:
             for name in graph.reads[index]:
                 lasting[name] = max(lasting[name], *(lasting[each] for each in graph.writes[index]))
         paired = [name for name in graph.written(nodes) if name in errors]
-        jumps = [name for name in paired if lasting[name] > max(_JUMP * inherited[name], self.limit / 10)]
-        large = [name for name in jumps if lasting[name] > self.limit / 2]
-        if not self.is_quantized and jumps:  # Else the first quantizer's own noise is a jump.
+        jumps = [
+            name for name in paired if lasting[name] > max(_JUMP * inherited[name], self.allowed.limit / 10)
+        ]
+        large = [name for name in jumps if lasting[name] > self.allowed.limit / 2]
+        if not self.allowed.is_quantized and jumps:  # Else the first quantizer's own noise is a jump.
             large.append(max(jumps, key=lasting.__getitem__))
-        name = next(iter(large or [name for name in paired if lasting[name] > self.limit] or bad))
+        name = next(iter(large or [name for name in paired if lasting[name] > self.allowed.limit] or bad))
         return self._verdict(name, "changed" if large else "accumulated")
 
     def _verdict(self, name: str, kind: str) -> Verdict:
@@ -248,11 +269,11 @@ class Departure:
         )
         actual, expected = self.values[name], self.source_values[to]
         if gap.cosine is not None:
-            detail += f": relative error {self._error(gap):.2g}, cosine {gap.cosine:.4f}"
+            detail += f": relative error {self.allowed.error(gap):.2g}, cosine {gap.cosine:.4f}"
         elif isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray):
             detail += f": expected {describe(expected)}, got {describe(actual)} with other elements"
         found = dataclasses.replace(
-            divergence(graph, kind, name, gap, detail, nodes), max_rel=self._error(gap)
+            divergence(graph, kind, name, gap, detail, nodes), max_rel=self.allowed.error(gap)
         )
         return Verdict(found, lambda: self._repro(kind, name, nodes))
 
@@ -284,7 +305,7 @@ class Departure:
         expected = {name: self.values[name] for name in self.graph.outputs}  # For those that it has added.
         for name, to in self.outputs.items():
             expected[name] = _as_declared(self.wanted[to], self.graph.declared[name])
-        case = as_case(self.graph.model, [self.feeds], [expected], self.limit)
+        case = as_case(self.graph.model, [self.feeds], [expected], self.allowed.limit)
         return dataclasses.replace(case, original=self.source.model)
 
 
@@ -302,15 +323,33 @@ def _random_values(graph: Graph, values: Mapping[str, Any]) -> tuple[list[str], 
     names = [name for name in written if isinstance(values[name], np.ndarray)]
     nodes = [graph.nodes[graph.producer[name]] for name in names]
     return names, [
-        (node.op_type, values[name].shape, {a.name: a for a in node.attribute if a.name != "dtype"})
+        (
+            node.op_type,
+            values[name].shape,
+            {a.name: a for a in node.attribute if a.name != "dtype"},
+            graph.function(node),
+        )
         for name, node in zip(names, nodes, strict=True)
     ]
 
 
-def _stored_type(tensor: onnx.TensorProto) -> str:
-    return (
-        str(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name) if math.prod(tensor.dims) > 1 else ""
-    )
+def _in_one_type(actual: Any, expected: Any) -> tuple[Any, Any]:
+    """A converted model gives other widths, and ends a mask where its own range ends."""
+    if isinstance(actual, list) and isinstance(expected, list) and len(actual) == len(expected):
+        pairs = list(map(_in_one_type, actual, expected))
+        return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    if _is_float(actual) and _is_float(expected) and actual.shape == expected.shape:
+        if actual.dtype != expected.dtype:
+            actual, expected = widen(actual), widen(expected)
+        if actual.dtype.kind != "c" and (never := expected < np.float64(_NEVER)).any():
+            actual = np.where(never & (actual <= np.finfo(np.float16).min / 2), expected, actual)
+    elif _is_integer(actual) and _is_integer(expected) and actual.dtype != expected.dtype:
+        common = np.result_type(actual, expected)
+        if common.kind != "f":  # as it is for int64 and uint64
+            return actual.astype(common), expected.astype(common)
+        if np.array_equal(actual, expected):
+            return expected, expected
+    return actual, expected
 
 
 def _as_declared(value: Any, declared: onnx.ValueInfoProto) -> Any:
