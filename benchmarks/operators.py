@@ -153,7 +153,6 @@ SLOW_SPOTS = [
     case("Conv", x(1, 32, 20000), weight(1, 32, 7), note="one filter"),
     case("Conv", x(1, 1, 48000), weight(512, 1, 10), strides=[5], note="large result"),
     case("Max", *[x(256, 1024, dtype="uint8", low=0, high=255)] * 2, note="uint8"),
-    case("MaxPool", x(*IMAGE), kernel_shape=[2, 2], strides=[2, 2], outputs=2, note="indices"),
     case("GridSample", x(8, 32, 80, 80), x(8, 300, 4, 2, low=-1, high=1)),
 ]
 
