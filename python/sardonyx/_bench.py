@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from sardonyx._errors import Error, TargetError
+from sardonyx._errors import Error, InputError, TargetError
 from sardonyx._progress import progress_bar
 from sardonyx.testing._targets import get_target
 from sardonyx.testing._verify.measure import float_types, is_all_nan, measure
@@ -73,6 +73,11 @@ def compare(
             cleanup.callback(process.kill)
             pipes.append(ours)
             firsts.append(_receive(ours, engine))
+
+        if len(engines) > 1 and (empty := [name for name, x in firsts[0][0].items() if is_all_nan(x)]):
+            raise InputError(
+                f"output {empty[0]!r} is all NaN, so the engines cannot be compared. Give other inputs."
+            )
 
         times: list[list[float]] = [[] for _ in engines]
         peaks = [0.0] * len(engines)
@@ -176,7 +181,5 @@ def _errors(got: Any, want: Any, narrowest: str) -> list[tuple[float, float]]:
     for name in want:
         types = [narrowest, *float_types([want[name]])]
         tolerance = max(2e-1 if "float8" in each else _TOLERANCES.get(each, 1e-4) for each in types)
-        errors.append(
-            (math.inf if is_all_nan(want[name]) else measure(got[name], want[name], 0).rms, tolerance)
-        )
+        errors.append((measure(got[name], want[name], 0).rms, tolerance))
     return errors

@@ -200,7 +200,8 @@ def test_long_work_shows_progress_in_a_terminal_only(sardonyx, monkeypatch, is_t
         (np.float32([1, 2.01]), np.float32([1, 2]), False),
         (np.float32([-1e9, 2]), np.float32([-1e9, -2]), False),
         (np.float64([1, 2]), np.float32([1, 2]), False),
-        (np.float32([np.nan]), np.float32([np.nan]), False),
+        (np.float32([-1e7 - 1, -2]), np.float32([-1e7, -2]), True),
+        (np.float32([-2e7, -2]), np.float32([-1e7, -2]), False),
         ([{"a": 1.0}], [{"b": 1.0}], False),
     ],
 )
@@ -208,3 +209,12 @@ def test_what_bench_takes_for_agreement(got, want, agrees):
     half = {"half": np.float16([1])}
     errors = _bench._errors({"y": got} | half, {"y": want} | half, "float32")
     assert all(error <= allowed for error, allowed in errors) == agrees
+
+
+def test_bench_compares_no_engines_on_nan(tmp_path):
+    text = '<ir_version: 10, opset_import: ["": 21]> g (float[2] x) => (float[2] y) { y = Sqrt (x) }'
+    onnx.save(onnx.parser.parse_model(text), path := str(tmp_path / "root.onnx"))
+    feeds, engine = {"x": np.float32([-1, -2])}, _bench.Engine("cpu")
+    assert _bench.compare(path, feeds, [engine], 1, 0)[0].agrees
+    with pytest.raises(sx.InputError, match="'y' is all NaN"):
+        _bench.compare(path, feeds, [engine, engine], 1, 0)

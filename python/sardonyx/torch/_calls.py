@@ -8,7 +8,6 @@ import functools
 import inspect
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from copy import deepcopy
 from typing import Any
 
 from sardonyx._errors import InputError
@@ -59,7 +58,7 @@ class Subject:
         internal = vars(torch.nn.Module()).keys() - {"_buffers"}
         held = [value for _, each in attributes for key, value in each.items() if key not in internal]
         containers = [(each, each.copy()) for each in _containers(held, set())]
-        saved = [(*each, each[-1].data, each[-1].data.clone()) for each in self._state()]
+        saved = [(*each, each[-1].data, each[-1].data.clone()) for each in self._state(parameters=True)]
         try:
             yield
         finally:
@@ -68,9 +67,11 @@ class Subject:
             ]
             for name, part, key, tensor, memory, copy in changed:
                 self.changing.add(name)
-                if _differ(memory, copy) and all(memory.stride()):
-                    memory.copy_(copy)  # In place, since views of it and NumPy arrays must follow.
-                tensor.data = memory
+                is_expanded = not all(memory.stride())
+                if _differ(memory, copy) and not is_expanded:
+                    with torch.inference_mode(memory.is_inference()):
+                        memory.copy_(copy)  # In place, since views of it and NumPy arrays must follow.
+                tensor.data = copy if is_expanded else memory
                 setattr(part, key, tensor)
             for part, earlier in attributes:
                 vars(part).clear()
@@ -82,23 +83,25 @@ class Subject:
     @contextlib.contextmanager
     def on_copies(self) -> Iterator[None]:
         """While a call is traced. An exporter would store a buffer as the call has left it."""
-        changing = [each[1:] for each in self._state() if each[0] in self.changing]
+        changing = [each[1:] for each in self._state(parameters=False) if each[0] in self.changing]
         for part, key, tensor in changing:
-            setattr(part, key, deepcopy(tensor) if key in part._parameters else tensor.clone())
+            setattr(part, key, tensor.clone())
         try:
             yield
         finally:
             for part, key, tensor in changing:
                 setattr(part, key, tensor)
 
-    def _state(self) -> Iterator[tuple[str, Any, str, Any]]:
+    def _state(self, parameters: bool) -> Iterator[tuple[str, Any, str, Any]]:
         import torch
 
         for prefix, part in self.module.named_modules():
             plain = [(key, value) for key, value in vars(part).items() if isinstance(value, torch.Tensor)]
-            for key, tensor in [*part._buffers.items(), *part._parameters.items(), *plain]:
-                if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
-                    yield f"{prefix}.{key}", part, key, tensor
+            held = [*part.named_buffers(recurse=False, remove_duplicate=False), *plain]
+            if parameters:
+                held += [each for each in part._parameters.items() if _is_plain(each[1])]
+            for key, tensor in held:
+                yield f"{prefix}.{key}", part, key, tensor
 
     def dynamic_axes(self, call: Call, shapes: Any) -> list[dict[int, Any]]:
         """The dynamic axes of each tensor, from a description that follows the arguments."""
@@ -122,6 +125,14 @@ class Subject:
                 )
             shapes = [shapes.get(name) for name in (*positional, *call.kwargs)]
         return list(_axes_per_tensor([*call.args, *call.kwargs.values()], shapes)) if shapes else []
+
+
+def _is_plain(parameter: Any) -> bool:
+    """Sparse, packed and absent weights cannot be compared, and no call changes them."""
+    import torch
+
+    is_dense = type(parameter) is torch.nn.Parameter and parameter.layout == torch.strided
+    return is_dense and not parameter.is_meta and parameter.element_size() > 1
 
 
 def _differ(tensor: Any, other: Any) -> bool:

@@ -337,3 +337,25 @@ def test_a_mask_gives_no_slack_against_float64():
     check_export(branches, (x,), **options)
     with pytest.raises(AssertionError, match="8 of 12 elements"):
         check_export(branches, (x,), other_args=[(-x,)], **options)
+
+
+def test_a_module_that_was_built_in_inference_mode():
+    with torch.inference_mode():
+        module = torch.nn.Linear(3, 2)
+    check_export(module, (torch.randn(4, 3),), opsets=21)
+
+
+def test_weights_that_a_call_constrains_or_that_cannot_be_compared():
+    class MaxNorm(torch.nn.Linear):
+        def forward(self, x):
+            self.weight.data = torch.renorm(self.weight.data, 2, 0, 0.1)
+            return super().forward(x)
+
+    module = MaxNorm(3, 2)
+    module.unused = torch.nn.Parameter(torch.empty(2, device="meta"))
+    weights = module.weight.detach().clone()
+    with contextlib.suppress(ExportError):  # The tracer may refuse the second, but not with a raw error.
+        check_export(module, (torch.randn(4, 3),), opsets=17, exporter="trace")
+    del module.unused
+    check_export(module, (torch.randn(4, 3),), opsets=17, exporter="trace")
+    assert torch.equal(module.weight, weights)

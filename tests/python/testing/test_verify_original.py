@@ -211,3 +211,25 @@ def test_unsigned_integers_are_not_compared_as_floats(added, ok):
 def test_only_some_sets_override_a_default():
     model = parse("y = Mul(x, k)", "(float[16, 32] x, float k) => (float[16, 32] y)", k=np.float32(1))
     assert verify(model, [FEEDS, FEEDS | {"k": np.float32(2)}], original=model).ok
+
+
+@pytest.mark.parametrize(
+    ("part", "width"),
+    [("p = ReduceMean(c)", 1), ("s = Sub(c, v) p = Add(s, m)", 512)],
+    ids=["short", "round-off"],
+)
+def test_a_part_that_is_near_zero_is_no_scale(part, width):
+    body = f"m = ReduceMean(v) c = Sub(v, m) {part} y = Concat <axis = 1> (v, p)"
+    edited = f"h = Cast <to = 10> (x) v = Cast <to = 1> (h) {body.replace('Sub(v, m)', 'Sub(x, m)')}"
+    signature, feeds = f"(float[1, 512] x) => (float[1, {512 + width}] y)", {"x": FEEDS["x"].reshape(1, -1)}
+    assert kind_of(edited, f"v = Identity(x) {body}", signature, feeds) is None
+
+
+@pytest.mark.parametrize("size", [3e10, -3e10])
+def test_large_columns_of_a_quantized_output_are_judged_by_their_own_size(size):
+    sizes = np.where(np.arange(32) < 4, size, 1).astype(np.float32)
+    edited = (
+        "q = QuantizeLinear(x, step, zero) d = DequantizeLinear(q, step, zero) a = Abs(d) y = Mul(a, sizes)"
+    )
+    options = {"sizes": sizes, "step": np.float32(0.04), "zero": np.int8(0)}
+    assert kind_of(edited, "a = Abs(x) y = Mul(a, sizes)", **options) is None

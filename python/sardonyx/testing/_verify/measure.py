@@ -25,7 +25,7 @@ PRECISIONS = tuple(name for name in LIMITS if "float" in name)
 TOP_K = 5
 
 # -1e4 as bfloat16 holds it, and what stands for "too far" among distances.
-_LOW_MASK, _HIGH_MASK = -9984, 1e9
+_LOW_MASK, _FAR, _HIGH_MASK = -9984, 1e9, 1e30
 # Elements that are widened at a time, so that a large value is not held several times over.
 _BLOCK = 1 << 20
 
@@ -120,7 +120,7 @@ def widest(gaps: Sequence[Gap]) -> Gap:
 
 def is_mask(values: Array) -> Array:
     """Such elements say nothing about the size of those beside them."""
-    return np.asarray((values.real <= _LOW_MASK) | (values.real >= _HIGH_MASK))
+    return np.asarray((values.real <= _LOW_MASK) | (values.real == _FAR) | (values.real >= _HIGH_MASK))
 
 
 def top_agreement(actual: Any, expected: Any) -> tuple[float | None, float | None]:
@@ -196,6 +196,8 @@ def _measure_floats(
                 max_rel, float((excess / (np.abs(want) + scale)).max(initial=0, where=excess > atol))
             )
         max_abs = max(max_abs, peak)
+        if scale and (masks := is_mask(want)).any():  # They are no part of the scale, so each is its own.
+            error[masks] *= np.minimum(scale / np.abs(want[masks]), 1)
         got, want, error = (each / (scale or 1) for each in (got, want, error))
         products += [np.vdot(a, b).real for a, b in ((got, got), (want, want), (got, want), (error, error))]
     cosine = float(products[2] / np.sqrt(products[0]) / np.sqrt(products[1]))

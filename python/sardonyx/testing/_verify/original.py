@@ -37,6 +37,8 @@ from sardonyx.testing._verify.verdicts import Examination, Verdict, as_case
 _JUMP = 3
 # Values are paired on this many of their elements. From this distance on, two are not alike at all.
 _SKETCH, _UNLIKE = 512, 0.5
+# A part of an output has a scale of its own from this many elements on, unless it is only round-off.
+_LEAST_PART, _ROUND_OFF = 32, 1e-5
 # Below this a value is a mask, whatever its size.
 _NEVER = -1e30
 
@@ -166,7 +168,8 @@ class Departure:
         if whole.cosine is None or not (joints := self._joints(self.judged.get(name, ""))):
             return whole
         parts = zip(np.split(actual, *joints), np.split(expected, *joints), strict=True)
-        return widest([whole, *(measure(got, want, atol) for got, want in parts if np.any(want))])
+        gaps = [measure(got, want, atol) for got, want in parts if want.size >= _LEAST_PART]
+        return widest([whole, *(gap for gap in gaps if gap.scale > _ROUND_OFF * whole.scale)])
 
     def _joints(self, name: str) -> tuple[Any, int] | None:
         """Where and along which axis the original joins this output: boxes would hide their scores."""
