@@ -1,4 +1,6 @@
 // Operators that make a tensor from attributes, a shape or a few numbers.
+#include <cmath>
+
 #include "ir/constant.h"
 #include "ops/elements.h"
 #include "ops/fractions.h"

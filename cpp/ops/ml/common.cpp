@@ -1,5 +1,6 @@
 #include "ops/ml/common.h"
 
+#include <cmath>
 #include <numbers>
 
 #include "ir/constant.h"

@@ -119,3 +119,12 @@ def test_an_unsorted_top_k_may_come_in_any_order():
     model = parse(body, "(float[40, 9] x) => (float[40, 4] y)", k=[4])
     report = verify(model, against="onnxruntime")
     assert (report.ok, report.outputs[0].status) == (True, "sensitive")
+
+
+@pytest.mark.parametrize(("error", "ok"), [(0.5, True), (50, False)])
+def test_the_quiet_bins_of_a_loud_tone(engine, error, ok):
+    tone = np.sin(np.arange(512) * np.pi / 8) * 20000 + RNG.standard_normal(512)
+    model = parse("[dft] y = DFT <onesided = 1> (x)", "(float[1, 512, 1] x) => (float[1, 257, 2] y)")
+    target = engine(dft=lambda result, *_: result + error)
+    feeds = {"x": tone.astype(np.float32).reshape(1, 512, 1)}
+    assert verify(model, feeds, target=target, against="cpu").ok == ok

@@ -104,6 +104,8 @@ def slack(
             changes[node.input[3]] = lambda mean: -abs(mean)
         terms = np.abs(widen(rerun(changes)[name]))
         return {name: _SUM_ROUNDINGS * roundoff * np.where(np.isfinite(terms), terms, 0)}
+    if node.op_type in ("DFT", "STFT"):  # Every bin has the roundings of the loudest.
+        return {name: 16 * roundoff * np.abs(widen(want)).max(initial=0, where=np.isfinite(want))}
     if node.op_type in _RESAMPLERS and first.size:
         # Positions are computed in float32, and an error in one moves the result towards a neighbour.
         longest, values = max(*first.shape[-3:], *want.shape[-3:]), widen(first)
