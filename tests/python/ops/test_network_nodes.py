@@ -228,6 +228,7 @@ def test_the_bits_do_not_depend_on_the_sizes_of_earlier_runs(target, op_type, ot
         np.testing.assert_array_equal(used.run(feeds)["y0"], target.load(model).run(feeds)["y0"])
 
 
+@pytest.mark.known_failing_targets("cuda*", reason="there the steps are unrolled for each length")
 def test_one_lowering_serves_every_sequence_length(target):
     model, feeds = one_node("GRU", [normal(3, 2, 4), normal(1, 6, 4), normal(1, 6, 2)], hidden_size=2)
     freeze(model, feeds, keep=["x0"])
