@@ -11,13 +11,12 @@ import numpy as np
 from sardonyx._convert.data import Sample, arrays_in, is_float
 from sardonyx._errors import InputError, ModelError
 from sardonyx._model import Model
+from sardonyx.testing._verify.measure import MASK_MAGNITUDE, MILD_MASK
 
 Metric = Callable[[Mapping[str, Any], Mapping[str, Any]], Any]
 
-# Attention masks and masked logits stand for "never" with any huge number, which would drown all others.
-MASK_MAGNITUDE = 1e30
-# Milder masks, such as -1e4 and -1e9, are known by how far they lie below the other elements.
-_MILD_MASK, _MILD_MASK_RATIO = -9984, 100
+# A mild mask, such as -1e4 or -1e9, is known by lying this many times further out than the other elements.
+_MILD_MASK_RATIO = 100
 _CHUNK = 1 << 16  # Its float64 copies stay in the cache.
 
 
@@ -112,7 +111,7 @@ def _sums(got: Sequence[Any], want: Sequence[Any]) -> Any:
 
 def _size_beside_masks(values: Any) -> float:
     """The root mean square of the elements that are no mask, or 0 if none can be one."""
-    if not (low := values <= np.float32(_MILD_MASK)).any():
+    if not (low := values <= np.float32(MILD_MASK)).any():
         return 0
     others = values[~low].astype(np.float64)
     others = others[abs(others) < MASK_MAGNITUDE]
@@ -129,7 +128,7 @@ def _float_sums(got: Any, want: Any, usual: float) -> tuple[float, float]:
     difference = got - want
     with np.errstate(over="ignore", invalid="ignore"):
         if usual:  # A mask's relative error counts as that of an element of the usual size.
-            masks = want <= min(_MILD_MASK, -_MILD_MASK_RATIO * usual)
+            masks = want <= min(MILD_MASK, -_MILD_MASK_RATIO * usual)
             difference[masks] *= usual / want[masks]
             want = want[~masks]
         error = float(difference @ difference)

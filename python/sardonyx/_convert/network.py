@@ -94,7 +94,6 @@ class Network:
         self.skeleton = graphs.normalized(skeleton, least_opset)
         self.names = graphs.Names(self.skeleton.graph)
         self.constants = self._constants(fed)
-        self._defaults = set(self.constants)
         self.nodes = list(graphs.nodes_in(self.skeleton.graph))
         self.labels = _labels(self.nodes)
         self._reads = _read_counts(self.skeleton.graph)
@@ -103,7 +102,7 @@ class Network:
         """An input with a default must go if some of its readers got a converted copy of that default."""
         reads, inputs = _read_counts(variant.graph), variant.graph.input
         for index in reversed(range(len(inputs))):
-            if (name := inputs[index].name) in self._defaults and reads[name] < self._reads[name]:
+            if (name := inputs[index].name) in self.constants and reads[name] < self._reads[name]:
                 del inputs[index]
 
     def _place(self, tensor: TensorProto) -> None:

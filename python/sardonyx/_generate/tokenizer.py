@@ -158,9 +158,8 @@ class TextStream:
         after = self._tokenizer.decode(self._context + self._pending)
         if before.endswith(_BROKEN):  # A prompt of token ids may end within a character.
             before = os.path.commonprefix([before, after])  # noqa: RUF071  (these are no paths)
-        if not after.startswith(
-            before
-        ):  # Byte fallback spoils a whole run of bytes for one that is cut short.
+        # Byte fallback spoils a whole run of bytes for one that is cut short.
+        if not after.startswith(before):
             before, after = "", self._tokenizer.decode(self._pending)
         fresh, is_whole = after[len(before) :], is_last or not after.endswith(_BROKEN)
         text = self._held + (fresh if is_whole else fresh.rstrip(_BROKEN))

@@ -58,21 +58,14 @@ class Subject:
         internal = vars(torch.nn.Module()).keys() - {"_buffers"}
         held = [value for _, each in attributes for key, value in each.items() if key not in internal]
         containers = [(each, each.copy()) for each in _containers(held, set())]
-        saved = [(*each, each[-1].data, each[-1].data.clone()) for each in self._state(parameters=True)]
+        saved = {name: _Saved(part, key, tensor) for name, part, key, tensor in self._state(parameters=True)}
         try:
             yield
         finally:
-            changed = [
-                each for each in saved if getattr(*each[1:3]) is not each[3] or _differ(each[3], each[5])
-            ]
-            for name, part, key, tensor, memory, copy in changed:
+            # All are looked at first, since restoring one restores those that share its memory.
+            for name in [name for name, each in saved.items() if each.has_changed()]:
                 self.changing.add(name)
-                is_expanded = not all(memory.stride())
-                if _differ(memory, copy) and not is_expanded:
-                    with torch.inference_mode(memory.is_inference()):
-                        memory.copy_(copy)  # In place, since views of it and NumPy arrays must follow.
-                tensor.data = copy if is_expanded else memory
-                setattr(part, key, tensor)
+                saved[name].restore()
             for part, earlier in attributes:
                 vars(part).clear()
                 vars(part).update(earlier)
@@ -125,6 +118,27 @@ class Subject:
                 )
             shapes = [shapes.get(name) for name in (*positional, *call.kwargs)]
         return list(_axes_per_tensor([*call.args, *call.kwargs.values()], shapes)) if shapes else []
+
+
+class _Saved:
+    """A tensor of a module: where it is held, its memory, and a copy of its elements."""
+
+    def __init__(self, part: Any, key: str, tensor: Any) -> None:
+        self._part, self._key, self._tensor = part, key, tensor
+        self._memory, self._copy = tensor.data, tensor.data.clone()
+
+    def has_changed(self) -> bool:
+        return getattr(self._part, self._key) is not self._tensor or _differ(self._tensor, self._copy)
+
+    def restore(self) -> None:
+        import torch
+
+        memory, is_expanded = self._memory, not all(self._memory.stride())
+        if _differ(memory, self._copy) and not is_expanded:
+            with torch.inference_mode(memory.is_inference()):
+                memory.copy_(self._copy)  # In place, since views of it and NumPy arrays must follow.
+        self._tensor.data = self._copy if is_expanded else memory
+        setattr(self._part, self._key, self._tensor)
 
 
 def _is_plain(parameter: Any) -> bool:

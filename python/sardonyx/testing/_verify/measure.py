@@ -24,8 +24,10 @@ LIMITS = {
 PRECISIONS = tuple(name for name in LIMITS if "float" in name)
 TOP_K = 5
 
-# -1e4 as bfloat16 holds it, and what stands for "too far" among distances.
-_LOW_MASK, _FAR, _HIGH_MASK = -9984, 1e9, 1e30
+# Masks: -1e4 as bfloat16 holds it, and the size from which any number stands for "never".
+MILD_MASK, MASK_MAGNITUDE = -9984, 1e30
+# What stands for "too far" among distances.
+_FAR = 1e9
 # Elements that are widened at a time, so that a large value is not held several times over.
 _BLOCK = 1 << 20
 
@@ -120,7 +122,7 @@ def widest(gaps: Sequence[Gap]) -> Gap:
 
 def is_mask(values: Array) -> Array:
     """Such elements say nothing about the size of those beside them."""
-    return np.asarray((values.real <= _LOW_MASK) | (values.real == _FAR) | (values.real >= _HIGH_MASK))
+    return np.asarray((values.real <= MILD_MASK) | (values.real == _FAR) | (values.real >= MASK_MAGNITUDE))
 
 
 def top_agreement(actual: Any, expected: Any) -> tuple[float | None, float | None]:

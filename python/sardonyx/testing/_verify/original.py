@@ -27,7 +27,7 @@ from sardonyx.testing._verify import operators
 from sardonyx.testing._verify.allowance import Lineage, allowance_for
 from sardonyx.testing._verify.findings import Row
 from sardonyx.testing._verify.graph import Graph
-from sardonyx.testing._verify.measure import Gap, is_all_nan, measure, top_agreement, widest
+from sardonyx.testing._verify.measure import MASK_MAGNITUDE, Gap, is_all_nan, measure, top_agreement, widest
 from sardonyx.testing._verify.picture import with_picture
 from sardonyx.testing._verify.runs import all_values, divergence, expose, layered, row_of
 from sardonyx.testing._verify.sides import Setting
@@ -39,8 +39,6 @@ _JUMP = 3
 _SKETCH, _UNLIKE = 512, 0.5
 # A part of an output has a scale of its own from this many elements on, unless it is only round-off.
 _LEAST_PART, _ROUND_OFF = 32, 1e-5
-# Below this a value is a mask, whatever its size.
-_NEVER = -1e30
 
 
 class Pair(NamedTuple):
@@ -179,11 +177,9 @@ class Departure:
         node = source.nodes[source.producer[name]]
         axis = next((each.i for each in node.attribute if each.name == "axis"), 1)
         parts = [self.source_values[n] if n in self.source_values else source.constant(n) for n in node.input]
-        return (
-            None
-            if any(part is None for part in parts)
-            else (np.cumsum([x.shape[axis] for x in parts[:-1]], dtype=int), axis)
-        )
+        if any(part is None for part in parts):
+            return None
+        return np.cumsum([x.shape[axis] for x in parts[:-1]], dtype=int), axis
 
     def _output_row(self, name: str, actual: Any, expected: Any) -> Row:
         gap, (top_1, top_k) = self._gap(name, actual, expected), top_agreement(actual, expected)
@@ -344,7 +340,7 @@ def _in_one_type(actual: Any, expected: Any) -> tuple[Any, Any]:
     if _is_float(actual) and _is_float(expected) and actual.shape == expected.shape:
         if actual.dtype != expected.dtype:
             actual, expected = widen(actual), widen(expected)
-        if actual.dtype.kind != "c" and (never := expected < np.float64(_NEVER)).any():
+        if actual.dtype.kind != "c" and (never := expected < np.float64(-MASK_MAGNITUDE)).any():
             actual = np.where(never & (actual <= np.finfo(np.float16).min / 2), expected, actual)
     elif _is_integer(actual) and _is_integer(expected) and actual.dtype != expected.dtype:
         common = np.result_type(actual, expected)
