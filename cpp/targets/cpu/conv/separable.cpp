@@ -31,16 +31,26 @@ struct Stage {
   Stage(ir::Value weights, bool depthwise, const ProgramSplit& inner, const GemmTypes& types,
         const Machine& machine)
       : panels(pack_constant_weights(weights, 1, depthwise, types, *machine.pool)),
-        epilogue(inner, machine.isa) {}
+        in_registers(inner.epilogue) {
+    ir::Program program = inner.rest;
+    if (program.empty()) return;
+    if (program.back().dtype != DType::Float32)
+      program.push_back({ScalarOp::Cast, DType::Float32, {static_cast<int>(program.size()) - 1}});
+    rest.emplace(program, DType::Float32, machine.isa);
+  }
 
   TileEpilogue tile_epilogue(const Argument& bias, int64_t channel) const {
-    TileEpilogue steps = epilogue.split.epilogue;
+    TileEpilogue steps = in_registers;
     if (steps.addend_count > 0) steps.addends[0] = {reinterpret_cast<const float*>(bias.data) + channel, 0};
     return steps;
   }
+  void finish(float* sums, int64_t pitch, int64_t rows, int64_t columns) const {
+    if (rest) rest->run_in_place(sums, pitch, rows, columns);
+  }
 
   std::shared_ptr<const Panels> panels;
-  CompiledEpilogue epilogue;
+  TileEpilogue in_registers;
+  std::optional<CompiledProgram> rest;  // which leaves float32
 };
 
 class SeparableKernel final : public Kernel {
@@ -253,7 +263,7 @@ class SeparableKernel::SeparableCommand final : public Command {
         call.a_pitch = image_.axes[1].pitch * kFloat;
       }
       kernel_.expand_.panels->multiply(call, 0, channel);
-      kernel_.expand_.epilogue.finish_in_place(sums, pitch_, lines * width, count);
+      kernel_.expand_.finish(sums, pitch_, lines * width, count);
     }
   }
 
@@ -303,7 +313,7 @@ class SeparableKernel::SeparableCommand final : public Command {
          .epilogue = last ? epilogue_.tile_epilogue(band.first_pixel, channel)
                           : kernel_.depthwise_.tile_epilogue(inputs_[Input::DepthwiseBias], channel)});
     if (last) return epilogue_.store(results, band.first_pixel, band.pixels, channel, count);
-    kernel_.depthwise_.epilogue.finish_in_place(sums, pitch, band.pixels, count);
+    kernel_.depthwise_.finish(sums, pitch, band.pixels, count);
   }
 
   void project(const Band& band, const Buffers& buffers) const {

@@ -41,7 +41,7 @@ class TileRunner {
         reads_output |= arguments[i].data == output;
       }
       if (&step == &last && !repeats && (has_rows || rows_ == 1) && is_in_place(strides) &&
-          !(reads_output && columns_ % code_.min_columns != 0)) {
+          !(reads_output && columns_ % (code_.min_columns << std::max(2 - step.shift, 0)) != 0)) {
         return compute(step, arguments, output, strides.row << step.shift, rows_, columns_);
       }
       const int64_t columns = repeats ? code_.min_columns : columns_;
@@ -109,9 +109,8 @@ class TileRunner {
       rows = 1;
     }
     if (step.kind == Step::Kind::Apply) return step.apply(arguments, result, pitch, rows, columns);
-    if (step.kind == Step::Kind::Chain) {
-      return code_.chain.run(step.links, step.arity - 1, arguments, result, pitch, rows, columns);
-    }
+    if (step.kind == Step::Kind::Chain)
+      return step.run_chain(step.chain, arguments, result, pitch, rows, columns);
     const TileView source = arguments[0];
     if (step.kind == Step::Kind::LookUp) {
       return code_.tables.look_up(step.table.data(), reinterpret_cast<const uint8_t*>(source.data),

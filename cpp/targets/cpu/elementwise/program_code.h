@@ -14,7 +14,7 @@ namespace sardonyx::cpu {
 
 // A step makes one tile from earlier ones. Widening and rounding are steps of their own.
 struct Step {
-  static constexpr int kMaxArguments = 8;
+  static constexpr int kMaxArguments = 1 + Chain::kMaxLinks;
   enum class Kind : uint8_t { Load, Accumulator, Constant, Convert, Apply, Chain, LookUp };
   Kind kind;
   int shift;  // the base-2 logarithm of the bytes in an element of its tile
@@ -24,7 +24,8 @@ struct Step {
   ConvertLoop convert = nullptr;
   CastMode mode;
   TileLoop apply = nullptr;
-  Link links[kMaxArguments - 1] = {};
+  Chain chain;
+  ChainLoop run_chain = nullptr;
   std::vector<uint8_t> table;
   alignas(8) std::byte constant[8] = {};
 };
@@ -41,7 +42,6 @@ struct CompiledProgram::Code {
   int64_t cost;  // per element, in additions or so
   int accumulator_shift;
   const CopyBlock* copy_block;
-  ChainLoops chain;
   LookUpLoops tables;
 };
 

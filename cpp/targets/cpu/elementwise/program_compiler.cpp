@@ -2,6 +2,7 @@
 #include <cmath>
 #include <numeric>
 #include <optional>
+#include <utility>
 
 #include "core/error.h"
 #include "ir/epilogue.h"
@@ -41,6 +42,7 @@ std::optional<Link> link_for(ScalarOp op, bool takes_number) {
     case Minimum: return takes_number ? Link::AtMost : Link::Minimum;
     case Maximum: return takes_number ? Link::AtLeast : Link::Maximum;
     case Round: return Link::Round;
+    case Sigmoid: return Link::Sigmoid;
     default: return {};
   }
 }
@@ -89,14 +91,13 @@ class Compiler {
         stored_(program.size(), -1),
         computed_(program.size(), -1) {
     for (int i = 0; i < std::ssize(program); ++i)
-      is_bytes_.push_back(program[i].op < Cast || is_stored_logic(i));
+      is_narrow_.push_back(program[i].op < Cast || narrow_loop(i));
   }
 
   // The step that holds an instruction's result as a tensor would.
   int stored(int index) {
     if (stored_[index] >= 0) return stored_[index];
     const ir::Instruction& instruction = program_[index];
-    const ConvertLoop narrow = convert_.narrow[static_cast<int>(instruction.dtype)];
     int step;
     if (instruction.op == Load || instruction.op == Accumulator) {
       step = add({.kind = instruction.op == Load ? Step::Kind::Load : Step::Kind::Accumulator,
@@ -107,15 +108,15 @@ class Compiler {
     } else if (const auto [byte, cost] = dependences_[index];
                byte >= 0 && cost > kLookUpCost && info(instruction.dtype).bits == 8) {
       step = looked_up(byte, index);
-    } else if (is_stored_logic(index)) {
-      step =
-          apply(instruction.op, DType::Bool,
-                {stored(instruction.arguments[0]), stored(instruction.arguments[arity(instruction.op) - 1])});
+    } else if (const TileLoop loop = narrow_loop(index)) {
+      step = run_loop(
+          loop, instruction.op, instruction.dtype,
+          {stored(instruction.arguments[0]), stored(instruction.arguments[arity(instruction.op) - 1])});
     } else if (is_exact(instruction.op)) {
-      step = converted(computed(index), narrow, instruction.dtype, {.saturate = false});
+      step = narrowed(computed(index), instruction.dtype, {.saturate = false});
     } else {
-      step = converted(unrounded(instruction), narrow, instruction.dtype,
-                       instruction.op == Cast ? instruction.mode : CastMode{.saturate = false});
+      step = narrowed(unrounded(instruction), instruction.dtype,
+                      instruction.op == Cast ? instruction.mode : CastMode{.saturate = false});
     }
     return stored_[index] = step;
   }
@@ -134,13 +135,13 @@ class Compiler {
     return add(step);
   }
 
-  // Logic on bools that come from memory is done on their bytes.
-  bool is_stored_logic(int index) const {
+  // Narrow elements that come from memory are not widened for a function that does not need it.
+  TileLoop narrow_loop(int index) const {
     const ir::Instruction& instruction = program_[index];
-    const ScalarOp op = instruction.op;
-    if (instruction.dtype != DType::Bool || (op != Not && (op < And || op > Xor))) return false;
-    return std::all_of(instruction.arguments.begin(), instruction.arguments.begin() + arity(op),
-                       [&](int argument) { return is_bytes_[argument]; });
+    const bool reads_memory =
+        std::all_of(instruction.arguments.begin(), instruction.arguments.begin() + arity(instruction.op),
+                    [&](int argument) { return is_narrow_[argument]; });
+    return reads_memory ? functions_.find_narrow(instruction.op, instruction.dtype) : nullptr;
   }
 
   // The slope, if the instruction is `x < 0 ? x * slope : x`; else -1.
@@ -157,18 +158,11 @@ class Compiler {
                                        : -1;
   }
 
-  // Which argument is a sigmoid, if the instruction is a product with one, as in SiLU; else -1.
-  int gate_of(const ir::Instruction& product) const {
-    if (product.op != Multiply || product.dtype != DType::Float32) return -1;
-    const auto is_gate = [&](int side) { return program_[product.arguments[side]].op == Sigmoid; };
-    return is_gate(1) ? 1 : is_gate(0) ? 0 : -1;
-  }
-
   // A 16-bit float that is only on its way to the next instruction need not leave the registers.
   std::optional<Link> rounding_link(const ir::Instruction& instruction) const {
     if (instruction.op < Cast) return {};
     if (instruction.dtype == DType::BFloat16) return Link::ToBFloat16;
-    if (instruction.dtype == DType::Float16 && code_.chain.rounds_to_float16) return Link::ToFloat16;
+    if (instruction.dtype == DType::Float16 && loops<ChainLoops>(isa_).has_float16) return Link::ToFloat16;
     return {};
   }
 
@@ -181,13 +175,12 @@ class Compiler {
     int step;
     if (instruction.op == Constant) {
       step = constant(instruction.constant, wide);
-    } else if (stored_[index] < 0 && !is_stored_logic(index) &&
-               (is_exact(instruction.op) || is_logical_not)) {
+    } else if (stored_[index] < 0 && !narrow_loop(index) && (is_exact(instruction.op) || is_logical_not)) {
       step = unrounded(instruction);
     } else if (const auto rounding = rounding_link(instruction)) {
       step = link(*rounding, unrounded(instruction), constant({}, wide));
     } else {
-      step = converted(stored(index), convert_.widen[static_cast<int>(instruction.dtype)], wide, {});
+      step = widened(stored(index), instruction.dtype);
     }
     return computed_[index] = step;
   }
@@ -200,11 +193,6 @@ class Compiler {
     if (const int slope = slope_of(instruction); slope >= 0) {
       const int x = computed(instruction.arguments[2]);
       return link(Link::ScaleNegative, x, computed(slope));
-    }
-    if (const int gate = gate_of(instruction); gate >= 0) {
-      const int x = computed(program_[instruction.arguments[gate]].arguments[0]);
-      code_.cost += cost_of(Sigmoid);
-      return run_loop(functions_.gated, Multiply, type, {x, computed(instruction.arguments[1 - gate])});
     }
     arguments[0] = computed(instruction.arguments[0]);
     if (op == Cast && type == DType::Int32 && instruction.dtype == DType::Float32) {
@@ -235,12 +223,12 @@ class Compiler {
   }
 
   int link(Link kind, int x, int operand) {
-    ++code_.cost;
+    code_.cost += kind == Link::Sigmoid ? cost_of(Sigmoid) : 1;
     return add({.kind = Step::Kind::Chain,
                 .shift = shift_of(DType::Float32),
                 .arity = 2,
                 .arguments = {x, operand},
-                .links = {kind}});
+                .chain = {1, {kind}}});
   }
 
   int apply(ScalarOp op, DType type, std::array<int, 3> arguments, bool takes_number = false) {
@@ -261,6 +249,28 @@ class Compiler {
                 .arity = arity(op),
                 .arguments = {arguments[0], arguments[1], arguments[2]},
                 .apply = loop});
+  }
+
+  // Chains load and store the usual narrow types themselves, so that those take no pass of their own.
+  bool chains_convert(DType dtype) const {
+    return dtype == DType::BFloat16 || dtype == DType::UInt8 || dtype == DType::Int8 ||
+           (dtype == DType::Float16 && loops<ChainLoops>(isa_).has_float16);
+  }
+
+  int widened(int source, DType dtype) {
+    const int step = converted(source, convert_.widen[static_cast<int>(dtype)], compute_type(dtype), {});
+    if (!chains_convert(dtype)) return step;
+    code_.steps[step].kind = Step::Kind::Chain;
+    code_.steps[step].chain.narrow[0] = dtype;
+    return step;
+  }
+
+  int narrowed(int source, DType dtype, CastMode mode) {
+    const int step = converted(source, convert_.narrow[static_cast<int>(dtype)], dtype, mode);
+    if (!chains_convert(dtype)) return step;
+    code_.steps[step].kind = Step::Kind::Chain;
+    code_.steps[step].chain.narrow_result = dtype == DType::Int8 ? DType::UInt8 : dtype;  // the same bits
+    return step;
   }
 
   int converted(int source, ConvertLoop loop, DType dtype, CastMode mode) {
@@ -293,29 +303,59 @@ class Compiler {
   CompiledProgram::Code& code_;
   std::vector<int> stored_;
   std::vector<int> computed_;
-  std::vector<bool> is_bytes_;
+  std::vector<bool> is_narrow_;  // made as it is stored
 };
 
-// Appends each link to the chain that makes its argument, if nothing else reads that.
+// Rounding keeps the order of numbers, so one that only bounds part from the store's own is left to that.
+void drop_early_rounding(Step& step) {
+  Chain& chain = step.chain;
+  int last = chain.count - 1;
+  while (last >= 0 && (chain.links[last] == Link::AtLeast || chain.links[last] == Link::AtMost)) --last;
+  if (last < 0 || !is_float(chain.narrow_result) ||
+      chain.links[last] != (chain.narrow_result == DType::Float16 ? Link::ToFloat16 : Link::ToBFloat16))
+    return;
+  std::shift_left(chain.links + last, chain.links + chain.count--, 1);
+  std::shift_left(chain.narrow + last + 1, chain.narrow + step.arity, 1);
+  std::shift_left(step.arguments + last + 1, step.arguments + step.arity--, 1);
+}
+
+// Has chains widen their own arguments, and appends each link and store to the chain that makes its argument,
+// if nothing else reads that.
 void join_chains(std::vector<Step>& steps) {
-  std::vector<int> reads(steps.size());
-  for (const Step& step : steps) {
-    for (int k = 0; k < step.arity; ++k) ++reads[step.arguments[k]];
-  }
-  const auto can_grow = [&](int index) {
-    return steps[index].kind == Step::Kind::Chain && reads[index] == 1 &&
-           steps[index].arity < Step::kMaxArguments;
+  const auto is_open = [&](int index) {
+    return steps[index].kind == Step::Kind::Chain && steps[index].chain.narrow_result == DType::Undefined;
   };
+  std::vector<int> reads(steps.size());
+  for (Step& step : steps) {
+    for (int k = 0; k < step.arity; ++k) {
+      if (const Step& source = steps[step.arguments[k]];
+          step.kind == Step::Kind::Chain && is_open(step.arguments[k]) && source.chain.count == 0) {
+        step.chain.narrow[k] = source.chain.narrow[0];
+        step.arguments[k] = source.arguments[0];
+      }
+      ++reads[step.arguments[k]];
+    }
+  }
   for (Step& step : steps) {
     if (step.kind != Step::Kind::Chain) continue;
-    const int side = can_grow(step.arguments[0]) ? 0 : 1;
-    const std::optional<Link> link = side == 0 ? step.links[0] : mirrored(step.links[0]);
-    const int head = step.arguments[side], operand = step.arguments[1 - side];
+    const auto can_grow = [&](int index) {
+      return is_open(index) && reads[index] == 1 &&
+             steps[index].chain.count + step.chain.count <= Chain::kMaxLinks;
+    };
+    const int side = can_grow(step.arguments[0]) ? 0 : step.arity - 1, head = step.arguments[side];
+    const std::optional<Link> link = side == 0 ? step.chain.links[0] : mirrored(step.chain.links[0]);
     if (!link || !can_grow(head)) continue;
     reads[head] = 0;
-    step = steps[head];
-    step.links[step.arity - 1] = *link;
-    step.arguments[step.arity++] = operand;
+    const Step tail = std::exchange(step, steps[head]);
+    if (tail.chain.count == 0) {
+      step.shift = tail.shift;
+      step.chain.narrow_result = tail.chain.narrow_result;
+      drop_early_rounding(step);
+      continue;
+    }
+    step.chain.links[step.chain.count++] = *link;
+    step.chain.narrow[step.arity] = tail.chain.narrow[1 - side];
+    step.arguments[step.arity++] = tail.arguments[1 - side];
   }
 
   std::vector<int> places(steps.size());
@@ -362,7 +402,6 @@ CompiledProgram::CompiledProgram(const ir::Program& program, DType accumulator, 
   code->min_columns = loops<ElementwiseLoops>(isa).min_columns;
   code->copy_block = loops<MoveLoops>(isa).copy_block;
   code->accumulator_shift = shift_of(accumulator);
-  code->chain = loops<ChainLoops>(isa);
   code->tables = loops<LookUpLoops>(isa);
   code->cost = 1;
   const ir::Program plain_store{{.op = Accumulator, .dtype = accumulator}};
@@ -371,6 +410,7 @@ CompiledProgram::CompiledProgram(const ir::Program& program, DType accumulator, 
                      1);
   ensure(code->steps.size() <= Code::kMaxSteps, "a program takes ", code->steps.size(), " steps");
   join_chains(code->steps);
+  for (Step& step : code->steps) step.run_chain = loops<ChainLoops>(isa).find(step.chain);
   allocate_registers(*code);
   code_ = std::move(code);
 }

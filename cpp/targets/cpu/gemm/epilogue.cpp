@@ -79,31 +79,9 @@ ProgramSplit::ProgramSplit(const ir::Program& program, const ir::Values& operand
   if (!rest.empty()) rest = program_after(rest, rounding ? rounding->arguments[0] : value);
 }
 
-std::optional<RoundedEnding> RoundedEnding::match(const ir::Program& program, const ir::Values& operands,
-                                                  Isa isa) {
-  int value = find_accumulator(program);
-  if (value < 0 || program[value].dtype != DType::Float32) return {};
-  value = only_reader(program, value);
-  if (value < 0 || !is_narrowing(program[value])) return {};
-  const auto& table = loops<RoundingLoops>(isa);
-  RoundedEnding ending{program[value].dtype == DType::BFloat16 ? table.bfloat16 : table.float16};
-  for (int reader; (reader = only_reader(program, value)) >= 0; value = reader) {
-    const ir::Instruction& step = program[reader];
-    if (arity(step.op) != 2) return {};
-    const ir::Instruction& other = other_argument(program, step, value);
-    if (ending.residual >= 0 ? !add_bound(step, other, ending.bounds)
-                             : !adds_dense_rows(step, other, operands))
-      return {};
-    if (ending.residual < 0) ending.residual = other.arguments[0];
-  }
-  if (!ending.loop.store || value + 1 != std::ssize(program)) return {};
-  return ending;
-}
-
 CompiledEpilogue::CompiledEpilogue(const ir::Node& node, DType accumulator, Isa isa)
     : sum_bytes(size_of(accumulator)),
       split(node.program, node.operands, accumulator),
-      rounded(RoundedEnding::match(split.rest, node.operands, isa)),
       requantized(Requantization::match(node)),
       requantize(&loops<RequantizeLoops>(isa)),
       whole(std::in_place, node.program, accumulator, isa) {
@@ -112,20 +90,6 @@ CompiledEpilogue::CompiledEpilogue(const ir::Node& node, DType accumulator, Isa 
   if (split.rest.empty()) return;
   const bool is_whole = split.epilogue.addend_count == 0 && !split.epilogue.clamps;
   rest = is_whole ? whole : CompiledProgram(split.rest, accumulator, isa);
-}
-
-CompiledEpilogue::CompiledEpilogue(ProgramSplit parts, Isa isa)
-    : split(std::move(parts)), rounded(RoundedEnding::match(split.rest, {}, isa)) {
-  ir::Program program = split.rest;
-  if (program.empty() || rounded) return;
-  if (program.back().dtype != DType::Float32)
-    program.push_back({ScalarOp::Cast, DType::Float32, {static_cast<int>(program.size()) - 1}});
-  rest.emplace(program, DType::Float32, isa);
-}
-
-void CompiledEpilogue::finish_in_place(float* sums, int64_t pitch, int64_t rows, int64_t columns) const {
-  if (rounded) rounded->loop.round_in_place(sums, pitch, rows, columns);
-  if (rest) rest->run_in_place(sums, pitch, rows, columns);
 }
 
 Epilogue::Epilogue(const CompiledEpilogue& compiled, const Launch& launch, bool in_registers)
@@ -156,17 +120,11 @@ Epilogue::Epilogue(const CompiledEpilogue& compiled, const Launch& launch, bool 
     rest_.emplace(*compiled.whole, launch);
     return;
   }
-  const auto take_residual = [&](int operand) {
-    if (operand < 0) return true;
-    residual_ = &launch.operands[operand];
-    const std::optional<int64_t> pitch = row_pitch(*residual_);
-    residual_pitch_ = pitch.value_or(0);
-    return pitch.has_value();
-  };
-  if (compiled.rounded && take_residual(compiled.rounded->residual)) {
-    round_ = compiled.rounded->loop.store;
-    rounded_ = {.low = compiled.rounded->bounds.low, .high = compiled.rounded->bounds.high};
-  } else if (compiled.requantized && take_residual(compiled.requantized->residual)) {
+  const int residual = compiled.requantized ? compiled.requantized->residual : -1;
+  const std::optional<int64_t> residual_pitch = residual < 0 ? 0 : row_pitch(launch.operands[residual]);
+  if (compiled.requantized && residual_pitch) {
+    if (residual >= 0) residual_ = &launch.operands[residual];
+    residual_pitch_ = *residual_pitch;
     requantized_ = &*compiled.requantized;
     if (compiled.after_requantizing) rest_.emplace(*compiled.after_requantizing, launch);
   } else if (compiled.rest) {
@@ -190,22 +148,6 @@ void Epilogue::prefetch(int64_t row, int64_t rows, int64_t column, int64_t colum
   }
 }
 
-template <class Block>
-Block Epilogue::placed(Block block, const Sums& sums, int64_t row, int64_t rows, int64_t column,
-                       int64_t columns) const {
-  block.sums = reinterpret_cast<decltype(block.sums)>(sums.data);
-  block.sum_pitch = sums.pitch / sizeof *block.sums;
-  if (residual_)
-    block.residual =
-        reinterpret_cast<decltype(block.residual)>(residual_->data) + row * residual_pitch_ + column;
-  block.residual_pitch = residual_pitch_ * sums.step;
-  block.output = reinterpret_cast<decltype(block.output)>(place(row, column));
-  block.output_pitch = pitch_ / sizeof *block.output * sums.step;
-  block.rows = rows;
-  block.columns = columns;
-  return block;
-}
-
 void Epilogue::run_program(const Sums& from, int64_t width, int64_t row, int64_t rows, int64_t column,
                            int64_t columns) const {
   for (int64_t i = 0, together = from.step == 1 ? rows : 1; rest_ && i < rows; i += together)
@@ -214,22 +156,30 @@ void Epilogue::run_program(const Sums& from, int64_t width, int64_t row, int64_t
 }
 
 void Epilogue::store(const Sums& sums, int64_t row, int64_t rows, int64_t column, int64_t columns) const {
-  if (round_) return round_(placed(rounded_, sums, row, rows, column, columns));
   if (!requantized_) return run_program(sums, sum_bytes_, row, rows, column, columns);
-  const auto requantize = compiled_.requantize->store;
-  if (!rest_) return requantize(placed(requantized_->block_at(column), sums, row, rows, column, columns));
+  // Of the part that starts at (i, j).
+  const auto requantize = [&](int64_t i, int64_t height, int64_t j, int64_t width, const Sums& to) {
+    RequantizedBlock block = requantized_->block_at(column + j);
+    block.sums = reinterpret_cast<const uint32_t*>(sums.data + i * sums.pitch) + j;
+    block.sum_pitch = sums.pitch / int64_t{sizeof *block.sums};
+    if (residual_)
+      block.residual = reinterpret_cast<const uint8_t*>(residual_->data) +
+                       (row + i * sums.step) * residual_pitch_ + column + j;
+    block.residual_pitch = residual_pitch_ * sums.step;
+    block.output = reinterpret_cast<uint8_t*>(to.data);
+    block.output_pitch = to.pitch;
+    block.rows = height;
+    block.columns = width;
+    compiled_.requantize->store(block);
+  };
+  if (!rest_) return requantize(0, rows, 0, columns, {place(row, column), pitch_ * sums.step});
 
   alignas(kAlignment) std::byte codes[kCodesAtOnce];
   for (int64_t j = 0, width = 0; j < columns; j += width) {
     width = std::min(columns - j, kCodesAtOnce / kRowMultiple);
     for (int64_t i = 0, height = 0; i < rows; i += height) {
       height = std::min(rows - i, round_down(kCodesAtOnce / width, kRowMultiple));
-      const Sums part{sums.data + i * sums.pitch + j * sum_bytes_, sums.pitch, sums.step};
-      RequantizedBlock block =
-          placed(requantized_->block_at(column + j), part, row + i * sums.step, height, column + j, width);
-      block.output = reinterpret_cast<uint8_t*>(codes);
-      block.output_pitch = width;
-      requantize(block);
+      requantize(i, height, j, width, {codes, width});
       run_program({codes, width, sums.step}, 1, row + i * sums.step, height, column + j, width);
     }
   }

@@ -1,12 +1,10 @@
-// What becomes of a product's sums. Bias, residual and clamp are applied to a tile in registers; a rounding
-// to 16 bits or a requantization, with a residual and a clamp, is one pass over a block; the rest is a
-// program.
+// What becomes of a product's sums. Bias, residual and clamp are applied to a tile in registers; a
+// requantization is one pass over a block; the rest is a program.
 #pragma once
 
 #include <optional>
 
 #include "targets/cpu/elementwise/program.h"
-#include "targets/cpu/gemm/isa/rounding.h"
 #include "targets/cpu/gemm/microkernel.h"
 #include "targets/cpu/gemm/requantization.h"
 
@@ -22,28 +20,14 @@ struct ProgramSplit {
   ir::Program rest;                             // empty if nothing is left
 };
 
-// A program that rounds its accumulator to a 16-bit float, and then perhaps adds a residual and clamps.
-struct RoundedEnding {
-  static std::optional<RoundedEnding> match(const ir::Program& program, const ir::Values& operands, Isa isa);
-
-  RoundingLoop loop;
-  int residual = -1;  // among the operands
-  TileEpilogue bounds;
-};
-
 // Made when a kernel is compiled.
 struct CompiledEpilogue {
   CompiledEpilogue(const ir::Node& node, DType accumulator, Isa isa);
-  // For a result that stays in scratch memory as float32, and whose rest has no operands.
-  CompiledEpilogue(ProgramSplit parts, Isa isa);
-  void finish_in_place(float* sums, int64_t pitch, int64_t rows, int64_t columns) const;
 
-  int sum_bytes = sizeof(float);
+  int sum_bytes;
   ProgramSplit split;
-  // Quicker ways to do the rest.
-  std::optional<RoundedEnding> rounded;
-  std::optional<Requantization> requantized;
-  const RequantizeLoops* requantize = nullptr;
+  std::optional<Requantization> requantized;  // a quicker way to do the rest
+  const RequantizeLoops* requantize;
   std::optional<CompiledProgram> rest, after_requantizing;
   std::optional<CompiledProgram> whole;  // for sums that no TileEpilogue has met
 };
@@ -56,7 +40,7 @@ class Epilogue {
   void take_addresses();  // in each run
 
   // Whether finished tiles are the result, so that store() has nothing to do.
-  bool is_direct() const { return !rest_ && !round_ && !requantized_; }
+  bool is_direct() const { return !rest_ && !requantized_; }
   const char* describe() const { return requantized_ ? ", requantized" : ""; }
 
   // Where a block's sums belong: in the output if they are the result, or else in the buffer. With a `step`,
@@ -101,9 +85,6 @@ class Epilogue {
     return output_.data + row * pitch_ + column * width_;
   }
 
-  template <class Block>
-  Block placed(Block block, const Sums& sums, int64_t row, int64_t rows, int64_t column,
-               int64_t columns) const;
   void run_program(const Sums& from, int64_t width, int64_t row, int64_t rows, int64_t column,
                    int64_t columns) const;
 
@@ -116,10 +97,8 @@ class Epilogue {
   TileEpilogue in_registers_;
   Footprint footprint_;
   const Argument* fetched_[Footprint::kMaxArrays];
-  void (*round_)(const RoundedBlock&) = nullptr;
-  RoundedBlock rounded_{};
   const Requantization* requantized_ = nullptr;
-  const Argument* residual_ = nullptr;  // of either
+  const Argument* residual_ = nullptr;  // of that
   int64_t residual_pitch_ = 0;
   std::optional<ProgramRunner> rest_;  // on the sums, or on the codes if they are requantized
 };

@@ -61,7 +61,8 @@ void grow(Source& source, const Shape& shape, int length, ir::Program& program,
         {Cast, Add, Subtract, Multiply, Maximum, Minimum, Less, Abs, Not, And, Xor, Select});
     if (op == Cast) {
       add({Cast,
-           source.pick<DType>({DType::Float32, DType::Float16, DType::Int64, DType::Int8, DType::Float64}),
+           source.pick<DType>({DType::Float32, DType::Float16, DType::BFloat16, DType::Int64, DType::Int8,
+                               DType::UInt8, DType::Float64}),
            {last}});
     } else if (op == Select) {
       add({Select, dtype, {other(DType::Bool), last, other(dtype)}});
@@ -214,6 +215,42 @@ TEST_CASE("a 16-bit float is rounded between steps as it would be in memory", "[
   const Tensor result = Tensor::empty(DType::Float32, operands[0].shape);
   run({std::make_shared<ir::Map>(), {}, {result}, program, operands}, isa);
   expect(result, [&](int64_t i) { return interpret(program, operands, i); });
+}
+
+// The chains that are compiled ahead, and their near misses, which are interpreted.
+TEST_CASE("chains read and write 16-bit floats in any layout", "[cpu]") {
+  const Isa isa = GENERATE(from_range(instruction_sets()));
+  const DType narrow = GENERATE(DType::BFloat16, DType::Float16);
+  const std::vector<double> edges{0, -0.0, 1e-40, 3e-8, 65519, 65520, 3.4e38, HUGE_VAL, -HUGE_VAL, NAN};
+  Source source(7);
+  for (int trial = 0; trial < 120; ++trial) {
+    const auto draw = [&] {
+      return Number::of(trial % 2 && source.between(0, 20) == 0 ? source.pick(edges) : source.uniform(-4, 4));
+    };
+    const Shape shape = source.shape(1 + trial % 3, 2500);
+    const std::vector<Tensor> operands{source.tensor(DType::Float32, shape, draw),
+                                       source.tensor(narrow, shape, draw)};
+    ir::Program program{{Load, narrow, {1}}, {Load, DType::Float32, {0}}, {Cast, narrow, {1}}};
+    const auto last = [&] { return static_cast<int>(program.size()) - 1; };
+    const auto bound = [&](ScalarOp op, double number) {
+      const DType dtype = program.back().dtype;
+      program.insert(program.end(), {{Constant, dtype, {}, convert(Number::of(number), dtype)},
+                                     {op, dtype, {last(), last() + 1}}});
+    };
+    if (source.between(0, 3))
+      program.push_back({source.pick<ScalarOp>({Add, Add, Subtract}), narrow, {2, 0}});
+    // A bound that the narrow type cannot hold.
+    if (source.between(0, 3) == 0) program.push_back({Cast, DType::Float32, {last()}});
+    if (source.between(0, 3)) bound(Maximum, -0.3);
+    if (source.between(0, 3) == 0) bound(Minimum, 2.7);
+    program.push_back(
+        {Cast, source.pick<DType>({narrow, narrow, DType::BFloat16, DType::Float32}), {last()}});
+    if (program.back().dtype == program[last() - 1].dtype) program.pop_back();
+    INFO(cat(name_of(isa), " trial ", trial, ": ", ir::to_text(program)));
+    const Tensor result = Tensor::empty(program.back().dtype, shape);
+    run({std::make_shared<ir::Map>(), {}, {result}, program, operands}, isa);
+    expect(result, [&](int64_t i) { return interpret(program, operands, i); });
+  }
 }
 
 TEST_CASE("linear quantisation rounds ties to even and clamps, with a scale per row", "[cpu]") {

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <cstdio>
 
-#include "targets/cpu/elementwise/isa/elementwise.h"
+#include "targets/cpu/elementwise/isa/chain.h"
 #include "targets/cpu/kernel_rig.h"
 #include "testing.h"
 
@@ -52,8 +52,12 @@ std::vector<float> compute(Isa isa, ScalarOp op, const std::vector<float>& a, co
   const TileView arguments[] = {{reinterpret_cast<const std::byte*>(a.data())},
                                 {reinterpret_cast<const std::byte*>(b.data())}};
   std::vector<float> result(a.size());
-  loops<ElementwiseLoops>(isa).find(op, DType::Float32)(
-      arguments, reinterpret_cast<std::byte*>(result.data()), 0, 1, std::ssize(a));
+  auto* const to = reinterpret_cast<std::byte*>(result.data());
+  if (const Chain chain{1, {Link::Sigmoid}}; op == Sigmoid) {
+    loops<ChainLoops>(isa).find(chain)(chain, arguments, to, 0, 1, std::ssize(a));
+  } else {
+    loops<ElementwiseLoops>(isa).find(op, DType::Float32)(arguments, to, 0, 1, std::ssize(a));
+  }
   return result;
 }
 

@@ -2,7 +2,7 @@
 #include "targets/cpu/elementwise/isa/chain.h"
 
 #include "targets/cpu/elementwise/isa/math.h"
-#include "targets/cpu/gemm/isa/narrow.h"
+#include "targets/cpu/machine/narrow.h"
 
 namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
 namespace {
@@ -29,46 +29,63 @@ SARDONYX_VECTOR_INLINE Ints to_low_bits(Floats x) {
 #endif
 }
 
-SARDONYX_VECTOR_INLINE Floats to_bfloat16(Floats x) {
+// Leaves each bfloat16 in the upper half of its lane.
+template <int kVectors>
+SARDONYX_VECTOR_INLINE void carry_into_bfloat16(Floats (&x)[kVectors]) {
   constexpr uint32_t kQuietBit = 1 << 22;
-  return Narrow<BFloat16Math>::round(from_bits(bits_of(x) | (bit_cast<UInts>(is_nan(x)) & kQuietBit)));
+  Floats sum = x[0];  // a cheap test, which opposite infinities fail too
+  SARDONYX_UNROLLED for (int i = 1; i < kVectors; ++i) sum += x[i];
+  if (any(is_nan(sum))) [[unlikely]] {
+    SARDONYX_UNROLLED for (Floats& v : x) v =
+        is_nan(v) ? from_bits((bits_of(v) | kQuietBit) & 0xffff0000) : v;
+  }
+  SARDONYX_UNROLLED for (Floats& v : x) v = from_bits(bits_of(v) + 0x7fff + (bits_of(v) >> 16 & 1));
 }
 
-// A block's vectors follow one another along a row, or with kDown they lie one below the other.
-template <bool kDown, int kVectors, class Function>
-SARDONYX_VECTOR_INLINE void update(Floats (&x)[kVectors], const TileView& operand, int64_t row,
-                                   int64_t offset, Function function) {
-  const std::byte* data = operand.data + row * operand.pitch;
-  const int64_t step = kDown ? operand.pitch : kVectorBytes;
-  if (operand.repeats && (!kDown || step == 0)) {
-    const Floats a = splat(load_as<float>(data));
-    SARDONYX_UNROLLED for (int i = 0; i < kVectors; ++i) x[i] = function(x[i], a);
-  } else if (operand.repeats) {
-    SARDONYX_UNROLLED for (int i = 0; i < kVectors; ++i) x[i] =
-        function(x[i], splat(load_as<float>(data + i * step)));
+// With one test for all, since a branch for each would spill the others.
+template <int kVectors>
+SARDONYX_VECTOR_INLINE void sigmoids(Floats (&x)[kVectors]) {
+  Floats largest{};
+  SARDONYX_UNROLLED for (const Floats v : x) largest = max(largest, abs(v));
+  if (kVectors > 1 && !any(largest > kExpRange)) [[likely]] {
+    SARDONYX_UNROLLED for (Floats& v : x) v = near_sigmoid(v);
   } else {
-    SARDONYX_UNROLLED for (int i = 0; i < kVectors; ++i) x[i] =
-        function(x[i], load_as<Floats>(data + offset + i * step));
+    SARDONYX_UNROLLED for (Floats& v : x) v = sigmoid(v);
   }
 }
 
-// `step` is that of the result's vectors.
-template <int kVectors, bool kDown = false>
-SARDONYX_VECTOR_INLINE void run_block(const Link* links, int count, const TileView* arguments, int64_t row,
-                                      int64_t offset, std::byte* result, int64_t step = kVectorBytes) {
-  using F = Floats;
-  F x[kVectors] = {};
-  const auto apply = [&](auto function) __attribute__((always_inline)) {
-    update<kDown>(x, *arguments++, row, offset, function);
-  };
-  if constexpr (kVectors == kBlock && !kDown) {
-    SARDONYX_UNROLLED for (int line = 0; line < kVectors * kVectorBytes; line += kCacheLine) {
-      __builtin_prefetch(arguments->data + row * arguments->pitch + offset + kPrefetchBytes + line);
-    }
+// Vectors that follow one another along a row, or that lie one below the other.
+template <int kVectors, bool kDown>
+class Block {
+ public:
+  SARDONYX_VECTOR_INLINE Block(int64_t row, int64_t column) : row_(row), column_(column) {}
+
+  SARDONYX_VECTOR_INLINE void start(const TileView& view, DType narrow) {
+    read<(kVectors > 1)>(view, narrow, x_);
   }
-  apply([](F, F a) { return a; });
-  for (const Link* end = links + count; links != end; ++links) {
-    switch (*links) {
+
+  SARDONYX_VECTOR_INLINE void follow(Link link, const TileView& operand, DType narrow) {
+    using F = Floats;
+    F staged[kVectors];
+    Cursor<const std::byte> from = at<4>(operand.data, operand.pitch);
+    bool is_number = operand.repeats;
+    if (narrow != DType::Undefined || (kDown && is_number && operand.pitch != 0)) [[unlikely]] {
+      read<false>(operand, narrow, staged);
+      from = {reinterpret_cast<std::byte*>(staged), kVectorBytes};
+      is_number = false;
+    }
+    const auto apply = [&](auto function) __attribute__((always_inline)) {
+      if (is_number) {
+        const F a = splat(load_as<float>(operand.data + row_ * operand.pitch));
+        SARDONYX_UNROLLED for (F& v : x_) v = function(v, a);
+      } else {
+        SARDONYX_UNROLLED for (int i = 0; i < kVectors; ++i) x_[i] = function(x_[i], load_as<F>(from[i]));
+      }
+    };
+    const auto each = [&](auto function) __attribute__((always_inline)) {
+      SARDONYX_UNROLLED for (F& v : x_) v = bit_cast<F>(function(v));
+    };
+    switch (link) {
       case Link::Add: apply([](F v, F a) { return v + a; }); break;
       case Link::Multiply: apply([](F v, F a) { return v * a; }); break;
       case Link::Subtract: apply([](F v, F a) { return v - a; }); break;
@@ -80,83 +97,175 @@ SARDONYX_VECTOR_INLINE void run_block(const Link* links, int count, const TileVi
       case Link::AtMost: apply([](F v, F a) { return min(v, a); }); break;
       case Link::AtLeast: apply([](F v, F a) { return max(v, a); }); break;
       case Link::ScaleNegative: apply([](F v, F a) { return v < 0 ? v * a : v; }); break;
-      case Link::Round: apply([](F v, F) { return round(v); }); break;
-      case Link::FromInteger: apply([](F v, F) { return convert_lanes<float>(bit_cast<Ints>(v)); }); break;
-      case Link::ToInteger: apply([](F v, F) { return bit_cast<F>(to_integer(v)); }); break;
-      case Link::ToLowBits: apply([](F v, F) { return bit_cast<F>(to_low_bits(v)); }); break;
-      case Link::ToBFloat16: apply([](F v, F) { return to_bfloat16(v); }); break;
-      case Link::ToFloat16: apply([](F v, F) { return Narrow<Float16Math>::round(v); }); break;
+      case Link::Round: each([](F v) { return round(v); }); break;
+      case Link::Sigmoid: sigmoids(x_); break;
+      case Link::FromInteger: each([](F v) { return convert_lanes<float>(bit_cast<Ints>(v)); }); break;
+      case Link::ToInteger: each([](F v) { return to_integer(v); }); break;
+      case Link::ToLowBits: each([](F v) { return to_low_bits(v); }); break;
+      case Link::ToBFloat16:
+        carry_into_bfloat16(x_);
+        each([](F v) { return bits_of(v) & 0xffff0000; });
+        break;
+      case Link::ToFloat16:
+        each([](F v) {
+          const Halves narrow = to_float16(v);
+          return load_float16(&narrow);
+        });
+        break;
       default: __builtin_unreachable();
     }
   }
-  SARDONYX_UNROLLED for (int i = 0; i < kVectors; ++i) store(result + offset + i * step, x[i]);
-}
 
-// Whether the chain is these links, of which the first `numbers` have one number as their operand.
-template <int kCount>
-bool is_chain(const Link (&wanted)[kCount], int numbers, const Link* links, int count,
-              const TileView* arguments) {
-  if (count != kCount || arguments[0].repeats) return false;
-  for (int i = 0; i < count; ++i) {
-    const TileView& operand = arguments[i + 1];
-    if (links[i] != wanted[i] || operand.repeats != (i < numbers) || (operand.repeats && operand.pitch != 0))
-      return false;
+  SARDONYX_VECTOR_INLINE void finish(DType narrow, std::byte* result, int64_t pitch) {
+    const auto write_as = [&](auto encode) __attribute__((always_inline)) {
+      const Cursor<std::byte> to = at<sizeof(encode(x_[0])) / kLanes<float>>(result, pitch);
+      SARDONYX_UNROLLED for (int i = 0; i < kVectors; ++i) store(to[i], encode(x_[i]));
+    };
+    if (narrow == DType::Undefined) return write_as([](Floats v) { return v; });
+    if (narrow == DType::Float16 && kWidensInRegisters)
+      return write_as([](Floats v) { return to_float16(v); });
+    if (narrow != DType::BFloat16)
+      return write_as([](Floats v) { return part_of_lanes<uint8_t>(bits_of(v)); });
+    carry_into_bfloat16(x_);
+    write_as([](Floats v) { return part_of_lanes<uint16_t, 1>(bits_of(v)); });
   }
-  return true;
-}
 
-// Two chains are common enough to be written out. Link by link, linear quantisation's divisions would all
-// come first, and the divider would then stand idle; and HardSwish follows every layer of a mobile network.
-bool run_written_out(const Link* links, int count, const TileView* arguments, std::byte* result,
-                     int64_t pitch, int64_t rows, int64_t bytes) {
-  using enum Link;
-  const auto number = [&](int i) { return splat(load_as<float>(arguments[i].data)); };
-  const auto for_each_vector = [&](TileView last, auto function) __attribute__((always_inline)) {
-    const TileView first = arguments[0];
-    for (int64_t row = 0; row < rows; ++row) {
-      for (int64_t offset = 0; offset < bytes; offset += kVectorBytes) {
-        const int64_t i = min(offset, bytes - kVectorBytes);
-        store(result + row * pitch + i, function(load_as<Floats>(first.data + row * first.pitch + i),
-                                                 load_as<Floats>(last.data + row * last.pitch + i)));
-      }
-    }
-    return true;
+ private:
+  template <class Byte>
+  struct Cursor {
+    Byte* data;
+    int64_t step;
+    SARDONYX_VECTOR_INLINE Byte* operator[](int vector) const { return data + vector * step; }
   };
-  if (is_chain({Divide, Round, Add, AtLeast, AtMost, ToLowBits}, 6, links, count, arguments)) {
-    const Floats scale = number(1), zero = number(3), low = number(4), high = number(5);
-    return for_each_vector(arguments[0], [&](Floats x, Floats) {
-      return to_low_bits(min(max(round(x / scale) + zero, low), high));
-    });
+
+  template <int kWidth, class Byte>
+  SARDONYX_VECTOR_INLINE Cursor<Byte> at(Byte* data, int64_t pitch) const {
+    return {data + row_ * pitch + column_ * kWidth, kDown ? pitch : kLanes<float> * kWidth};
   }
-  if (is_chain({Multiply, Add, AtLeast, AtMost, Multiply}, 4, links, count, arguments)) {
-    const Floats slope = number(1), shift = number(2), low = number(3), high = number(4);
-    return for_each_vector(arguments[5],
-                           [&](Floats x, Floats y) { return min(max(x * slope + shift, low), high) * y; });
+
+  template <bool kPrefetches>
+  SARDONYX_VECTOR_INLINE void read(const TileView& view, DType narrow, Floats (&x)[kVectors]) const {
+    const auto read_as = [&]<class T>(T, auto widen) __attribute__((always_inline)) {
+      if (view.repeats) {
+        SARDONYX_UNROLLED for (int i = 0; i < kVectors; ++i) {
+          const auto spread = splat(load_as<T>(view.data + (row_ + kDown * i) * view.pitch));
+          x[i] = bit_cast<Floats>(widen(reinterpret_cast<const T*>(&spread)));
+        }
+        return;
+      }
+      const Cursor<const std::byte> from = at<sizeof(T)>(view.data, view.pitch);
+      SARDONYX_UNROLLED for (int i = 0; i < kVectors; ++i) {
+        if (kPrefetches && !kDown && i * kLanes<float> * sizeof(T) % kCacheLine == 0)
+          __builtin_prefetch(from[i] + kPrefetchBytes);
+        x[i] = bit_cast<Floats>(widen(reinterpret_cast<const T*>(from[i])));
+      }
+    };
+    if (narrow == DType::Undefined) return read_as(uint32_t{}, [](auto* from) { return load(from); });
+    if (narrow == DType::BFloat16) return read_as(uint16_t{}, [](auto* from) { return load_bfloat16(from); });
+    if (narrow == DType::Float16 && kWidensInRegisters)
+      return read_as(uint16_t{}, [](auto* from) { return load_float16(from); });
+    const auto extend = [](auto* from) { return load_extended(from); };
+    narrow == DType::UInt8 ? read_as(uint8_t{}, extend) : read_as(int8_t{}, extend);
   }
-  return false;
+
+  int64_t row_, column_;
+  Floats x_[kVectors];
+};
+
+template <int kVectors, bool kDown = false>
+SARDONYX_VECTOR_INLINE void interpret_block(const Chain& chain, const TileView* arguments, std::byte* result,
+                                            int64_t pitch, int64_t row, int64_t column) {
+  Block<kVectors, kDown> block(row, column);
+  block.start(arguments[0], chain.narrow[0]);
+  for (int64_t i = 0; i < chain.count; ++i)
+    block.follow(chain.links[i], arguments[i + 1], chain.narrow[i + 1]);
+  block.finish(chain.narrow_result, result, pitch);
 }
 
-void run(const Link* links, int count, const TileView* arguments, std::byte* result, int64_t pitch,
-         int64_t rows, int64_t columns) {
-  constexpr int64_t kStep = kVectorBytes;
-  const int64_t bytes = columns * sizeof(float), whole = bytes - bytes % (kBlock * kStep);
-  if (run_written_out(links, count, arguments, result, pitch, rows, bytes)) return;
+[[gnu::flatten, gnu::noinline]] void interpret(const Chain& chain, const TileView* arguments,
+                                               std::byte* result, int64_t pitch, int64_t rows,
+                                               int64_t columns) {
+  constexpr int64_t kStep = kLanes<float>;
+  const int64_t whole = columns - columns % (kBlock * kStep), last = columns - kStep;
   // What is left of each row goes down the rows, as far as they fill blocks.
   const int64_t stacked = rows - rows % kBlock;
-  for (int64_t row = 0; row < rows; ++row, result += pitch) {
+  for (int64_t row = 0; row < rows; ++row) {
     int64_t i = 0;
-    for (; i < whole; i += kBlock * kStep) run_block<kBlock>(links, count, arguments, row, i, result);
+    for (; i < whole; i += kBlock * kStep) interpret_block<kBlock>(chain, arguments, result, pitch, row, i);
     if (row < stacked) {
-      for (; row % kBlock == 0 && i < bytes; i += kStep)
-        run_block<kBlock, true>(links, count, arguments, row, min(i, bytes - kStep), result, pitch);
+      for (; row % kBlock == 0 && i < columns; i += kStep)
+        interpret_block<kBlock, true>(chain, arguments, result, pitch, row, min(i, last));
       continue;
     }
-    for (; i + 3 * kStep <= bytes; i += 3 * kStep) run_block<3>(links, count, arguments, row, i, result);
-    for (; i < bytes; i += kStep) run_block<1>(links, count, arguments, row, min(i, bytes - kStep), result);
+    for (; i + 3 * kStep <= columns; i += 3 * kStep)
+      interpret_block<3>(chain, arguments, result, pitch, row, i);
+    for (; i < columns; i += kStep) interpret_block<1>(chain, arguments, result, pitch, row, min(i, last));
   }
+}
+
+// The same code with nothing left to interpret, if just the arguments in the mask `kNumbers` are one number.
+template <Chain kChain, unsigned kNumbers>
+[[gnu::flatten]] void run_known(const Chain& chain, const TileView* arguments, std::byte* result,
+                                int64_t pitch, int64_t rows, int64_t columns) {
+  TileView views[1 + kChain.count];
+  float numbers[1 + kChain.count];  // which no store can change
+  SARDONYX_UNROLLED for (int i = 0; i <= kChain.count; ++i) {
+    const bool is_number = kNumbers >> i & 1;
+    if (arguments[i].repeats != is_number || (is_number && arguments[i].pitch != 0))
+      return interpret(chain, arguments, result, pitch, rows, columns);
+    views[i] = {arguments[i].data, arguments[i].pitch, false};
+    if (!is_number) continue;
+    numbers[i] = load_as<float>(arguments[i].data);
+    views[i] = {reinterpret_cast<std::byte*>(numbers + i), 0, true};
+  }
+  const auto run_vector = [&](int64_t row, int64_t column) __attribute__((always_inline)) {
+    Block<1, false> block(row, column);
+    block.start(views[0], kChain.narrow[0]);
+    SARDONYX_UNROLLED for (int i = 0; i < kChain.count; ++i)
+        block.follow(kChain.links[i], views[i + 1], kChain.narrow[i + 1]);
+    block.finish(kChain.narrow_result, result, pitch);
+  };
+  for (int64_t row = 0, last = columns - kLanes<float>; row < rows; ++row) {
+#pragma GCC unroll 2
+    for (int64_t i = 0; i < last; i += kLanes<float>) run_vector(row, i);
+    run_vector(row, last);
+  }
+}
+
+struct KnownChain {
+  Chain chain;
+  ChainLoop loop;
+};
+template <Chain kChain, unsigned kNumbers = 0>
+constexpr KnownChain kKnown{kChain, run_known<kChain, kNumbers>};
+
+// Those that follow nearly every layer of some kind of model.
+using enum Link;
+constexpr DType kWide = DType::Undefined, kBFloat16 = DType::BFloat16, kFloat16 = DType::Float16;
+constexpr KnownChain kKnownChains[] = {
+    kKnown<Chain{2, {Sigmoid, Multiply}}, 0b010>,                            // SiLU
+    kKnown<Chain{5, {Multiply, Add, AtLeast, AtMost, Multiply}}, 0b011110>,  // HardSwish
+    kKnown<Chain{6, {Divide, Round, Add, AtLeast, AtMost, ToLowBits}, {}, DType::UInt8}, 0b1111110>,
+    // Rounding: in place, to memory, and with a residual.
+    kKnown<Chain{1, {ToBFloat16}}, 0b10>,
+    kKnown<Chain{1, {ToFloat16}}, 0b10>,
+    kKnown<Chain{0, {}, {}, kBFloat16}>,
+    kKnown<Chain{0, {}, {}, kFloat16}>,
+    kKnown<Chain{3, {ToBFloat16, Add, AtLeast}, {kWide, kWide, kBFloat16}, kBFloat16}, 0b1010>,
+    kKnown<Chain{3, {ToFloat16, Add, AtLeast}, {kWide, kWide, kFloat16}, kFloat16}, 0b1010>,
+};
+
+ChainLoop find_chain(const Chain& chain) {
+  for (const auto& [known, loop] : kKnownChains) {
+    if (chain.count == known.count && chain.narrow_result == known.narrow_result &&
+        __builtin_memcmp(chain.links, known.links, chain.count) == 0 &&
+        __builtin_memcmp(chain.narrow, known.narrow, chain.count + 1) == 0)
+      return loop;
+  }
+  return interpret;
 }
 
 }  // namespace
 }  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE
 
-SARDONYX_EXPORT_LOOPS(ChainLoops, {run, kWidensInRegisters})
+SARDONYX_EXPORT_LOOPS(ChainLoops, {find_chain, kWidensInRegisters})

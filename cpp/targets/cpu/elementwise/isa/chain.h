@@ -1,4 +1,4 @@
-// Runs of cheap float32 functions, applied to a few vectors at a time while those stay in registers.
+// Runs of float32 functions, applied to a few vectors at a time while those stay in registers.
 #pragma once
 
 #include "targets/cpu/elementwise/isa/elementwise.h"
@@ -18,19 +18,33 @@ enum class Link : uint8_t {
   AtMost,         // Minimum, where a is not NaN
   AtLeast,        // Maximum, likewise
   ScaleNegative,  // x < 0 ? x * a : x
-  Round,          // ignores a
-  FromInteger,    // x holds an int32; ignores a
-  ToInteger,      // as Cast to int32; ignores a
-  ToLowBits,      // the same, for an x that is not 2^31 or more, and right only in the low 16 bits
-  ToBFloat16,     // rounds, but stays a float32; ignores a
-  ToFloat16,      // likewise, where ChainLoops::rounds_to_float16
+  // The rest ignore a.
+  Round,
+  Sigmoid,
+  FromInteger,  // x holds an int32
+  ToInteger,    // as Cast to int32
+  ToLowBits,    // the same, for an x that is not 2^31 or more, and right only in the low 16 bits
+  ToBFloat16,   // rounds, but stays a float32
+  ToFloat16,    // likewise, where ChainLoops::has_float16
 };
 
+struct Chain {
+  static constexpr int kMaxLinks = 11;
+
+  int count = 0;
+  Link links[kMaxLinks] = {};
+  // Where an argument or the result is narrower than 32 bits in memory, its dtype: a byte or a 16-bit float.
+  DType narrow[1 + kMaxLinks] = {};
+  DType narrow_result = DType::Undefined;
+};
+
+// As a TileLoop. The first argument is x, and then comes each link's operand.
+using ChainLoop = void (*)(const Chain&, const TileView* arguments, std::byte* result, int64_t result_pitch,
+                           int64_t rows, int64_t columns);
+
 struct ChainLoops {
-  // As a TileLoop. The first argument is x, and then comes each link's operand.
-  void (*run)(const Link* links, int count, const TileView* arguments, std::byte* result,
-              int64_t result_pitch, int64_t rows, int64_t columns);
-  bool rounds_to_float16;
+  ChainLoop (*find)(const Chain&);
+  bool has_float16;
 };
 
 }  // namespace sardonyx::cpu

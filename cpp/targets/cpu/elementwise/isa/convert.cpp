@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "core/formats.h"
-#include "targets/cpu/gemm/isa/narrow.h"
+#include "targets/cpu/machine/narrow.h"
 
 namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
 namespace {
@@ -87,7 +87,7 @@ struct Decode {
 
   static void apply(const From* from, To* to, CastMode /*mode*/) {
     if constexpr (D == DType::Float16 && kWidensInRegisters) {
-      store(to, Float16Math::load_weights(from));
+      store(to, load_float16(from));
     } else if constexpr (Format<D>::kEncoding == Encoding::Native) {
       store(to, load_extended(from));
     } else {
@@ -133,9 +133,7 @@ requires(D == DType::Float16 && kWidensInRegisters) struct Encode<D> {
   using To = uint16_t;
   static constexpr int kBlock = kWidth;
 
-  static void apply(const From* from, To* to, CastMode /*mode*/) {
-    store(to, Narrow<Float16Math>::encode(load(from)));
-  }
+  static void apply(const From* from, To* to, CastMode /*mode*/) { store(to, to_float16(load(from))); }
 };
 
 #if defined(SARDONYX_BUILD_AVX2)

@@ -61,7 +61,6 @@ SARDONYX_VECTOR_INLINE V apply(V x) {
     if constexpr (op == Acosh) return acosh(x);
     if constexpr (op == Atanh) return atanh(x);
     if constexpr (op == Erf) return erf(x);
-    if constexpr (op == Sigmoid) return sigmoid(x);
     if constexpr (op == Gelu) return gelu(x);
   }
 }
@@ -116,16 +115,17 @@ class Row {
   int64_t width_;
 };
 
-// A T of one byte is a bool as it is stored.
-template <ScalarOp op, class T, int N = kLanes<T>, bool kGates = false>
+// Any byte but zero is true.
+using StoredBool = char;
+
+template <ScalarOp op, class T, int N = kLanes<T>>
 void vector_loop(const TileView* arguments, std::byte* result, int64_t pitch, int64_t rows, int64_t columns) {
   if constexpr (N > kLanes<float>) {
     if (columns < N) return vector_loop<op, T, kLanes<float>>(arguments, result, pitch, rows, columns);
   }
   constexpr int kWidth = is_comparison(op) ? sizeof(int32_t) : sizeof(T);
   alignas(kVectorBytes) T spread[3][N];
-  const TileView a = arguments[0], b = arguments[op < Add && !kGates ? 0 : 1],
-                 c = arguments[op == Select ? 2 : 0];
+  const TileView a = arguments[0], b = arguments[op < Add ? 0 : 1], c = arguments[op == Select ? 2 : 0];
   for (int64_t row = 0; row < rows; ++row) {
     Row<std::conditional_t<op == Select, int32_t, T>, N> x(a, row, spread[0]);
     Row<T, N> y(b, row, spread[1]), z(c, row, spread[2]);
@@ -141,10 +141,8 @@ void vector_loop(const TileView* arguments, std::byte* result, int64_t pitch, in
       for (; vectors > 0; --vectors, skip(N)) {
         if constexpr (op == Select) {
           store(to, convert_lanes<std::make_signed_t<T>>(*x) == 0 ? *z : *y);
-        } else if constexpr (sizeof(T) == 1) {
+        } else if constexpr (std::is_same_v<T, StoredBool>) {
           store(to, (op == Not ? *x == 0 : apply < op == Not ? And : op > (*x != 0, *y != 0)) & 1);
-        } else if constexpr (kGates) {
-          store(to, *y * apply<op>(*x));
         } else if constexpr (op < Add) {
           store(to, apply<op>(*x));
         } else {
@@ -187,8 +185,8 @@ constexpr TileLoop loop_for() {
     return nullptr;
   } else if constexpr (!kFloat && std::is_signed_v<T> && ignores_sign(op)) {
     return loop_for<op, std::make_unsigned_t<T>>();
-  } else if constexpr (std::is_same_v<T, float> &&
-                       ((op >= Add && op <= Divide) || op == Minimum || op == Maximum || op == Round)) {
+  } else if constexpr (std::is_same_v<T, float> && ((op >= Add && op <= Divide) || op == Minimum ||
+                                                    op == Maximum || op == Round || op == Sigmoid)) {
     return nullptr;  // the links of isa/chain.h
   } else if constexpr (has_vector_form<op, T>()) {
     return vector_loop<op, T>;
@@ -203,13 +201,30 @@ TileLoop find_for(ScalarOp op, std::integer_sequence<int, kOps...>) {
   return kLoops[static_cast<int>(op)];
 }
 
-TileLoop find(ScalarOp op, DType compute) {
-  if (compute == DType::Bool) {
-    if (op == Not) return vector_loop<Not, int8_t>;
-    return op == And  ? vector_loop<And, int8_t>
-           : op == Or ? vector_loop<Or, int8_t>
-                      : vector_loop<Xor, int8_t>;
+template <class T>
+TileLoop find_stored(ScalarOp op) {
+  using Bits = std::conditional_t<std::is_same_v<T, StoredBool>, T, std::make_unsigned_t<T>>;
+  if constexpr (!std::is_same_v<T, StoredBool>) {
+    if (op == Add || op == Subtract) return op == Add ? vector_loop<Add, Bits> : vector_loop<Subtract, Bits>;
+    if (op == Minimum || op == Maximum)
+      return op == Minimum ? vector_loop<Minimum, T> : vector_loop<Maximum, T>;
   }
+  if (op == And || op == Or) return op == And ? vector_loop<And, Bits> : vector_loop<Or, Bits>;
+  return op == Xor ? vector_loop<Xor, Bits> : op == Not ? vector_loop<Not, Bits> : nullptr;
+}
+
+TileLoop find_narrow(ScalarOp op, DType dtype) {
+  switch (dtype) {
+    case DType::Bool: return find_stored<StoredBool>(op);
+    case DType::UInt8: return find_stored<uint8_t>(op);
+    case DType::Int8: return find_stored<int8_t>(op);
+    case DType::UInt16: return find_stored<uint16_t>(op);
+    case DType::Int16: return find_stored<int16_t>(op);
+    default: return nullptr;
+  }
+}
+
+TileLoop find(ScalarOp op, DType compute) {
   constexpr auto kOps = std::make_integer_sequence<int, static_cast<int>(Select) + 1>();
   return with_compute_type(compute, [&]<class T>() { return find_for<T>(op, kOps); });
 }
@@ -217,5 +232,4 @@ TileLoop find(ScalarOp op, DType compute) {
 }  // namespace
 }  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE
 
-SARDONYX_EXPORT_LOOPS(ElementwiseLoops,
-                      {kLanes<float>, find, vector_loop<ScalarOp::Sigmoid, float, kLanes<float>, true>})
+SARDONYX_EXPORT_LOOPS(ElementwiseLoops, {kLanes<float>, find, find_narrow})

@@ -15,16 +15,16 @@ struct TileView {
 };
 
 // Rows have at least `min_columns` elements. A loop may compute an element twice, so the result overlaps no
-// argument unless `columns` is a multiple of that. Bools are int32s that hold 0 or 1.
+// argument unless rows are whole vectors. Bools are int32s that hold 0 or 1.
 using TileLoop = void (*)(const TileView* arguments, std::byte* result, int64_t result_pitch, int64_t rows,
                           int64_t columns);
 
 struct ElementwiseLoops {
   int64_t min_columns;
-  // Null if there is no such function, or if it is a Link. `compute` is the type of the last argument, or
-  // Bool for Not, And, Or and Xor on bools as they are stored.
+  // Null if there is no such function, or if it is a Link. `compute` is the type of the last argument.
   TileLoop (*find)(ScalarOp op, DType compute);
-  TileLoop gated;  // sigmoid(a) * b in float32
+  // On bools and narrow integers as they are stored, where that gives the same. Otherwise null.
+  TileLoop (*find_narrow)(ScalarOp op, DType dtype);
 };
 
 }  // namespace sardonyx::cpu

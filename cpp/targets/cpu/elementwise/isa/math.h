@@ -168,9 +168,14 @@ SARDONYX_VECTOR_INLINE Floats tanh(Floats x) {
   return times_sign(min(above / below, splat(1.0f)), x);
 }
 
-SARDONYX_VECTOR_INLINE Floats sigmoid(Floats x) {
+// Within kExpRange, or for NaN.
+SARDONYX_VECTOR_INLINE Floats near_sigmoid(Floats x) {
   const Exponential e = split_exp(-x);
-  const Floats y = 1.0f / fma(e.fraction, e.power(), e.power() + 1.0f);
+  return 1.0f / fma(e.fraction, e.power(), e.power() + 1.0f);
+}
+
+SARDONYX_VECTOR_INLINE Floats sigmoid(Floats x) {
+  const Floats y = near_sigmoid(x);
   const Ints far = abs(x) > kExpRange;
   if (!any(far)) [[likely]] {
     return y;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "targets/cpu/gemm/microkernel.h"
+#include "targets/cpu/machine/narrow.h"
 #include "targets/cpu/machine/shuffles.h"
 
 namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
@@ -63,9 +64,6 @@ SARDONYX_VECTOR_INLINE void add_pair_products(UInts& sum, UInts a, UInts b) {
 #endif
 }
 
-// Elsewhere narrow weights are widened when they are packed.
-constexpr bool kWidensInRegisters = kHasFma;
-
 struct PairMath : PlainMath<uint32_t> {
   static constexpr bool kBatches = true;
   SARDONYX_VECTOR_INLINE static void add_product(UInts& sum, UInts a, UInts b) {
@@ -99,33 +97,11 @@ struct BFloat16Math : PlainMath<float> {
   static constexpr int kUnroll = 2;
   static constexpr bool kAvailable = kWidensInRegisters, kBatches = false;
 
-  SARDONYX_VECTOR_INLINE static Floats load_weights(const void* from) {
-#if defined(SARDONYX_BUILD_AVX512)
-    return bit_cast<Floats>(bit_cast<UInts>(_mm512_maskz_cvtepu16_epi32(0xffff, load_as<__m256i>(from)))
-                            << 16);
-#elif defined(SARDONYX_BUILD_AVX2)
-    // The broadcast is part of the load, so this is one operation where extending and shifting are two.
-    const UInts sources = UInts{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
-    return bit_cast<Floats>(
-        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_as<__m128i>(from)), bit_cast<__m256i>(sources)));
-#else
-    return bit_cast<Floats>(convert_lanes<uint32_t>(load_as<Vector<uint16_t, kLanes<float>>>(from)) << 16);
-#endif
-  }
+  SARDONYX_VECTOR_INLINE static Floats load_weights(const void* from) { return load_bfloat16(from); }
 };
 
 struct Float16Math : BFloat16Math {
-  SARDONYX_VECTOR_INLINE static Floats load_weights([[maybe_unused]] const void* from) {
-#if defined(SARDONYX_BUILD_AVX512)
-    return _mm512_maskz_cvtph_ps(0xffff, load_as<__m256i>(from));
-#elif defined(SARDONYX_BUILD_AVX2)
-    return _mm256_cvtph_ps(load_as<__m128i>(from));
-#elif defined(__aarch64__)
-    return vcvt_f32_f16(load_as<float16x4_t>(from));
-#else
-    __builtin_unreachable();
-#endif
-  }
+  SARDONYX_VECTOR_INLINE static Floats load_weights(const void* from) { return load_float16(from); }
 };
 
 template <class Math>
