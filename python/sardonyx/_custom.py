@@ -9,6 +9,7 @@ import numpy as np
 
 from sardonyx._dtypes import DType, DTypeLike
 from sardonyx._errors import Error, InputError, ModelError
+from sardonyx._foreign import refuse_masked
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ def custom_function(
             raise Error(
                 f"{subject}: its function must return {len(op.output_dtypes)} arrays, got {len(results)}"
             )
+        for result in results:
+            refuse_masked(result, f"{subject}: a result of its function")
         arrays = [np.array(result) for result in results]
         for array, dtype in zip(arrays, op.output_dtypes, strict=True):
             if DType(array.dtype) is not dtype:

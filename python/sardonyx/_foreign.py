@@ -27,7 +27,7 @@ def unwrap(data: Any, hint: DType | None) -> tuple[object, bool]:
     if hasattr(data, "__dlpack__"):
         return _capsule_of(data), False
     if hasattr(data, "__array__") or hasattr(data, "__array_interface__"):
-        return np.asarray(data), False
+        return np.asanyarray(data), False  # The core looks for a mask.
     if isinstance(data, bytes | bytearray) and hint not in (None, DType.uint8):
         raise InputError(f"bytes could be uint8 values or the memory of {hint} values. Use np.frombuffer.")
     try:
@@ -36,6 +36,12 @@ def unwrap(data: Any, hint: DType | None) -> tuple[object, bool]:
         raise InputError(
             f"expected an array, a tensor, a scalar or a nested list, got {type(data).__name__}"
         ) from None
+
+
+def refuse_masked(values: Any, subject: str = "the array") -> None:
+    """Call it before `np.asarray`, which would bare the values under a mask."""
+    if "numpy.ma" in sys.modules and _has_masked_values(values):
+        raise InputError(f"{subject} has masked values. Use .filled(value).")
 
 
 def is_torch_tensor(data: object) -> bool:
@@ -76,8 +82,7 @@ def _export(producer: Any) -> object:
 
 
 def _array_of_values(values: Any, hint: DType | None) -> NDArray[Any]:
-    if "numpy.ma" in sys.modules and _has_masked_values(values):
-        raise InputError("an array in the list has masked values. Use .filled(value).")
+    refuse_masked(values, "an array in the list")
     try:
         array = np.asarray(values)
     except UnicodeError:  # str among bytes that are not ASCII

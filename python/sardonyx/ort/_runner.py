@@ -15,6 +15,7 @@ import onnx
 from sardonyx import _core
 from sardonyx._dtypes import DType
 from sardonyx._errors import Error, InputError, TargetError
+from sardonyx._foreign import refuse_masked
 from sardonyx._model import Model
 from sardonyx._read.sources import OpenModel, Source
 from sardonyx._read.types import ValueInfo
@@ -48,6 +49,7 @@ def _as_text(feed: object) -> object:
     """ONNX Runtime calls `str` on each object, such as the numbers and NaNs in a column from pandas."""
     if not (isinstance(feed, np.ndarray) and feed.dtype == object) or {*map(type, feed.flat)} <= {str, bytes}:
         return feed
+    refuse_masked(feed)
     texts = [item if isinstance(item, bytes) else str(item) for item in feed.flat]
     return np.array(texts, object).reshape(feed.shape)
 

@@ -14,6 +14,7 @@ from sardonyx import _core
 from sardonyx._core import Tensor
 from sardonyx._dtypes import DTYPES_BY_ONNX_CODE, DType
 from sardonyx._errors import InputError
+from sardonyx._foreign import refuse_masked
 from sardonyx.ort._devices import OrtMemoryInfo, target_of
 
 _SCALAR_NAMES = {int: "int64", float: "float", str: "string"}  # In the maps that ZipMap makes.
@@ -59,6 +60,7 @@ class OrtValue:
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: NDArray[Any], /, onnx_element_type: int) -> OrtValue:
         """The array's bits as another type, such as uint16 as bfloat16. Sub-byte types come packed."""
+        refuse_masked(data)
         dtype, data = dtype_of(onnx_element_type), np.asarray(data, order="C")
         if (
             dtype is DType.string

@@ -11,6 +11,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from sardonyx._foreign import refuse_masked
+
 Array = NDArray[Any]
 
 # (rtol, atol). The 16-bit floats get two units in the last place. Every other dtype must be exact: one
@@ -129,6 +131,7 @@ def to_numpy(value: Any) -> Array:
             value = value.float().numpy().astype(narrow)
     elif hasattr(value, "numpy"):
         value = value.numpy()
+    refuse_masked(value)
     array = np.asarray(value)
     if array.dtype.kind in "USf" and _is_literal(value):
         # NumPy would cut a text's last NULs, write a number as text, and round integers past int64.

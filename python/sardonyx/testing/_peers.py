@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from sardonyx._foreign import refuse_masked
 from sardonyx._graphs import fed_inputs, read_model
 from sardonyx._read.sources import open_model
 
@@ -68,6 +69,8 @@ def widely_readable(model: onnx.ModelProto) -> bytes:
 
 def _as_arrays(feeds: Values) -> dict[str, Any]:
     """NumPy's scalars become arrays, and all take this machine's byte order, which engines assume."""
+    for name, value in feeds.items():
+        refuse_masked(value, repr(name))
     return {
         name: np.asarray(v, v.dtype.newbyteorder("=") if not v.dtype.isnative else None)
         if isinstance(v, np.generic | np.ndarray)
