@@ -1,6 +1,6 @@
 """Walks and edits of a model's graph together with all of its subgraphs."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import onnx
 import onnx.inliner
@@ -96,16 +96,19 @@ def rename_reads(graph: GraphProto, names: Mapping[str, str]) -> None:
 
 
 def prune(graph: GraphProto) -> set[str]:
-    """Drops the nodes and constants that no output needs. Returns the names that are still read."""
+    """Drops the nodes and constants that no output needs, but no input's default.
+
+    Returns the names that are still read.
+    """
     needed, live = {value.name for value in graph.output}, []
     for node in reversed(graph.node):
         if needed.intersection(filter(None, node.output)):
             live.append(node)
             needed.update(node.input, *map(prune, subgraphs(node)))
     set_nodes(graph, reversed(live))
-    dropped = {tensor.name for tensor in graph.initializer} - needed
+    dropped = {tensor.name for tensor in graph.initializer} - needed - {value.name for value in graph.input}
     defined = set(names_defined(graph)) - dropped
-    for field in (graph.initializer, graph.input, graph.value_info):
+    for field in (graph.initializer, graph.value_info):
         for index in reversed(range(len(field))):
             if field[index].name not in defined:
                 del field[index]
@@ -133,14 +136,14 @@ class Names:
         return name
 
 
-def normalized(source: ModelProto, least_opset: int) -> ModelProto:
+def normalized(source: ModelProto, least_opset: int, fed: Collection[str]) -> ModelProto:
     """The same model with functions inlined, nodes in order, and no name that two graphs both define."""
     model = copy_of(source)
     edit_graphs(model.graph, lambda graph: [graph.node[index] for index in execution_order(graph.node)])
     if model.functions:
         model = _inlined(model)
     if model.ir_version < _FIRST_IR_WITH_CONSTANTS:
-        _drop_initialized_inputs(model.graph)
+        _drop_initialized_inputs(model.graph, fed)
         model.ir_version = _FIRST_IR_WITH_CONSTANTS
     _make_names_unique(model.graph, {}, set(), Names(model.graph))
     model = _at_opset(model, least_opset)
@@ -198,11 +201,11 @@ def _share_imports(model: ModelProto, function: FunctionProto) -> None:
             entry.version = opset
 
 
-def _drop_initialized_inputs(graph: GraphProto) -> None:
-    initialized = {tensor.name for tensor in graph.initializer}
-    fed = [value for value in graph.input if value.name not in initialized]
+def _drop_initialized_inputs(graph: GraphProto, fed: Collection[str]) -> None:
+    constants = {tensor.name for tensor in graph.initializer}.difference(fed)
+    kept = [value for value in graph.input if value.name not in constants]
     graph.ClearField("input")
-    graph.input.extend(fed)
+    graph.input.extend(kept)
 
 
 def _at_opset(model: ModelProto, least: int) -> ModelProto:

@@ -91,19 +91,21 @@ class Network:
         skeleton = graphs.copy_of(source._skeleton)
         for tensor in graphs.tensors_in(skeleton.graph):
             self._place(tensor)
-        self.skeleton = graphs.normalized(skeleton, least_opset)
+        self.skeleton = graphs.normalized(skeleton, least_opset, fed)
         self.names = graphs.Names(self.skeleton.graph)
         self.constants = self._constants(fed)
         self.nodes = list(graphs.nodes_in(self.skeleton.graph))
         self.labels = _labels(self.nodes)
-        self._reads = _read_counts(self.skeleton.graph)
 
     def withdraw_frozen_inputs(self, variant: ModelProto) -> None:
         """An input with a default must go if some of its readers got a converted copy of that default."""
-        reads, inputs = _read_counts(variant.graph), variant.graph.input
+        source = graphs.copy_of(self.skeleton).graph
+        graphs.prune(source)  # An alias that nothing reads any more is no reader.
+        before, reads, inputs = _read_counts(source), _read_counts(variant.graph), variant.graph.input
         for index in reversed(range(len(inputs))):
-            if (name := inputs[index].name) in self.constants and reads[name] < self._reads[name]:
+            if (name := inputs[index].name) in self.constants and reads[name] < before[name]:
                 del inputs[index]
+        graphs.prune(variant.graph)
 
     def _place(self, tensor: TensorProto) -> None:
         if tensor.data_type == TensorProto.STRING:

@@ -192,3 +192,27 @@ def test_external_weights_inside_a_function_count_and_are_guarded(command):
     assert convert("model.onnx", "float16").size_ratio == pytest.approx(0.5, abs=0.02)
     assert command("out.onnx --to int4 --html w.bin")[0] == 2
     assert not Path("out.onnx").exists()
+
+
+@pytest.mark.parametrize(("opset", "ir"), [(17, 8), (11, 6), (8, 3)])
+@pytest.mark.parametrize("to", ["float16", "int8"])
+def test_an_unused_input_with_a_default_can_be_in_the_data(to, opset, ir):
+    text = "g (float[n, 32] x, float[32, 8] w, float[2] spare) => (float[n, 8] y) { y = MatMul (x, w) }"
+    source = model_of(text, opset, ir, w=(32, 8), spare=(2,))
+    data = [feeds | {"spare": np.float32([1, 2])} for feeds in draws(16, 32)]
+    result = convert(source, to, data)
+    assert [value.name for value in result.model.graph.input] == ["x", "spare"]
+    assert "w" not in [tensor.name for tensor in result.model.graph.initializer]
+    assert error_of(result.model, source, data, "onnxruntime") < 0.05
+
+
+@pytest.mark.parametrize("tail", ["", "dead = Neg (k)", "alias = Identity (k) z = Neg (alias)"])
+@pytest.mark.parametrize("to", ["float16", "int8"])
+def test_an_input_with_a_default_stays_unless_it_is_converted(to, tail):
+    outputs = ", int64[2] z" if "z =" in tail else ""
+    text = f"g (float[n, 32] x, int64[2] k) => (float[n, 8] y{outputs}) {{ y = MatMul (x, w) {tail} }}"
+    source = model_of(text, w=(32, 8), k=np.int64([1, 2]))
+    result = convert(source, to)
+    assert result.model.graph.input == source.graph.input
+    (feeds,) = draws(4, 32, count=1)
+    assert error_of(result.model, source, [feeds, feeds | {"k": np.int64([3, 4])}]) < 0.05
