@@ -13,6 +13,8 @@ from sardonyx._core import Tensor
 from sardonyx._errors import Error, InputError
 from sardonyx._model import Model
 from sardonyx._read.types import ValueInfo
+from sardonyx.testing._verify.graph import Graph
+from sardonyx.testing._verify.parts import joined_values, parts_of
 
 Feeds = Mapping[str, Any]
 
@@ -24,6 +26,14 @@ PARTS = 4  # Two calibrate, one chooses, and one checks.
 class Sample:
     feeds: Feeds
     outputs: Mapping[str, Any]  # The source's.
+    graph: Graph
+    shapes: Mapping[str, Sequence[int]]  # Of the values that it joins into its outputs.
+
+    def parts(self, name: str, array: Any) -> list[Any]:
+        """Of an array that stands for this output. A shape that is drawn differs from run to run."""
+        if self.shapes.get(name) != array.shape:
+            return []
+        return list(parts_of(self.graph, name, array, self.shapes.__getitem__))
 
 
 @dataclass(frozen=True)
@@ -60,9 +70,12 @@ def _copied(value: Any) -> Any:
     return value
 
 
-def sample_of(source: Model, feeds: Feeds, index: int) -> Sample:
+def sample_of(source: Model, graph: Graph, feeds: Feeds, index: int) -> Sample:
+    joined = {value for name in graph.outputs for value in joined_values(graph, name)}
     try:
         outputs = source.run(feeds)
+        # In a run of their own, since asking for inner values changes what is fused.
+        inner = source.run(feeds, sorted(joined), as_tensors=True) if joined else {}
     except Error as error:
         raise InputError(f"data[{index}]: {error}") from None
     has_nan = any(np.isnan(x).any() for x in arrays_in([*outputs.values()]) if is_float(x))
@@ -71,7 +84,7 @@ def sample_of(source: Model, feeds: Feeds, index: int) -> Sample:
             # A mask may hold minus infinity, where the model expects that.
             if not np.all(np.isfinite(x) if has_nan else x.astype(np.float64) < np.inf):
                 raise InputError(f"data[{index}]: input {name!r} must be finite, but holds NaN or infinity.")
-    return Sample(feeds, outputs)
+    return Sample(feeds, outputs, graph, {name: np.shape(value) for name, value in inner.items()})
 
 
 def split(source: Model, samples: Sequence[Sample]) -> Split:
@@ -81,7 +94,7 @@ def split(source: Model, samples: Sequence[Sample]) -> Split:
     if len(samples) == 1:
         with contextlib.suppress(InputError):  # The first axis may be no batch after all.
             pieces = batches(source.inputs, samples[0].feeds, PARTS)
-            samples = [sample_of(source, feeds, 0) for feeds in pieces] or samples
+            samples = [sample_of(source, samples[0].graph, feeds, 0) for feeds in pieces] or samples
     check, selection = samples[1::PARTS], samples[2::PARTS]
     calibration = [sample for index, sample in enumerate(samples) if index % PARTS in (0, 3)]
     return Split(calibration, selection or calibration, check or calibration)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +12,11 @@ import numpy as np
 from sardonyx._convert.data import Sample, arrays_in, is_float
 from sardonyx._errors import InputError, ModelError
 from sardonyx._model import Model
-from sardonyx.testing._verify.measure import MASK_MAGNITUDE, MILD_MASK
+from sardonyx.testing._verify.measure import MASK_MAGNITUDE, MILD_MASK, is_far_mask, scale_of, weigh_masks
+from sardonyx.testing._verify.parts import has_own_scale
 
 Metric = Callable[[Mapping[str, Any], Mapping[str, Any]], Any]
 
-# A mild mask, such as -1e4 or -1e9, is known by lying this many times further out than the other elements.
-_MILD_MASK_RATIO = 100
 _CHUNK = 1 << 16  # Its float64 copies stay in the cache.
 
 
@@ -31,36 +31,45 @@ class Errors:
 
 
 def judge(model: Model, samples: Sequence[Sample], metric: Metric | None = None) -> Errors:
-    """Each float output's relative L2 error over all samples, or without any, the share that differs."""
+    """Each float output's relative L2 error over all samples, or without any, the share that differs.
+
+    That of an output that is joined from parts is the largest of the whole's and theirs.
+    """
     floats = [
         name
         for name in samples[0].outputs
         if any(is_float(x) for s in samples for x in arrays_in(s.outputs[name]))
     ]
     names, power = floats or list(samples[0].outputs), 0.5 if floats else 1
-    sums, changes = np.zeros((len(samples), len(names), 2)), np.zeros(len(samples))
-    reshaped: set[str] = set()
+    # By output and part, the whole being part 0: each sample's error, what it is relative to, and size.
+    sums = defaultdict[tuple[str, int], Any](lambda: np.zeros((len(samples), 3)))
+    changes, reshaped = np.zeros(len(samples)), set[str]()
     for index, sample in enumerate(samples):
         try:
             outputs = model.run(sample.feeds)
-            for at, name in enumerate(names):
-                got, want = arrays_in(outputs[name]), arrays_in(sample.outputs[name])
-                if [array.shape for array in got] == [array.shape for array in want]:
-                    sums[index, at] = _sums(got, want)
-                else:
-                    sums[index, at] = _unpaired_sums(got, want)
-                    reshaped.add(name)
         except (InputError, ModelError):  # A rounded float may become an index or a size that is refused.
-            sums[index] = math.inf
-        if not np.isfinite(sums[index]).all():
-            failed = {
-                name: math.inf for name, pair in zip(names, sums[index], strict=True) if math.isinf(pair[0])
-            }
+            return Errors(math.inf, 0, math.inf, dict.fromkeys(names, math.inf), sample)
+        for name in names:
+            got, want = arrays_in(outputs[name]), arrays_in(sample.outputs[name])
+            if [array.shape for array in got] != [array.shape for array in want]:
+                sums[name, 0][index] = _unpaired_sums(got, want)
+                reshaped.add(name)
+                continue
+            sums[name, 0][index] = _sums(got, want)
+            if floats and len(want) == 1:
+                parts = zip(sample.parts(name, got[0]), sample.parts(name, want[0]), strict=True)
+                for number, (ours, theirs) in enumerate(parts, 1):
+                    sums[name, number][index] = _sums([ours], [theirs])
+        if not all(np.isfinite(each[index]).all() for each in sums.values()):
+            failed = {name: math.inf for name in names if math.isinf(sums[name, 0][index, 0])}
             return Errors(math.inf, 0, math.inf, failed, sample)
         if metric:
             changes[index] = score(metric, sample, outputs) - score(metric, sample, sample.outputs)
 
-    wrong, whole = sums[..., 0], sums[..., 1]
+    judged = [
+        (name, part) for name, part in sums if not part or _stands_alone(sums[name, part], sums[name, 0])
+    ]
+    wrong, whole, _ = np.transpose([sums[key] for key in judged])
     means = np.where(whole.any(0), whole.mean(0), 1)  # An output of zeros is judged by its absolute error.
     ratios = wrong.mean(0) / means
     worst = int(ratios.argmax())
@@ -71,9 +80,16 @@ def judge(model: Model, samples: Sequence[Sample], metric: Metric | None = None)
         error, doubt = (
             (abs(changes.mean()), _standard_error(changes)) if np.isfinite(changes).all() else (math.inf, 0)
         )
-    by_name = dict(zip(names, (ratios**power).tolist(), strict=True))
+    by_name = dict.fromkeys(names, 0.0)
+    for (name, _), ratio in zip(judged, ratios, strict=True):
+        by_name[name] = max(by_name[name], float(ratio**power))
     hardest = samples[int(wrong[:, worst].argmax())]
     return Errors(float(error), float(doubt), distance, by_name, hardest, sorted(reshaped))
+
+
+def _stands_alone(part: Any, whole: Any) -> bool:
+    scales = (math.sqrt(sums[:, 1].sum() / max(sums[:, 2].sum(), 1)) for sums in (part, whole))
+    return has_own_scale(part[:, 2].sum(), *scales)
 
 
 def _standard_error(values: Any) -> float:
@@ -88,48 +104,43 @@ def score(metric: Metric, sample: Sample, outputs: Mapping[str, Any]) -> float:
         raise InputError(f"metric must return one number, got {value!r:.100}.") from None
 
 
-def _unpaired_sums(got: Sequence[Any], want: Sequence[Any]) -> tuple[float, float]:
+def _unpaired_sums(got: Sequence[Any], want: Sequence[Any]) -> Any:
     """Outputs of different shapes, such as a detector's boxes, count as wholly wrong."""
-    ours, theirs = (_sums(arrays, arrays)[1] for arrays in (got, want))
+    ours, theirs = (_sums(arrays, arrays) for arrays in (got, want))
     is_finite = [all(np.isfinite(x).all() for x in filter(is_float, arrays)) for arrays in (got, want)]
-    return math.inf if is_finite == [False, True] else max(ours, theirs), theirs
+    return math.inf if is_finite == [False, True] else max(ours[1], theirs[1]), *theirs[1:]
 
 
 def _sums(got: Sequence[Any], want: Sequence[Any]) -> Any:
-    """The squared error, and what it is relative to."""
-    sums = np.zeros(2)
+    """The squared error, what it is relative to, and the number of elements."""
+    sums = np.zeros(3)
     for ours, theirs in zip(map(np.ravel, got), map(np.ravel, want), strict=True):
-        if not is_float(theirs):
-            sums += int(np.count_nonzero(ours != theirs)), theirs.size
-            continue
-        usual = _size_beside_masks(theirs)
-        for start in range(0, theirs.size, _CHUNK):
-            chunks = [x[start : start + _CHUNK].astype(np.float64) for x in (ours, theirs)]
-            sums += _float_sums(chunks[0], chunks[1], usual)
+        if is_float(theirs):
+            with np.errstate(over="ignore", invalid="ignore"):
+                sums += _float_sums(ours, theirs)
+        else:
+            sums += int(np.count_nonzero(ours != theirs)), theirs.size, theirs.size
     return sums
 
 
-def _size_beside_masks(values: Any) -> float:
-    """The root mean square of the elements that are no mask, or 0 if none can be one."""
-    if not (low := values <= np.float32(MILD_MASK)).any():
-        return 0
-    others = values[~low].astype(np.float64)
-    others = others[abs(others) < MASK_MAGNITUDE]
-    return math.sqrt(others @ others / max(others.size, 1))
-
-
-def _float_sums(got: Any, want: Any, usual: float) -> tuple[float, float]:
-    if not np.all(ordinary := abs(want) < MASK_MAGNITUDE):
-        ours, theirs = got[~ordinary], want[~ordinary]
+def _float_sums(got: Any, want: Any) -> tuple[float, float, int]:
+    scale = 0.0
+    # Most outputs have no mask and no NaN.
+    if want.size and not MILD_MASK < float(want.min()) <= float(want.max()) < -MILD_MASK:
+        ordinary = abs(want) < np.float32(MASK_MAGNITUDE)
+        ours, theirs = (x[~ordinary].astype(np.float64) for x in (got, want))
         is_as_far = ours * np.sign(theirs) >= np.finfo(np.float16).max / 2
         if not np.all(is_as_far | np.isnan(ours) & np.isnan(theirs)):
-            return math.inf, 0
+            return math.inf, 0, 0
         got, want = got[ordinary], want[ordinary]
-    difference = got - want
-    with np.errstate(over="ignore", invalid="ignore"):
-        if usual:  # A mask's relative error counts as that of an element of the usual size.
-            masks = want <= min(MILD_MASK, -_MILD_MASK_RATIO * usual)
-            difference[masks] *= usual / want[masks]
-            want = want[~masks]
-        error = float(difference @ difference)
-    return math.inf if math.isnan(error) else error, float(want @ want)
+        scale = scale_of(want)
+    error, whole = 0.0, 0.0
+    for start in range(0, want.size, _CHUNK):
+        ours, theirs = (x[start : start + _CHUNK].astype(np.float64) for x in (got, want))
+        difference = ours - theirs
+        if scale:
+            masks = is_far_mask(theirs, scale)
+            weigh_masks(difference, theirs, masks, scale)
+            theirs = theirs[~masks]
+        error, whole = error + float(difference @ difference), whole + float(theirs @ theirs)
+    return math.inf if math.isnan(error) else error, whole, want.size

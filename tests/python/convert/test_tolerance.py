@@ -244,7 +244,7 @@ def product_then(tail, inputs="", outputs="", **constants):
     return model_of(text, w=normal(32, 32), **constants)
 
 
-@pytest.mark.parametrize("fill", [-1e4, -1e9])
+@pytest.mark.parametrize("fill", [-1e4, -1e9, 1e9])
 @pytest.mark.parametrize(
     "tail", ["y = Where (where, fill, p)", "m = Where (where, fill, zero) y = Add (p, m)"]
 )
@@ -270,3 +270,38 @@ def test_what_cannot_be_judged_is_said():
     assert "and not of ['label']" in " ".join(convert(source, "int8", draws(64, 32)).notes)
     with pytest.raises(sx.InputError, match="all NaN"):
         convert(product_then("y = Mul (p, k)", k=np.float32("nan")), "int8", draws(64, 32), 0.01)
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        "y = Concat <axis = 1> (boxes, scores)",
+        "j = Concat <axis = -1> (boxes, scores) y = Transpose (j)",
+        "j = Concat <axis = 1> (boxes, scores) f = Flatten <axis = 0> (j) y = Concat <axis = 0> (f, f)",
+    ],
+    ids=["joined", "transposed", "for each scale"],
+)
+def test_boxes_do_not_hide_the_scores_that_are_joined_to_them(tail):
+    def head(outputs):
+        text = f"g (float[n, 32] x) => ({outputs}) {{ boxes = MatMul (x, u) scores = MatMul (x, v) {tail} }}"
+        return model_of(text, u=np.sign(normal(32, 4)) * np.float32(1000), v=(32, 8))  # float8 holds u.
+
+    joined, data = head("float[?, ?] y"), draws(16, 32)
+    apart = convert(head("float[n, 4] boxes, float[n, 8] scores"), "float8_e4m3fn", data)
+    assert convert(joined, "float8_e4m3fn", data).output_errors == {"y": pytest.approx(apart.error)}
+    assert list(convert(joined, "float8_e4m3fn", data, apart.error / 2).kept) == ["scores"]
+
+
+@pytest.mark.parametrize("part", ["q = ReduceMean (p)", "q = Mul (d, tiny)"], ids=["short", "round-off"])
+def test_a_part_that_is_near_zero_is_no_scale(part):
+    text = f"""g (float[1, 32] x) => (float[1, ?] y) {{ p = MatMul (x, w) d = Tan (p) {part}
+        y = Concat <axis = 1> (p, q) }}"""
+    source, data = model_of(text, w=normal(32, 64), tiny=np.float32(1e-12)), draws(1, 32)
+    result = convert(source, "int4", data)
+    assert result.error == pytest.approx(error_of(result.model, source, data[1::4]), rel=0.01)
+
+
+def test_large_elements_that_do_not_stand_apart_are_no_masks():
+    source, data = product_then("y = Mul (p, gain)", gain=np.float32(1e6)), draws(64, 32)
+    result = convert(source, "int4", data)
+    assert result.error == pytest.approx(error_of(result.model, source, data[1::4]))

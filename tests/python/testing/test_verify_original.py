@@ -233,3 +233,17 @@ def test_large_columns_of_a_quantized_output_are_judged_by_their_own_size(size):
     )
     options = {"sizes": sizes, "step": np.float32(0.04), "zero": np.int8(0)}
     assert kind_of(edited, "a = Abs(x) y = Mul(a, sizes)", **options) is None
+
+
+def test_scores_are_found_behind_a_transpose():
+    parts = "a = Abs(x) boxes = Mul(a, far) scores = Sigmoid(x) j = Concat <axis = 1> (boxes, scores) "
+    edited = "q = QuantizeLinear(j, step, zero) d = DequantizeLinear(q, step, zero) y = Transpose(d)"
+    options = {"far": np.float32(500), "step": np.float32(10), "zero": np.uint8(0)}
+    signature = "(float[16, 32] x) => (float[64, 16] y)"
+    assert kind_of(parts + edited, parts + "y = Transpose(j)", signature, **options) == "changed"
+
+
+def test_many_masks_do_not_thin_out_a_quantized_error():
+    options = {"far": np.float32(-1e9), "where": ~np.eye(16, 32, dtype=bool), "step": np.float32(3)}
+    edited = "q = QuantizeLinear(x, step, zero) d = DequantizeLinear(q, step, zero) y = Where(where, far, d)"
+    assert kind_of(edited, "y = Where(where, far, x)", zero=np.int8(0), **options) == "changed"

@@ -28,6 +28,8 @@ TOP_K = 5
 MILD_MASK, MASK_MAGNITUDE = -9984, 1e30
 # What stands for "too far" among distances.
 _FAR = 1e9
+# Up to this many times the scale, what looks like a mask may be an element like any other.
+_MASK_RATIO = 100
 # Elements that are widened at a time, so that a large value is not held several times over.
 _BLOCK = 1 << 20
 
@@ -125,6 +127,16 @@ def is_mask(values: Array) -> Array:
     return np.asarray((values.real <= MILD_MASK) | (values.real == _FAR) | (values.real >= MASK_MAGNITUDE))
 
 
+def is_far_mask(values: Array, scale: float) -> Array:
+    """Such elements do not count in a mean error, which they would thin out."""
+    return np.asarray(is_mask(values) & (np.abs(values) >= _MASK_RATIO * scale))
+
+
+def weigh_masks(error: Array, want: Array, masks: Array, scale: float) -> None:
+    """Masks are no part of the scale, so their errors shrink, in place, to those of elements of that size."""
+    error[masks] *= np.minimum(scale / np.abs(want[masks]), 1)
+
+
 def top_agreement(actual: Any, expected: Any) -> tuple[float | None, float | None]:
     """Along the last axis: the share of rows with the same largest element, and of their `TOP_K` largest."""
     is_comparable = all(isinstance(x, np.ndarray) and "float" in x.dtype.name for x in (actual, expected))
@@ -160,7 +172,7 @@ def _skeleton(value: Any) -> Any:
     return None if value is None else 0
 
 
-def _scale(want: Array) -> float:
+def scale_of(want: Array) -> float:
     """The root mean square of the finite elements, without those of a mask unless it has no others."""
     for with_masks in (False, True):
         norm, count = 0.0, 0
@@ -177,7 +189,7 @@ def _scale(want: Array) -> float:
 def _measure_floats(
     actual: Array, expected: Array, atol: float, saturate: str | None, slacks: Array | None
 ) -> Gap:
-    scale, max_abs, max_rel = _scale(expected), 0.0, 0.0
+    scale, max_abs, max_rel, count = scale_of(expected), 0.0, 0.0, 0
     products = np.zeros(4)  # got·got, want·want, got·want, error·error
     for start in range(0, expected.size, _BLOCK):
         block = slice(start, start + _BLOCK)
@@ -198,10 +210,12 @@ def _measure_floats(
                 max_rel, float((excess / (np.abs(want) + scale)).max(initial=0, where=excess > atol))
             )
         max_abs = max(max_abs, peak)
-        if scale and (masks := is_mask(want)).any():  # They are no part of the scale, so each is its own.
-            error[masks] *= np.minimum(scale / np.abs(want[masks]), 1)
+        count += int(np.count_nonzero(finite))
+        if scale and (masks := is_mask(want)).any():
+            weigh_masks(error, want, masks, scale)
+            count -= int(np.count_nonzero(is_far_mask(want, scale)))
         got, want, error = (each / (scale or 1) for each in (got, want, error))
         products += [np.vdot(a, b).real for a, b in ((got, got), (want, want), (got, want), (error, error))]
     cosine = float(products[2] / np.sqrt(products[0]) / np.sqrt(products[1]))
-    rms = math.sqrt(products[3] / expected.size) if max_abs > atol else 0.0
+    rms = math.sqrt(products[3] / max(count, 1)) if max_abs > atol else 0.0
     return Gap(max_abs, max_rel, scale, min(cosine, 1.0) if math.isfinite(cosine) else None, rms)

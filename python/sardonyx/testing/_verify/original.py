@@ -28,6 +28,7 @@ from sardonyx.testing._verify.allowance import Lineage, allowance_for
 from sardonyx.testing._verify.findings import Row
 from sardonyx.testing._verify.graph import Graph
 from sardonyx.testing._verify.measure import MASK_MAGNITUDE, Gap, is_all_nan, measure, top_agreement, widest
+from sardonyx.testing._verify.parts import has_own_scale, joined_values, parts_of
 from sardonyx.testing._verify.picture import with_picture
 from sardonyx.testing._verify.runs import all_values, divergence, expose, layered, row_of
 from sardonyx.testing._verify.sides import Setting
@@ -37,8 +38,6 @@ from sardonyx.testing._verify.verdicts import Examination, Verdict, as_case
 _JUMP = 3
 # Values are paired on this many of their elements. From this distance on, two are not alike at all.
 _SKETCH, _UNLIKE = 512, 0.5
-# A part of an output has a scale of its own from this many elements on, unless it is only round-off.
-_LEAST_PART, _ROUND_OFF = 32, 1e-5
 
 
 class Pair(NamedTuple):
@@ -163,23 +162,21 @@ class Departure:
         atol = self.allowances.get(name, self.allowed).atol
         actual, expected = _in_one_type(actual, expected)
         whole = measure(actual, expected, atol)
-        if whole.cosine is None or not (joints := self._joints(self.judged.get(name, ""))):
+        to = self.judged.get(name, "")
+        if whole.cosine is None or not joined_values(self.source, to):
             return whole
-        parts = zip(np.split(actual, *joints), np.split(expected, *joints), strict=True)
-        gaps = [measure(got, want, atol) for got, want in parts if want.size >= _LEAST_PART]
-        return widest([whole, *(gap for gap in gaps if gap.scale > _ROUND_OFF * whole.scale)])
+        if expected.shape != self._source_shape(to):  # A shape that is drawn differs from run to run.
+            return whole
+        parts = zip(
+            *(parts_of(self.source, to, x, self._source_shape) for x in (actual, expected)), strict=True
+        )
+        gaps = [(measure(got, want, atol), want.size) for got, want in parts]
+        return widest([whole, *(gap for gap, size in gaps if has_own_scale(size, gap.scale, whole.scale))])
 
-    def _joints(self, name: str) -> tuple[Any, int] | None:
-        """Where and along which axis the original joins this output: boxes would hide their scores."""
-        source = self.source
-        if source.source(name)[1] != "Concat":
-            return None
-        node = source.nodes[source.producer[name]]
-        axis = next((each.i for each in node.attribute if each.name == "axis"), 1)
-        parts = [self.source_values[n] if n in self.source_values else source.constant(n) for n in node.input]
-        if any(part is None for part in parts):
-            return None
-        return np.cumsum([x.shape[axis] for x in parts[:-1]], dtype=int), axis
+    def _source_shape(self, name: str) -> tuple[int, ...]:
+        if name in self.source_values:
+            return tuple(self.source_values[name].shape)
+        return tuple((self.source.initializers | self.source.sparse)[name].dims)
 
     def _output_row(self, name: str, actual: Any, expected: Any) -> Row:
         gap, (top_1, top_k) = self._gap(name, actual, expected), top_agreement(actual, expected)
