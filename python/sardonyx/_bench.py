@@ -8,15 +8,17 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from sardonyx._errors import Error, InputError, TargetError
+from sardonyx._model import Model
 from sardonyx._progress import progress_bar
 from sardonyx.testing._targets import get_target
+from sardonyx.testing._verify.graph import Graph
 from sardonyx.testing._verify.measure import float_types, is_all_nan, measure
 
 # Short enough that a noisy neighbour slows every engine alike.
@@ -50,6 +52,17 @@ class Result:
     agrees: bool
 
 
+def drawn_outputs(model: Model, feeds: Mapping[str, Any]) -> list[str]:
+    """Those that depend on a random node. Each engine draws other numbers, even from one seed."""
+    graph = Graph(model._skeleton)
+    dropouts = [graph.nodes[index] for index in graph.live if graph.nodes[index].op_type == "Dropout"]
+    modes = {name for node in dropouts for name in node.input[2:] if name}
+    values = model.run(feeds, sorted(modes)) if modes else {}
+    draws = graph.written(index for index in graph.live if graph.is_random(index, values))
+    reached = {*draws, *graph.written(graph.dependents(draws))}
+    return [name for name in graph.outputs if name in reached]
+
+
 def compare(
     path: str,
     feeds: Mapping[str, Any],
@@ -57,8 +70,9 @@ def compare(
     threads: int,
     seconds: float,
     narrowest: str = "float32",
+    drawn: Collection[str] = (),
 ) -> list[Result]:
-    """`narrowest` is the coarsest float that the model computes in."""
+    """`narrowest` is the coarsest float that the model computes in. `drawn` outputs are not compared."""
     context = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as cleanup:
         bar = cleanup.enter_context(progress_bar())
@@ -72,7 +86,8 @@ def compare(
             cleanup.callback(process.join)
             cleanup.callback(process.kill)
             pipes.append(ours)
-            firsts.append(_receive(ours, engine))
+            outputs, first = _receive(ours, engine)
+            firsts.append(({name: None if name in drawn else x for name, x in outputs.items()}, first))
 
         if len(engines) > 1 and (empty := [name for name, x in firsts[0][0].items() if is_all_nan(x)]):
             raise InputError(

@@ -218,3 +218,20 @@ def test_bench_compares_no_engines_on_nan(tmp_path):
     assert _bench.compare(path, feeds, [engine], 1, 0)[0].agrees
     with pytest.raises(sx.InputError, match="'y' is all NaN"):
         _bench.compare(path, feeds, [engine, engine], 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("draw", "drawn"),
+    [
+        ("r = RandomNormalLike <seed = 1.0> (x)", ["y"]),
+        ("t = Constant <value = bool {1}> () r = Dropout (x, , t)", ["y"]),
+        ("t = Constant <value = bool {0}> () r = Dropout (x, , t)", []),
+    ],
+    ids=["seeded", "training", "not training"],
+)
+def test_bench_does_not_compare_what_is_drawn(sardonyx, draw, drawn):
+    text = f"g (float[64] x) => (float[64] y, float[64] z) {{ {draw} y = Add (x, r) z = Neg (x) }}"
+    onnx.save(onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 18]>' + text), "dice.onnx")
+    status, out, _ = sardonyx("bench dice.onnx --against onnxruntime --seconds 0")
+    assert (status, "DIFFERS" in out) == (0, False)
+    assert (f"not compared: {drawn}" in out) == bool(drawn)

@@ -62,21 +62,23 @@ def bench(
     narrowest = next(
         (half.value for half in (DType.bfloat16, DType.float16) if half.onnx in weights), "float32"
     )
+    drawn = _bench.drawn_outputs(loaded, feeds) if peers else []
     del loaded
 
     engines = [
         _bench.Engine(target.lower(), precision, matmul_precision=matmul_precision),
         *(_bench.Engine(peer.name) for peer in peers),
     ]
-    results = _bench.compare(path, feeds, engines, threads, seconds, narrowest)
+    results = _bench.compare(path, feeds, engines, threads, seconds, narrowest, drawn)
     if as_json:
+        rows = [*map(dataclasses.asdict, results)]
         typer.echo(
-            json.dumps(
-                {"model": model, "threads": threads, "engines": [*map(dataclasses.asdict, results)]}, indent=1
-            )
+            json.dumps({"model": model, "threads": threads, "engines": rows, "random": drawn}, indent=1)
         )
     else:
         typer.echo(f"{model}, {threads} thread(s)\n{_bench.table(results)}")
+        if drawn:
+            typer.echo(f"These outputs depend on random operators, and were not compared: {drawn}")
         if kernels:
             typer.echo(
                 "\n" + "\n".join(str(kernels).splitlines()[:30]) + f"\n\nThe whole trace is in {profile}."
