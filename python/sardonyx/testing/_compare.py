@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ml_dtypes
@@ -51,7 +51,8 @@ def assert_close(
     The values are arrays, tensors, scalars, None, or lists and dicts of them. Counts, dtypes and shapes must
     be equal; nothing is broadcast. Infinities must match in sign, and a NaN matches only a NaN. A tolerance
     left out follows from the dtype (the coarser one, with `check_dtype=False`). Python numbers have no dtype
-    of their own. `name` starts the message.
+    of their own, but a dict in `actual` that holds only float32 values, as ZipMap's, has that tolerance.
+    `name` starts the message.
     """
     __tracebackhide__ = True
     if not all(tolerance is None or tolerance >= 0 for tolerance in (rtol, atol)):
@@ -75,12 +76,14 @@ class Comparison:
     bound: Array | None = None
     # One `rtol` for all of a model's outputs is meant for its floats. Token 30,523 is not near to 30,522.
     rtol_for_integers: bool = False
+    in_float32_map: bool = False
 
     def of(self, actual: Any, expected: Any, path: str = "") -> Mismatch | None:
         """The first difference between two values, if there is one."""
         where = f"{path}: " if path else ""
+        actual, expected = _unboxed(actual), _unboxed(expected)
         kinds = _kind(actual), _kind(expected)
-        if set(kinds) == {"a sequence", "a tensor"} and (_is_literal(actual) or _is_literal(expected)):
+        if set(kinds) == {"a sequence", "a tensor"} and any(map(_spells_a_tensor, (actual, expected))):
             kinds = "a tensor", "a tensor"
         if kinds[0] != kinds[1]:
             return Mismatch(f"{where}expected {kinds[1]}, got {kinds[0]}")
@@ -96,7 +99,8 @@ class Comparison:
             if len(actual) != len(expected):
                 return Mismatch(f"{where}expected {len(expected)} items, got {len(actual)}")
             items = [(index, f"{path}[{index}]") for index in range(len(expected))]
-        return next(filter(None, (self.of(actual[key], expected[key], label) for key, label in items)), None)
+        rules = replace(self, in_float32_map=_is_float32_map(actual))
+        return next(filter(None, (rules.of(actual[key], expected[key], label) for key, label in items)), None)
 
     def _of_tensors(self, actual: Any, expected: Any, where: str) -> Mismatch | None:
         got, want = to_numpy(actual), to_numpy(expected)
@@ -115,6 +119,8 @@ class Comparison:
         floats = [a.dtype for a in typed if is_float(a.dtype)]
         if not typed and (is_float(got.dtype) or is_float(want.dtype)):
             floats = [np.dtype("float64")]
+        if floats and self.in_float32_map:
+            floats.append(np.dtype("float32"))
         coarsest = max(floats, key=lambda dtype: float(ml_dtypes.finfo(dtype).eps), default=None)
         rtol, atol = TOLERANCES.get("" if coarsest is None else coarsest.name, (0.0, 0.0))
         rtol, atol = rtol if self.rtol is None else self.rtol, atol if self.atol is None else self.atol
@@ -174,6 +180,30 @@ def _is_literal(value: object) -> bool:
     if isinstance(value, list | tuple):
         return all(_is_literal(item) for item in value)
     return type(value) in (bool, int, float, complex, str, bytes)
+
+
+def _spells_a_tensor(value: object) -> bool:
+    """True for a list of Python scalars, or nested ones that are not ragged."""
+    if not (isinstance(value, list | tuple) and _is_literal(value)):
+        return False
+    return not any(isinstance(item, list | tuple) for item in np.array(value, object).flat)
+
+
+def _unboxed(value: Any) -> Any:
+    """An array of objects that holds arrays, lists or dicts is a sequence, or with no axes, its one item."""
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        is_nested = any(isinstance(item, np.ndarray | list | tuple | Mapping) for item in value.flat)
+        return value.tolist() if is_nested else value
+    return value
+
+
+def _is_float32_map(value: object) -> bool:
+    """ZipMap gives its float32 values as Python floats."""
+    if not isinstance(value, Mapping) or not all(type(item) is float for item in value.values()):
+        return False
+    numbers = np.array([*value.values()])
+    with np.errstate(over="ignore"):
+        return np.array_equal(numbers.astype(np.float32), numbers, equal_nan=True)
 
 
 def _is_text(array: Array) -> bool:

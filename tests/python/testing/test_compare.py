@@ -105,3 +105,28 @@ def test_a_stored_case_has_no_relative_tolerance_for_integers():
     case.check([{"token": np.int64([30522]), "score": np.float32([30523])}])
     with pytest.raises(AssertionError, match="expected 30522, got 30523"):
         case.check([{"token": np.int64([30523]), "score": np.float32([30522])}])
+
+
+@pytest.mark.parametrize("kind", [float, np.float64, f32])
+def test_a_map_of_float32_values_has_their_tolerance(kind):
+    zipped = [{"a": float(f32(0.3)), "b": float(f32(0.7))}]
+    assert_close(zipped, [{"a": kind(0.300001), "b": kind(0.7)}])
+    with pytest.raises(AssertionError, match=r"rtol=0\.0001"):
+        assert_close(zipped, [{"a": kind(0.301), "b": kind(0.7)}])
+
+
+def test_a_map_of_other_floats_has_that_of_float64():
+    with pytest.raises(AssertionError, match="rtol=1e-07"):
+        assert_close({"a": 0.5, "b": 0.7}, {"a": 0.500001, "b": 0.7})
+
+
+def test_ragged_values():
+    rows = [f32([1, 2]), f32([3])]
+    assert_close(np.array(rows, object), rows)
+    assert_close(np.array({"y": rows}), {"y": np.array(rows, object)})
+    with pytest.raises(AssertionError, match=re.escape("[1]: 1 of 1 elements of float32[1] differ")):
+        assert_close(np.array(rows, object), np.array([rows[0], f32([4])], object))
+    for ragged in ([[1, 2], [3]], rows, np.array(rows, object)):
+        for tensor in (f32([[1, 2], [3, 4]]), 1.0):
+            with pytest.raises(AssertionError, match="expected a sequence, got a tensor"):
+                assert_close(tensor, ragged)
