@@ -12,6 +12,8 @@ _CONTEXT_NAMES = ("context_length", "max_position_embeddings", "n_positions", "m
 class Config:
     """A size is None where no file gives it."""
 
+    max_length: int | None = None  # Of a prompt and its reply together, unless `max_tokens` is set.
+
     def __init__(self, folder: Folder) -> None:
         model, genai = folder.settings("config.json"), folder.settings("genai_config.json")
         generation = folder.settings("generation_config.json")
@@ -29,7 +31,13 @@ class Config:
         self.short_rope_length = self._size("original_max_position_embeddings") if is_long else None
         self.end_tokens = _end_tokens(generation) | _end_tokens(built) or _end_tokens(self._sizes)
 
-        search = section_of(genai, "search") | generation or model
+        search = section_of(genai, "search") | generation
+        # Not config.json's, where old versions of transformers wrote their own default of 20.
+        if "max_length" in search:
+            length = _positive("max_length", search["max_length"])
+            # One that repeats the context length would outlast a change of `LanguageModel.context_length`.
+            self.max_length = None if self.context_length and length >= self.context_length else length
+        search = search or model
         self.samples = bool(search.get("do_sample"))
         stated = {name: search[name] for name in Sampling.DISTRIBUTION if name in search}
         try:
@@ -40,10 +48,14 @@ class Config:
 
     def _size(self, *names: str) -> int | None:
         for name in filter(self._sizes.__contains__, names):
-            if not isinstance(size := self._sizes[name], int) or size < 1:
-                raise ModelError(f"the configuration's {name} must be a positive integer, got {size!r}.")
-            return size
+            return _positive(name, self._sizes[name])
         return None
+
+
+def _positive(name: str, size: Any) -> int:
+    if not isinstance(size, int) or size < 1:
+        raise ModelError(f"the configuration's {name} must be a positive integer, got {size!r}.")
+    return size
 
 
 def _end_tokens(settings: dict[str, Any]) -> set[int]:

@@ -80,7 +80,7 @@ class LanguageModel:
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> str:
         """The text that follows a string or a list of token ids, or the answer to a list of messages.
 
-        max_tokens: the most to generate. By default, as many as the context has room for.
+        max_tokens: the most to generate. By default the folder's limit, or what the context has room for.
         temperature: 0 takes the likeliest token.
         top_k, top_p: sample among this many tokens (0 for all), and the fewest that have this probability.
         repetition_penalty: above 1, makes the tokens of the prompt and the reply less likely.
@@ -131,16 +131,19 @@ class LanguageModel:
         if not tokens:
             raise InputError("the prompt is empty, and the model has no token to start with.")
 
-        limit = len(tokens) + (
-            _DEFAULT_MAX_TOKENS if sampling.max_tokens is None else int(sampling.max_tokens)
-        )
+        if sampling.max_tokens is not None:
+            limit = len(tokens) + int(sampling.max_tokens)
+        elif self._config.max_length and self._config.max_length > len(tokens):
+            limit = self._config.max_length
+        else:
+            limit = len(tokens) + _DEFAULT_MAX_TOKENS if context is None else context
         if context is not None:
             if len(tokens) >= context:
                 raise InputError(
                     f"the prompt has {len(tokens)} tokens, and the model's context length is {context}: "
                     "there is no room for a reply."
                 )
-            limit = context if sampling.max_tokens is None else min(limit, context)
+            limit = min(limit, context)
         if not isinstance(self.end_tokens, Iterable):
             raise InputError(f"end_tokens must be a set of token ids, got {self.end_tokens!r}.")
         ends = {*self.end_tokens, *(self._turn_ends if is_chat else ())}

@@ -82,6 +82,7 @@ def test_the_hubs_cache_serves_without_a_network(tmp_path, monkeypatch):
         ("config.json", "{}".encode("utf-16"), sx.ModelError, "must be in UTF-8"),
         ("config.json", b'{"hidden_size": "big"}', sx.ModelError, "hidden_size must be a positive integer"),
         ("generation_config.json", b'{"top_p": 7}', sx.ModelError, "top_p must be from 0 to 1"),
+        ("generation_config.json", b'{"max_length": "a"}', sx.ModelError, "max_length must be a positive"),
         ("generation_config.json", b'{"eos_token_id": "a"}', sx.ModelError, "must hold integers"),
     ],
 )

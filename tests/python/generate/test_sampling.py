@@ -83,6 +83,28 @@ def test_end_tokens_and_the_length_come_from_the_generation_config(dice):
 
 
 @pytest.mark.parametrize(
+    ("files", "options", "length"),
+    [
+        ({"generation_config": {"max_length": 8}}, {}, 5),
+        ({"genai_config": {"search": {"max_length": 8}}}, {}, 5),
+        ({"generation_config": {"max_length": 8}}, {"max_tokens": 9}, 9),
+        ({"generation_config": {"max_length": 8, "max_new_tokens": 7}}, {}, 7),
+        ({"generation_config": {"max_length": 3}}, {}, 27),
+        ({"config": {"max_length": 20, "max_position_embeddings": 30}}, {}, 27),
+    ],
+)
+def test_max_length_counts_the_prompt(dice, files, options, length):
+    llm = dice(files={"config": {"max_position_embeddings": 30}} | files)
+    assert len(llm.generate("xyz", **options)) == length
+
+
+def test_a_max_length_that_repeats_the_context_length_does_not_hold_a_longer_one(dice):
+    llm = dice(files={"config": {"max_position_embeddings": 8}, "generation_config": {"max_length": 8}})
+    llm.context_length = 12
+    assert len(llm.generate("xyz")) == 9
+
+
+@pytest.mark.parametrize(
     "options",
     [
         {"temperature": -1},
