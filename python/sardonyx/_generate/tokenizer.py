@@ -15,6 +15,8 @@ from sardonyx._imports import importing
 # For each token of the context: several times what a token has on average.
 _SAMPLED_CHARACTERS = 32
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
+# Ideographs, which have no case, are no whitespace, and print as themselves.
+_STAND_INS = range(0x3400, 0xA000)
 
 
 class Tokenizer:
@@ -54,9 +56,8 @@ class Tokenizer:
             for number, token in added.items()
             if token.special or token.content in self._named.values()
         }
-        # Of digits, which no filter of a template changes.
-        self._secret = str(random.SystemRandom().randrange(10**29, 10**30))
-        self._aliases = {token.content: f"<{self._secret}:{n}>" for n, token in self._special.items()}
+        secret = random.SystemRandom().randrange(10**29, 10**30)
+        self._aliases = {token.content: f"<{secret}:{n}>" for n, token in self._special.items()}
         self._inner.add_special_tokens(
             [
                 tokenizers.AddedToken(token.content, special=True, normalized=False)
@@ -107,26 +108,52 @@ class Tokenizer:
     ) -> list[int]:
         if source is None:
             raise InputError("this model has no chat template, so its prompt must be a string.")
+        variables = {**self._named, "add_generation_prompt": True}
         try:
-            variables = {**self._named, "messages": self._shield(messages), "add_generation_prompt": True}
-            request = json.dumps([source, variables])
-        except (TypeError, RecursionError) as error:
+            written = json.dumps([source, variables, messages], default=_as_dict)
+        except (TypeError, ValueError, RecursionError) as error:
             raise InputError(f"messages must hold only what JSON can: {error}") from None
+        stand_ins = self._stand_ins(written)
+        try:
+            request = json.dumps([source, {**variables, "messages": self._shield(messages, stand_ins)}])
+        except RecursionError:
+            raise InputError("the messages are nested too deeply.") from None
         text = self._spellings.sub(lambda found: self._aliases[found[0]], template.render(request))
-        return self.encode(text.replace(f"({self._secret})", ""), limit, add_start=False)
+        for letter, stand_in in stand_ins.items():  # A template may have escaped it for JSON.
+            text = text.replace(stand_in, letter).replace(
+                json.dumps(stand_in)[1:-1], json.dumps(letter)[1:-1]
+            )
+        return self.encode(text, limit, add_start=False)
 
-    def _shield(self, value: Any) -> Any:
-        """Breaks each spelling of a special token, and an ending that the next text could complete to one."""
+    def _stand_ins(self, request: str) -> dict[str, str]:
+        """For the first character of each special token, one that this JSON does not have."""
+        taken = set(re.findall(r"\\u(\w{4})", request + json.dumps([*self._aliases])))
+        free = (chr(code) for code in _STAND_INS if f"{code:04x}" not in taken)
+        letters = {spelling[0] for spelling in self._aliases}
+        stand_ins = dict(zip(letters, free, strict=False))
+        if len(stand_ins) < len(letters):
+            raise InputError("the messages have too many different characters to keep special tokens out.")
+        return stand_ins
+
+    def _shield(self, value: Any, stand_ins: Mapping[str, str]) -> Any:
+        """Breaks each spelling of a special token, and an ending that the next text could complete to one.
+
+        One character takes the place of one, so that a template can measure and cut the text.
+        """
         if isinstance(value, Mapping):
-            return {self._shield(key): self._shield(item) for key, item in value.items()}
+            return {
+                self._shield(key, stand_ins): self._shield(item, stand_ins) for key, item in value.items()
+            }
         if isinstance(value, list | tuple):
-            return [self._shield(item) for item in value]
+            return [self._shield(item, stand_ins) for item in value]
         if not isinstance(value, str):
             return value
-        mark = f"({self._secret})"
-        text = re.sub(f"(?={self._spellings.pattern}).", lambda found: found[0] + mark, value)
+        text = re.sub(f"(?s)(?={self._spellings.pattern}).", lambda found: stand_ins[found[0]], value)
         body = text.rstrip()
-        return body + mark + text[len(body) :] if body.endswith(self._openings) else text
+        for opening in filter(body.endswith, self._openings):
+            at = len(body) - len(opening)
+            text = text[:at] + stand_ins[opening[0]] + text[at + 1 :]
+        return text
 
     def special_tokens_in(self, spellings: Sequence[str]) -> set[int]:
         return {number for number, token in self._special.items() if token.content in spellings}
@@ -175,6 +202,12 @@ class TextStream:
             shown = next((at for at in starts if stop.startswith(text[at:])), shown)
         self._held = text[shown:]
         return text[:shown]
+
+
+def _as_dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"got {type(value).__name__}")
+    return dict(value)
 
 
 def _content(token: Any) -> Any:

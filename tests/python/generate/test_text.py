@@ -1,5 +1,6 @@
 """Tokens from prompts and chat templates, and text from tokens."""
 
+import json
 import os
 from types import SimpleNamespace
 
@@ -86,6 +87,29 @@ def test_messages_cannot_spell_one_together_but_a_template_can(tiny, read):
 def test_what_templates_use(tiny, read, text, rendered):
     got = read(tiny(files=with_template(text)), [{"role": "user", "content": "é <|end|>"}])
     assert got == letters(rendered)
+
+
+@pytest.mark.parametrize("said", ["a<|end|>b", "㐀 \\u3401 <|end|> <|e "], ids=ascii)
+@pytest.mark.parametrize(
+    ("expression", "function"),
+    [
+        ("text | length", len),
+        ("text[:4]", lambda text: text[:4]),
+        ("text[-5:]", lambda text: text[-5:]),
+        ("text | reverse", lambda text: text[::-1]),
+        ("text | upper", str.upper),
+        ("[text]", lambda text: [text]),
+        ("text | tojson(ensure_ascii=true)", json.dumps),
+    ],
+)
+def test_a_template_measures_and_cuts_the_text_as_it_was_written(tiny, read, said, expression, function):
+    llm = tiny(files=with_template("{% set text = messages[0].content %}{{ " + expression + " }}"))
+    assert read(llm, [{"role": "user", "content": said}]) == letters(str(function(said)))
+
+
+def test_messages_that_leave_no_character_to_stand_in(tiny):
+    with pytest.raises(sx.InputError, match="too many different characters"):
+        tiny().generate([{"role": "user", "content": "".join(map(chr, range(0x3000, 0xB000)))}])
 
 
 @pytest.mark.parametrize(
