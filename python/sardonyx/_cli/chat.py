@@ -45,6 +45,8 @@ def chat(
         seed=seed,
     )
     Sampling().updated(sampling)  # Refuses a wrong option before the download.
+    if sys.stdout is None:
+        raise InputError("the standard output is closed, so no answer can be shown.")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model may write what the locale cannot.
     question = None if sys.stdin and sys.stdin.isatty() else _piped_text()

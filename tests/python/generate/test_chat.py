@@ -80,6 +80,19 @@ def test_a_closed_input_is_an_empty_one(tmp_path):
     assert "is empty" in done.stderr
 
 
+def test_an_output_that_nobody_reads(tiny, tmp_path, monkeypatch):
+    tiny()
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    command = [sys.executable, "-m", "sardonyx", "chat", str(tmp_path), "--threads=1", "--max-tokens=9"]
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as broken:
+        assert not subprocess.run(command, input=b"Hello", stdout=broken, stderr=subprocess.PIPE).stderr
+    done = subprocess.run(command, input=b"Hello", stderr=subprocess.PIPE, preexec_fn=lambda: os.close(1))
+    assert done.returncode == 2
+    assert b"output is closed" in done.stderr
+
+
 def test_a_conversation(tiny, chat, monkeypatch):
     llm, stream, prompts = tiny(), sx.LanguageModel.stream, []
 
