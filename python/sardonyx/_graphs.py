@@ -96,6 +96,14 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [graph for each in node.attribute for graph in ([each.g] if each.HasField("g") else each.graphs)]
 
 
+def nodes_in(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
+    """With those of its subgraphs, in the order in which they run."""
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from nodes_in(inner)
+        yield node
+
+
 def reads(node: onnx.NodeProto) -> Iterator[str]:
     """A node's inputs, and the outer values that its subgraphs use."""
     yield from filter(None, node.input)

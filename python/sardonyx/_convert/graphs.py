@@ -8,6 +8,7 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, 
 
 from sardonyx._errors import UnsupportedError
 from sardonyx._graphs import bind_arguments, execution_order
+from sardonyx._graphs import nodes_in as nodes_in
 from sardonyx._graphs import subgraphs as subgraphs
 from sardonyx._read.graph import opsets_of
 from sardonyx._read.operators import canonical_domain
@@ -22,14 +23,6 @@ def graphs_in(graph: GraphProto) -> Iterator[GraphProto]:
     for node in graph.node:
         for inner in subgraphs(node):
             yield from graphs_in(inner)
-
-
-def nodes_in(graph: GraphProto | FunctionProto) -> Iterator[NodeProto]:
-    """In the order in which they run."""
-    for node in graph.node:
-        for inner in subgraphs(node):
-            yield from nodes_in(inner)
-        yield node
 
 
 def tensors_in(graph: GraphProto) -> Iterator[TensorProto]:

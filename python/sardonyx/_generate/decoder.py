@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from sardonyx._errors import Error, UnsupportedError
 from sardonyx._generate.config import Config
 from sardonyx._generate.folder import HOW_TO_EXPORT
-from sardonyx._generate.graph_facts import nodes_of, rope_switch, sliding_windows
+from sardonyx._generate.graph_facts import rope_switch, sliding_windows
+from sardonyx._graphs import nodes_in
 from sardonyx._model import Model
 from sardonyx._read.types import ValueInfo
 
@@ -81,7 +82,7 @@ class Decoder:
         self._starts_with_one = tokens == 1 and starter is None
         self._has_own_start = starter is not None or "use_cache_branch" in inputs or tokens == 1
         # That operator takes one range over all rows and tokens, so each affects the others' rounding.
-        self.mixes_tokens = "DynamicQuantizeLinear" in (node.op_type for node in nodes_of(graph))
+        self.mixes_tokens = "DynamicQuantizeLinear" in (node.op_type for node in nodes_in(graph))
         self.most_rows = 1 if rows == 1 or self.mixes_tokens else _MOST_ROWS
 
     def step(self, cache: Cache, tokens: Sequence[int]) -> tuple[NDArray[np.float32], Cache]:

@@ -1,22 +1,15 @@
 """What only a decoder's graph says of it."""
 
-from collections.abc import Iterator
-
 import onnx
 from onnx import numpy_helper
 
-
-def nodes_of(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute if node.op_type == "If" else ():
-            yield from nodes_of(attribute.g)
+from sardonyx._graphs import nodes_in
 
 
 def sliding_windows(graph: onnx.GraphProto) -> dict[str, int]:
     """The slots of each input that holds only the latest keys or values."""
     windows = {}
-    for node in nodes_of(graph):
+    for node in nodes_in(graph):
         settings = {attribute.name: attribute.i for attribute in node.attribute}
         if node.op_type == "GroupQueryAttention" and settings.get("sliding_window_cache"):
             windows.update(dict.fromkeys(node.input[3:5], settings["local_window_size"]))

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 from samples import tiny_decoders
 from samples.tiny_decoders import CONTEXT, KINDS, VOCABULARY, WIDTH
@@ -69,6 +70,17 @@ def test_rows_and_conversations_do_not_share_a_range_of_rounding(tiny, runs):
     llm = tiny("quantized")
     llm.generate_batch(["Once upon a time", "Once upon a mile"], max_tokens=2)
     assert [np.shape(ids) for ids, _ in runs] == [(1, 15), (1, 1), (1, 1)] * 2
+
+
+def test_a_range_of_rounding_is_found_in_a_loop(tiny, tmp_path):
+    assert not tiny()._decoder.mixes_tokens
+    model = onnx.load(path := next(tmp_path.rglob("*.onnx")))
+    unread = onnx.parser.parse_graph("""g () => () { once = Constant <value = int64 {1}> ()
+        steps = Loop (once, "") <body = b (int64 i, bool c) => (bool d, uint8 q) { d = Identity (c)
+            f = Cast <to = 1> (i) q, step, zero = DynamicQuantizeLinear (f) }> }""")
+    model.graph.node.extend(unread.node)
+    onnx.save(model, path)
+    assert sx.LanguageModel(tmp_path, threads=1)._decoder.mixes_tokens
 
 
 @pytest.mark.parametrize("kind", ["optimum", "genai", "merged-causal"])
