@@ -10,6 +10,7 @@ namespace {
 // A block has too many instructions for the processor to reach the next one's loads in time.
 constexpr int kPrefetchBytes = 2048;
 constexpr int kBlock = 8;  // vectors
+constexpr DType kWide = DType::Undefined;
 
 // Truncates and clamps. NaN gives 0.
 SARDONYX_VECTOR_INLINE Ints to_integer(Floats x) {
@@ -69,7 +70,7 @@ class Block {
     F staged[kVectors];
     Cursor<const std::byte> from = at<4>(operand.data, operand.pitch);
     bool is_number = operand.repeats;
-    if (narrow != DType::Undefined || (kDown && is_number && operand.pitch != 0)) [[unlikely]] {
+    if (narrow != kWide || (kDown && is_number && operand.pitch != 0)) [[unlikely]] {
       read<false>(operand, narrow, staged);
       from = {reinterpret_cast<std::byte*>(staged), kVectorBytes};
       is_number = false;
@@ -121,7 +122,7 @@ class Block {
       const Cursor<std::byte> to = at<sizeof(encode(x_[0])) / kLanes<float>>(result, pitch);
       SARDONYX_UNROLLED for (int i = 0; i < kVectors; ++i) store(to[i], encode(x_[i]));
     };
-    if (narrow == DType::Undefined) return write_as([](Floats v) { return v; });
+    if (narrow == kWide) return write_as([](Floats v) { return v; });
     if (narrow == DType::Float16 && kWidensInRegisters)
       return write_as([](Floats v) { return to_float16(v); });
     if (narrow != DType::BFloat16)
@@ -160,7 +161,7 @@ class Block {
         x[i] = bit_cast<Floats>(widen(reinterpret_cast<const T*>(from[i])));
       }
     };
-    if (narrow == DType::Undefined) return read_as(uint32_t{}, [](auto* from) { return load(from); });
+    if (narrow == kWide) return read_as(uint32_t{}, [](auto* from) { return load(from); });
     if (narrow == DType::BFloat16) return read_as(uint16_t{}, [](auto* from) { return load_bfloat16(from); });
     if (narrow == DType::Float16 && kWidensInRegisters)
       return read_as(uint16_t{}, [](auto* from) { return load_float16(from); });
@@ -172,16 +173,19 @@ class Block {
   Floats x_[kVectors];
 };
 
-template <int kVectors, bool kDown = false>
+template <bool kNarrow, int kVectors, bool kDown = false>
 SARDONYX_VECTOR_INLINE void interpret_block(const Chain& chain, const TileView* arguments, std::byte* result,
                                             int64_t pitch, int64_t row, int64_t column) {
   Block<kVectors, kDown> block(row, column);
-  block.start(arguments[0], chain.narrow[0]);
+  const auto given = [](DType narrow) { return kNarrow ? narrow : kWide; };
+  block.start(arguments[0], given(chain.narrow[0]));
   for (int64_t i = 0; i < chain.count; ++i)
-    block.follow(chain.links[i], arguments[i + 1], chain.narrow[i + 1]);
-  block.finish(chain.narrow_result, result, pitch);
+    block.follow(chain.links[i], arguments[i + 1], given(chain.narrow[i + 1]));
+  block.finish(given(chain.narrow_result), result, pitch);
 }
 
+// Without kNarrow, all its arguments and its result are wide.
+template <bool kNarrow>
 [[gnu::flatten, gnu::noinline]] void interpret(const Chain& chain, const TileView* arguments,
                                                std::byte* result, int64_t pitch, int64_t rows,
                                                int64_t columns) {
@@ -191,16 +195,24 @@ SARDONYX_VECTOR_INLINE void interpret_block(const Chain& chain, const TileView* 
   const int64_t stacked = rows - rows % kBlock;
   for (int64_t row = 0; row < rows; ++row) {
     int64_t i = 0;
-    for (; i < whole; i += kBlock * kStep) interpret_block<kBlock>(chain, arguments, result, pitch, row, i);
+    for (; i < whole; i += kBlock * kStep)
+      interpret_block<kNarrow, kBlock>(chain, arguments, result, pitch, row, i);
     if (row < stacked) {
       for (; row % kBlock == 0 && i < columns; i += kStep)
-        interpret_block<kBlock, true>(chain, arguments, result, pitch, row, min(i, last));
+        interpret_block<kNarrow, kBlock, true>(chain, arguments, result, pitch, row, min(i, last));
       continue;
     }
     for (; i + 3 * kStep <= columns; i += 3 * kStep)
-      interpret_block<3>(chain, arguments, result, pitch, row, i);
-    for (; i < columns; i += kStep) interpret_block<1>(chain, arguments, result, pitch, row, min(i, last));
+      interpret_block<kNarrow, 3>(chain, arguments, result, pitch, row, i);
+    for (; i < columns; i += kStep)
+      interpret_block<kNarrow, 1>(chain, arguments, result, pitch, row, min(i, last));
   }
+}
+
+ChainLoop interpreter_for(const Chain& chain) {
+  bool is_narrow = chain.narrow_result != kWide;
+  for (int i = 0; i <= chain.count; ++i) is_narrow |= chain.narrow[i] != kWide;
+  return is_narrow ? interpret<true> : interpret<false>;
 }
 
 // The same code with nothing left to interpret, if just the arguments in the mask `kNumbers` are one number.
@@ -212,7 +224,7 @@ template <Chain kChain, unsigned kNumbers>
   SARDONYX_UNROLLED for (int i = 0; i <= kChain.count; ++i) {
     const bool is_number = kNumbers >> i & 1;
     if (arguments[i].repeats != is_number || (is_number && arguments[i].pitch != 0))
-      return interpret(chain, arguments, result, pitch, rows, columns);
+      return interpreter_for(chain)(chain, arguments, result, pitch, rows, columns);
     views[i] = {arguments[i].data, arguments[i].pitch, false};
     if (!is_number) continue;
     numbers[i] = load_as<float>(arguments[i].data);
@@ -241,8 +253,9 @@ constexpr KnownChain kKnown{kChain, run_known<kChain, kNumbers>};
 
 // Those that follow nearly every layer of some kind of model.
 using enum Link;
-constexpr DType kWide = DType::Undefined, kBFloat16 = DType::BFloat16, kFloat16 = DType::Float16;
+constexpr DType kBFloat16 = DType::BFloat16, kFloat16 = DType::Float16;
 constexpr KnownChain kKnownChains[] = {
+    kKnown<Chain{1, {Sigmoid}}, 0b10>,
     kKnown<Chain{2, {Sigmoid, Multiply}}, 0b010>,                            // SiLU
     kKnown<Chain{5, {Multiply, Add, AtLeast, AtMost, Multiply}}, 0b011110>,  // HardSwish
     kKnown<Chain{6, {Divide, Round, Add, AtLeast, AtMost, ToLowBits}, {}, DType::UInt8}, 0b1111110>,
@@ -262,7 +275,7 @@ ChainLoop find_chain(const Chain& chain) {
         __builtin_memcmp(chain.narrow, known.narrow, chain.count + 1) == 0)
       return loop;
   }
-  return interpret;
+  return interpreter_for(chain);
 }
 
 }  // namespace
