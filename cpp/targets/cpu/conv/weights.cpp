@@ -12,7 +12,8 @@ WeightLayout::WeightLayout(const Argument& weights, int64_t groups, bool depthwi
   strides = {weights.strides[last], weights.strides[0]};
   matrices.push({groups, {columns * weights.strides[0]}});
   for (size_t axis = 1; axis < last; ++axis) segments.push({weights.shape[axis], {weights.strides[axis]}});
-  panel_width = depthwise ? std::max(round_up(columns, lanes), lanes) : types.panel_width(columns, threads);
+  panel_width = depthwise ? std::max(round_up(columns, lanes), lanes)
+                          : types.packed_width(segments.size(), depth, columns, threads);
 }
 
 std::shared_ptr<const Panels> pack_constant_weights(ir::Value weights, int64_t groups, bool depthwise,

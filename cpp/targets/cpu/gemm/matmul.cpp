@@ -67,11 +67,9 @@ class MatMulKernel final : public Kernel {
                               view->shape[batch_axes],
                               view->shape[batch_axes + 1],
                               {view->strides[batch_axes], view->strides[batch_axes + 1]}};
-    // A dense column is already in the best form.
-    if (layout.columns == 1 && layout.strides.row == 1 && b.dtype() == types_.sum && types_.loop->dots)
-      return;
-    panels_ = pack_constant(b, layout, types_, types_.panel_width(layout.columns, machine.threads()),
-                            *machine.pool);
+    panels_ =
+        pack_constant(b, layout, types_,
+                      types_.packed_width(1, layout.depth, layout.columns, machine.threads()), *machine.pool);
     matrix_strides_.resize(batch_axes);
     for (int64_t axis = batch_axes - 1, matrices = 1; axis >= 0; matrices *= view->shape[axis--]) {
       matrix_strides_[axis] = view->shape[axis] == 1 ? 0 : matrices;

@@ -99,7 +99,7 @@ struct GemmBatch {
 // A microkernel's build for one instruction set.
 struct MicrokernelLoops {
   void (*multiply)(const GemmCall&);  // null if it has none
-  // The same, when B's columns are dense and panel_pitch apart. No table and no accumulation. May be null.
+  // The same, when B's columns are dense and panel_pitch apart. It does not accumulate. May be null.
   void (*dots)(const GemmCall&);
   void (*multiply_batch)(const GemmBatch&);  // may be null
   int lanes;

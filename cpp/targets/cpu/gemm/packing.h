@@ -44,6 +44,7 @@ struct Panels {
   };
   std::vector<std::vector<Excess>> excesses;  // by panel
 
+  bool has_columns() const { return width == 1; }  // for dot products
   size_t bytes() const { return static_cast<size_t>(count * panel_bytes); }
   const std::byte* at(int64_t matrix, int64_t panel) const {
     return data + (matrix * per_matrix + panel) * panel_bytes;
@@ -60,7 +61,7 @@ struct Panels {
     aim(call, matrix, column, step);
     call.upcoming_bytes = call.segments * call.depth * step_bytes;
     call.upcoming = static_cast<const std::byte*>(call.b) + call.upcoming_bytes;
-    loop->multiply(call);
+    (has_columns() ? loop->dots : loop->multiply)(call);
   }
 };
 

@@ -3,13 +3,6 @@
 #include <cstring>
 
 namespace sardonyx::cpu {
-namespace {
-
-// With few rows or columns, the lanes are better spent along a depth of at least this.
-constexpr int64_t kShortestDot = 32;
-constexpr int64_t kMostDotRows = 8, kMostDotColumns = 3;
-
-}  // namespace
 
 StridedRows::StridedRows(const Nest<1>& batches, const Nest<1>& rows, int64_t depth, int64_t depth_stride,
                          const GemmTypes& types, const BlockConverter& converter)
@@ -49,7 +42,8 @@ void StridedRows::fetch(int64_t batch, int64_t first, int64_t count, std::byte* 
 PackedPanels::PackedPanels(const Panels& panels, const GemmShape& shape, const GemmTypes& types,
                            const Nest<1>& batches)
     : panels_(panels), rule_(types.rule), batches_(batches) {
-  width = panels.width;
+  width = panels.has_columns() ? std::max<int64_t>(shape.columns, 1) : panels.width;
+  if (panels.has_columns()) access = Access::Dots;
   // Bytes are widened in registers at no cost.
   if (is_float(types.packed) && types.packed_loop != types.loop && shape.rows >= kRowMultiple)
     access = Access::Widened;

@@ -78,6 +78,12 @@ int64_t GemmTypes::panel_width(int64_t columns, int threads) const {
   return (widest > 2 && 15 * padded(widest) > 16 * padded(widest - 1) ? widest - 1 : widest) * loop->lanes;
 }
 
+int64_t GemmTypes::packed_width(int64_t segments, int64_t depth, int64_t columns, int threads) const {
+  const bool takes_dots = packed_loop->dots && columns <= kMostDotColumns && depth >= loop->lanes &&
+                          segments * depth >= kShortestDot * columns;
+  return takes_dots ? 1 : panel_width(columns, threads);
+}
+
 std::optional<ir::ByteTypes> byte_types(const Machine& machine) {
   for (const Microkernel& row : kMicrokernels) {
     if (size_of(row.a) == 1 && runs_on(row, machine)) return ir::ByteTypes{row.a, row.b};

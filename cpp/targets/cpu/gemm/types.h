@@ -13,6 +13,10 @@ namespace sardonyx::cpu {
 
 struct Panels;
 
+// With few rows or columns, dot products are quicker over a depth of at least this.
+constexpr int64_t kShortestDot = 32;
+constexpr int64_t kMostDotRows = 8, kMostDotColumns = 3;
+
 // For a microkernel that is exact only on weights that were adjusted when they were packed.
 struct WeightRule {
   bool (*suits)(const Tensor& weights);
@@ -52,6 +56,8 @@ struct GemmTypes {
   int64_t steps(int64_t depth) const { return divide_up(depth, kr); }
   // The width that wastes least on so many columns, when so many threads share the panels.
   int64_t panel_width(int64_t columns, int threads) const;
+  // For weights. It is 1 where they have so few columns that the lanes are better spent along the depth.
+  int64_t packed_width(int64_t segments, int64_t depth, int64_t columns, int threads) const;
 };
 
 // Of A and B in the quickest microkernel for bytes, if there is one.

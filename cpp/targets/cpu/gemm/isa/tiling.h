@@ -209,33 +209,43 @@ void multiply(const GemmCall& call) {
   }
 }
 
+// Where a segment of a row of A begins.
+SARDONYX_VECTOR_INLINE const void* start_of(const GemmCall& call, int64_t segment, int64_t row) {
+  if (call.table) return call.table[segment * call.table_pitch + row] + call.table_offset;
+  return static_cast<const char*>(call.a) + row * call.a_pitch;
+}
+
 // The rows and columns past the product's last repeat it, and are dropped.
 template <class T, int kRows, int kColumns>
 void dot_tiles(const GemmCall& call) {
-  const auto line = [](const void* first, int64_t pitch, int64_t index, int64_t count) {
-    return reinterpret_cast<const T*>(static_cast<const char*>(first) + min(index, count - 1) * pitch);
-  };
   for (int64_t column = 0; column < call.columns; column += kColumns) {
     for (int64_t row = 0; row < call.rows; row += kRows) {
-      const T* a[kRows];
-      const T* b[kColumns];
-      SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) a[r] = line(call.a, call.a_pitch, row + r, call.rows);
-      SARDONYX_UNROLLED for (int c = 0; c < kColumns; ++c) b[c] =
-          line(call.b, call.panel_pitch, column + c, call.columns);
       RegisterTile<PlainMath<T>, kRows, kColumns> tile;
       tile.clear();
-      const auto add = [&](auto load_from) __attribute__((always_inline)) {
-        Vector<T> rows[kRows];
-        SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) rows[r] = load_from(a[r]);
-        SARDONYX_UNROLLED for (int c = 0; c < kColumns; ++c) {
-          const Vector<T> weights = load_from(b[c]);
-          SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) tile.sums[r][c] =
-              fma(rows[r], weights, tile.sums[r][c]);
-        }
-      };
-      int64_t k = 0;
-      for (; k + kLanes<T> <= call.depth; k += kLanes<T>) add([&](const T* from) { return load(from + k); });
-      if (k < call.depth) add([&](const T* from) { return load_first(from + k, call.depth - k); });
+      for (int64_t segment = 0; segment < call.segments; ++segment) {
+        const T* a[kRows];
+        const T* b[kColumns];
+        SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) a[r] =
+            static_cast<const T*>(start_of(call, segment, min(row + r, call.rows - 1)));
+        SARDONYX_UNROLLED for (int c = 0; c < kColumns; ++c) b[c] =
+            reinterpret_cast<const T*>(static_cast<const char*>(call.b) +
+                                       min(column + c, call.columns - 1) * call.panel_pitch) +
+            segment * call.depth;
+        const auto add = [&](auto load_from) __attribute__((always_inline)) {
+          Vector<T> weights[kColumns];
+          SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
+            const Vector<T> elements = load_from(a[r]);
+            SARDONYX_UNROLLED for (int c = 0; c < kColumns; ++c) {
+              if (r == 0) weights[c] = load_from(b[c]);
+              multiply_add(tile.sums[r][c], elements, weights[c]);
+            }
+          }
+        };
+        int64_t k = 0;
+        for (; k + kLanes<T> <= call.depth; k += kLanes<T>)
+          add([&](const T* from) { return load(from + k); });
+        if (k < call.depth) add([&](const T* from) { return load_first(from + k, call.depth - k); });
+      }
 
       Vector<T> lanes[kRows][kColumns];
       tile.write(reinterpret_cast<char*>(lanes), sizeof lanes[0]);
@@ -253,6 +263,7 @@ template <class T>
 void dots(const GemmCall& call) {
   if (call.columns == 1) return dot_tiles<T, 6, 1>(call);
   if (call.rows == 1) return dot_tiles<T, 1, 8>(call);
+  if (call.columns <= 3) return dot_tiles<T, 4, 3>(call);
   dot_tiles<T, 2, 4>(call);
 }
 
