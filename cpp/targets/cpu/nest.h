@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 
 #include "core/tensor.h"
 
@@ -35,6 +36,18 @@ struct Nest {
     const int64_t outer = merges ? axes[--rank].extent : 1;
     axes[rank] = axis;
     axes[rank++].extent *= outer;
+  }
+
+  // Adds the axes axis_at(0) and on, in the order in which they lie in the memory of array 0.
+  template <class AxisAt>
+  void push_in_memory_order(int count, const AxisAt& axis_at) {
+    Axis order[kMaxRank];
+    for (int i = 0; i < count; ++i) {
+      order[i] = axis_at(i);
+      for (int j = i; j > 0 && std::abs(order[j - 1].strides[0]) < std::abs(order[j].strides[0]); --j)
+        std::swap(order[j - 1], order[j]);
+    }
+    for (int i = 0; i < count; ++i) push(order[i]);
   }
 
   // Takes an axis out. A position that the nest does not have gives an axis of extent 1.

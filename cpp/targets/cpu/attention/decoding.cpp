@@ -50,10 +50,8 @@ class DecodingAttention final : public Command, AttentionSizes {
     ThreadPool& pool = *kernel_.machine_.pool;
     partials_ = partial_memory_.in(scratch);
     const int64_t span_cost = split_.bundle * (rows_ + kRowsPerLoad) * span_keys_ * (depth + width) + 1;
-    pool.split(split_.tasks, divide_up(kDecodingGrain, span_cost),
-               [&](int64_t begin, int64_t end, int thread) {
-                 for (int64_t task = begin; task < end; ++task) attend(task, buffers_.in(scratch, thread));
-               });
+    pool.for_each(split_.tasks, divide_up(kDecodingGrain, span_cost),
+                  [&](int64_t task, int thread) { attend(task, buffers_.in(scratch, thread)); });
     const int64_t merge_cost = rows_ * (split_.spans + kRowsPerLoad) * width;
     pool.split(batches * groups, divide_up(kDecodingGrain, merge_cost),
                [&](int64_t begin, int64_t end, int thread) {

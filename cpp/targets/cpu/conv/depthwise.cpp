@@ -84,9 +84,8 @@ void Depthwise::run(const ScratchMemory& scratch) const {
   const std::byte* const weights = fold_ > 1 ? fold_weights(folded_weights_.in(scratch)) : weights_.data;
   const int64_t cost =
       call_.height * call_.count * call_.channels * (call_.line_count * call_.taps * call_.group + 2);
-  pool_.split(tasks_, divide_up(kDepthwiseGrain, cost), [&](int64_t begin, int64_t end, int thread) {
-    for (int64_t task = begin; task < end; ++task)
-      run_task(task, lines_.in(scratch, thread), weights, sums_.in(scratch, thread));
+  pool_.for_each(tasks_, divide_up(kDepthwiseGrain, cost), [&](int64_t task, int thread) {
+    run_task(task, lines_.in(scratch, thread), weights, sums_.in(scratch, thread));
   });
 }
 

@@ -71,9 +71,9 @@ void Geometry::find_lines(int64_t output_line, int element_bytes, const std::byt
     for (int64_t outer = count - 1; outer >= 0; --outer) {
       const std::byte* origin = lines[outer];
       for (int64_t tap = 0; tap < axis.taps; ++tap) {
-        const int64_t at = positions[i] * axis.stride + tap * axis.dilation - axis.pad;
-        const bool inside = origin && at >= 0 && at < axis.extent;
-        lines[outer * axis.taps + tap] = inside ? origin + at * axis.pitch * element_bytes : nullptr;
+        const int64_t at = axis.source(positions[i], tap);
+        lines[outer * axis.taps + tap] =
+            origin && axis.holds(at) ? origin + at * axis.pitch * element_bytes : nullptr;
       }
     }
   }
@@ -115,20 +115,18 @@ void Staging::copy(const Geometry& geometry, const BlockConverter& converter, st
   const int from_width = converter.from_width(), to_width = converter.to_width();
 
   const int64_t grain = divide_up(kStagingGrain, std::max<int64_t>(std::min(piece, width) * pixel, 1));
-  pool.split(lines.size() * pieces, grain, [&](int64_t first_task, int64_t last_task, int) {
-    for (int64_t task = first_task; task < last_task; ++task) {
-      const int64_t line = task / pieces, begin = task % pieces * piece, end = std::min(begin + piece, width);
-      const int64_t low = std::clamp(shift, begin, end), high = std::clamp(shift + last.extent, low, end);
-      const auto place = [&](int64_t x) { return to + (line * width + x) * pixel * to_width; };
-      fill_padding(place(begin), ((gaps ? end : low) - begin) * pixel, to_width, geometry.padding);
-      fill_padding(place(high), (end - high) * pixel, to_width, geometry.padding);
-      const int64_t origin = Nest<1>::Cursor(lines, line)[0] + (low - shift) * last.pitch;
-      for (int64_t r = 0; r < runs && low < high; ++r) {
-        for (int64_t copy = 0; copy < repeats; ++copy) {
-          converter(geometry.data + (origin + r * run * geometry.channel_pitch) * from_width,
-                    {last.pitch, geometry.channel_pitch}, place(low) + (r * group_pitch + copy) * to_width,
-                    {pixel, repeats}, high - low, run);
-        }
+  pool.for_each(lines.size() * pieces, grain, [&](int64_t task, int) {
+    const int64_t line = task / pieces, begin = task % pieces * piece, end = std::min(begin + piece, width);
+    const int64_t low = std::clamp(shift, begin, end), high = std::clamp(shift + last.extent, low, end);
+    const auto place = [&](int64_t x) { return to + (line * width + x) * pixel * to_width; };
+    fill_padding(place(begin), ((gaps ? end : low) - begin) * pixel, to_width, geometry.padding);
+    fill_padding(place(high), (end - high) * pixel, to_width, geometry.padding);
+    const int64_t origin = Nest<1>::Cursor(lines, line)[0] + (low - shift) * last.pitch;
+    for (int64_t r = 0; r < runs && low < high; ++r) {
+      for (int64_t copy = 0; copy < repeats; ++copy) {
+        converter(geometry.data + (origin + r * run * geometry.channel_pitch) * from_width,
+                  {last.pitch, geometry.channel_pitch}, place(low) + (r * group_pitch + copy) * to_width,
+                  {pixel, repeats}, high - low, run);
       }
     }
   });

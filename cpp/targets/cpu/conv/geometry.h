@@ -3,20 +3,9 @@
 
 #include "ir/primitives.h"
 #include "targets/cpu/elementwise/conversion.h"
-#include "targets/cpu/nest.h"
+#include "targets/cpu/sliding_axis.h"
 
 namespace sardonyx::cpu {
-
-// Along one spatial axis, tap t of output position p reads input p * stride + t * dilation - pad.
-struct SlidingAxis {
-  int64_t extent;
-  int64_t pitch;  // of the input, in elements
-  int64_t positions;
-  int64_t taps;
-  int64_t stride;
-  int64_t dilation;
-  int64_t pad;
-};
 
 // A "line" is the pixels along the last spatial axis. There is always at least one axis.
 struct Geometry {

@@ -288,7 +288,7 @@ class SeparableKernel::SeparableCommand final : public Command {
       for (int64_t tap = 0, at = i * y.stride - y.pad; tap < y.taps; ++tap, ++at) {
         const float* const pixels =
             ring + (at < ring_lines_ ? std::max<int64_t>(at, 0) : at % ring_lines_) * x.extent * pitch_;
-        *line++ = at >= 0 && at < y.extent ? reinterpret_cast<const std::byte*>(pixels) : nullptr;
+        *line++ = y.holds(at) ? reinterpret_cast<const std::byte*>(pixels) : nullptr;
       }
     }
     loops_.convolve[0][0](

@@ -16,10 +16,10 @@ void WindowRows::fetch(int64_t, int64_t first, int64_t count, std::byte* scratch
       const std::byte* const pixels = lines[outer];
 
       for (int64_t tap = 0; tap < line_taps_; ++tap, entries += count) {
-        int64_t x = position * axis.stride + tap * axis.dilation - axis.pad;
-        int64_t begin = 0, end = pixels ? run : 0;
-        for (; begin < end && x < 0; x += axis.stride) entries[begin++] = zeros_;
-        while (end > begin && x + (end - 1 - begin) * axis.stride >= axis.extent) --end;
+        const Range inside = axis.positions_of(tap, {position, position + (pixels ? run : 0)});
+        const int64_t begin = inside.begin - position, end = inside.end - position,
+                      x = axis.source(inside.begin, tap);
+        std::fill(entries, entries + begin, zeros_);
         std::fill(entries + end, entries + run, zeros_);
 #pragma GCC unroll 4
         for (int64_t i = begin, offset = x * pixel_bytes; i < end; ++i, offset += step)

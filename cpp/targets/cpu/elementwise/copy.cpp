@@ -1,8 +1,6 @@
 // The Copy kernel, and copies between host tensors.
 #include "targets/cpu/elementwise/copy.h"
 
-#include <cstdlib>
-
 #include "core/error.h"
 #include "ir/primitives.h"
 
@@ -40,20 +38,11 @@ const KernelRegistration copy_kernel(typeid(ir::Copy), make_kernel<CopyKernel>);
 StridedCopy::StridedCopy(const Machine& machine, std::span<const int64_t> shape, int width,
                          const int64_t* from_strides, const int64_t* to_strides)
     : pool_(machine.pool.get()), width_(width), copy_block_(copy_block_for(width, machine.isa)) {
-  // In the order of the destination's memory.
-  int order[kMaxRank];
-  for (int axis = 0; axis < std::ssize(shape); ++axis) {
-    if (shape[axis] == 0) return;
-    int place = axis;
-    for (; place > 0 && std::abs(to_strides[order[place - 1]]) < std::abs(to_strides[axis]); --place) {
-      order[place] = order[place - 1];
-    }
-    order[place] = axis;
-  }
+  if (std::ranges::count(shape, 0) > 0) return;
   Nest<2> nest;
-  for (int i = 0; i < std::ssize(shape); ++i) {
-    nest.push({shape[order[i]], {to_strides[order[i]], from_strides[order[i]]}});
-  }
+  nest.push_in_memory_order(static_cast<int>(shape.size()), [&](int i) {
+    return Nest<2>::Axis{shape[i], {to_strides[i], from_strides[i]}};
+  });
   const bool plain_rows = nest.rank > 0 && nest.unit_axis(1) == nest.rank - 1;
   tiling_.emplace(nest, (plain_rows ? kCopyGrainBytes : kTileBytes) >> shift_of(width));
 }

@@ -29,19 +29,16 @@ bool has_few_excesses(const Tensor& weights) {
 
 void cut_pairs(Panels& panels, ThreadPool& pool) {
   panels.excesses.resize(panels.count);
-  pool.split(
-      panels.count, kCuttingGrain / (panels.panel_bytes + 1) + 1, [&](int64_t begin, int64_t end, int) {
-        for (int64_t panel = begin; panel < end; ++panel) {
-          auto* const weights = reinterpret_cast<int8_t*>(panels.data + panel * panels.panel_bytes);
-          for (int64_t i = 0; i < panels.panel_bytes; i += 2) {
-            const int excess = excess_of(weights + i);
-            if (excess == 0) continue;
-            weights[i] = static_cast<int8_t>(weights[i] - excess);
-            panels.excesses[panel].push_back(
-                {i / panels.step_bytes * 4 + i % 4, static_cast<int32_t>(i % panels.step_bytes / 4), excess});
-          }
-        }
-      });
+  pool.for_each(panels.count, kCuttingGrain / (panels.panel_bytes + 1) + 1, [&](int64_t panel, int) {
+    auto* const weights = reinterpret_cast<int8_t*>(panels.data + panel * panels.panel_bytes);
+    for (int64_t i = 0; i < panels.panel_bytes; i += 2) {
+      const int excess = excess_of(weights + i);
+      if (excess == 0) continue;
+      weights[i] = static_cast<int8_t>(weights[i] - excess);
+      panels.excesses[panel].push_back(
+          {i / panels.step_bytes * 4 + i % 4, static_cast<int32_t>(i % panels.step_bytes / 4), excess});
+    }
+  });
 }
 
 void restore_pairs(Panels& panels) {

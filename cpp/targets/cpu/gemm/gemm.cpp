@@ -55,20 +55,17 @@ void Gemm::run(const ScratchMemory& scratch) const {
 // Short runs cannot repay fetching a panel, so a thread keeps one while it goes through them.
 void Gemm::run(std::span<const RowRun> runs, const ScratchMemory& scratch) const {
   const int64_t units = std::ssize(runs) * shape_.groups * blocking_.panels;
-  const auto run_units = [&](int64_t begin, int64_t end, int thread) {
-    for (int64_t unit = begin; unit < end; ++unit) {
-      const int64_t panel = unit / std::ssize(runs);
-      for (RowRun run = runs[unit % std::ssize(runs)]; run.count > 0;
-           run = {run.first + blocking_.mc, run.count - blocking_.mc}) {
-        const RowRun block{run.first, std::min(run.count, blocking_.mc)};
-        GemmCall rows;
-        a_.fetch(0, block.first, block.count, rows_.in(scratch, thread), rows);
-        run_block(rows, 0, block, panel, panel + 1, {sums_.in(scratch, thread), panel_.in(scratch, thread)});
-      }
-    }
-  };
   // Only as many threads as the whole product has tasks for have scratch memory.
-  pool_.split(units, threads_ < pool_.threads() ? divide_up(units, threads_) : 1, run_units);
+  const int64_t grain = threads_ < pool_.threads() ? divide_up(units, threads_) : 1;
+  pool_.for_each(units, grain, [&](int64_t unit, int thread) {
+    const auto [first, count] = runs[unit % std::ssize(runs)];
+    for (int64_t done = 0, panel = unit / std::ssize(runs); done < count; done += blocking_.mc) {
+      const RowRun block{first + done, std::min(count - done, blocking_.mc)};
+      GemmCall rows;
+      a_.fetch(0, block.first, block.count, rows_.in(scratch, thread), rows);
+      run_block(rows, 0, block, panel, panel + 1, {sums_.in(scratch, thread), panel_.in(scratch, thread)});
+    }
+  });
 }
 
 void Gemm::run_block(GemmCall rows, int64_t batch, RowRun run, int64_t first_panel, int64_t end_panel,

@@ -23,26 +23,22 @@ void for_each_block(const MatrixLayout& layout, const Panels& panels, int kr, Th
   const int64_t segments = layout.segments.size();
   const int64_t tasks = layout.matrices.size() * groups * slabs;
   const int64_t elements = panels.count * panels.width * segments * layout.depth;
-  pool.split(
-      tasks, divide_up(kPackingGrain, divide_up(elements, tasks)), [&](int64_t begin, int64_t end, int) {
-        for (int64_t task = begin; task < end; ++task) {
-          const int64_t first = task % slabs * kTaskDepth, group = task / slabs % groups;
-          const int64_t matrix = task / slabs / groups;
-          const int64_t origin = Nest<1>::Cursor(layout.matrices, matrix)[0] + first * layout.strides.row;
-          const int64_t last_panel = std::min(panels.per_matrix, (group + 1) * kTaskPanels);
-          for (int64_t panel = group * kTaskPanels; panel < last_panel; ++panel) {
-            const int64_t column = panel * panels.width;
-            std::byte* place = panels.data + (matrix * panels.per_matrix + panel) * panels.panel_bytes +
-                               first / kr * panels.step_bytes;
-            Nest<1>::Cursor segment(layout.segments, 0);
-            for (int64_t s = 0; s < segments; ++s, segment.advance(), place += panels.segment_bytes) {
-              visit(origin + segment[0] + column * layout.strides.column, place,
-                    std::min(kTaskDepth, layout.depth - first),
-                    std::min(panels.width, layout.columns - column));
-            }
-          }
-        }
-      });
+  pool.for_each(tasks, divide_up(kPackingGrain, divide_up(elements, tasks)), [&](int64_t task, int) {
+    const int64_t first = task % slabs * kTaskDepth, group = task / slabs % groups;
+    const int64_t matrix = task / slabs / groups;
+    const int64_t origin = Nest<1>::Cursor(layout.matrices, matrix)[0] + first * layout.strides.row;
+    const int64_t last_panel = std::min(panels.per_matrix, (group + 1) * kTaskPanels);
+    for (int64_t panel = group * kTaskPanels; panel < last_panel; ++panel) {
+      const int64_t column = panel * panels.width;
+      std::byte* place = panels.data + (matrix * panels.per_matrix + panel) * panels.panel_bytes +
+                         first / kr * panels.step_bytes;
+      Nest<1>::Cursor segment(layout.segments, 0);
+      for (int64_t s = 0; s < segments; ++s, segment.advance(), place += panels.segment_bytes) {
+        visit(origin + segment[0] + column * layout.strides.column, place,
+              std::min(kTaskDepth, layout.depth - first), std::min(panels.width, layout.columns - column));
+      }
+    }
+  });
 }
 
 // The loop's bounds are fixed, so that it is vectorized.

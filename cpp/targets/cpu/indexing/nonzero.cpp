@@ -45,12 +45,10 @@ class NonZeroKernel final : public Kernel {
     Nest<1> nest = nest_of(x.shape, x.strides, 0, x.shape.size());
     const Nest<1>::Axis line = nest.take_last();
 
-    machine_.pool->split(pieces, kGrainPieces, [&](int64_t begin, int64_t end, int) {
+    machine_.pool->for_each(pieces, kGrainPieces, [&](int64_t piece, int) {
       uint64_t unkept[kPieceWords];
-      for (int64_t piece = begin; piece < end; ++piece) {
-        before[piece + 1] = mark(x.data, nest, line, piece * kPiece, std::min(kPiece, size - piece * kPiece),
-                                 lists_ ? bitmap + piece * kPieceWords : unkept);
-      }
+      before[piece + 1] = mark(x.data, nest, line, piece * kPiece, std::min(kPiece, size - piece * kPiece),
+                               lists_ ? bitmap + piece * kPieceWords : unkept);
     });
     before[0] = 0;
     for (int64_t piece = 0; piece < pieces; ++piece) before[piece + 1] += before[piece];

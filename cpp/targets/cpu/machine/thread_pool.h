@@ -47,6 +47,13 @@ class ThreadPool {
       body(count * task / tasks, count * (task + 1) / tasks, thread);
     });
   }
+  // The same, with body(index, thread) for each index.
+  template <class Body>
+  void for_each(int64_t count, int64_t grain, const Body& body) {
+    split(count, grain, [&](int64_t begin, int64_t end, int thread) {
+      for (int64_t index = begin; index < end; ++index) body(index, thread);
+    });
+  }
 
  private:
   using Call = void (*)(const void* context, int64_t task, int thread);

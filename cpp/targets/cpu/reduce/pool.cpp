@@ -4,6 +4,7 @@
 #include "targets/cpu/elementwise/program.h"
 #include "targets/cpu/reduce/reader.h"
 #include "targets/cpu/reduce/reduction.h"
+#include "targets/cpu/sliding_axis.h"
 
 namespace sardonyx::cpu {
 namespace {
@@ -16,32 +17,6 @@ constexpr int64_t kPoolGrain = 16 << 10;
 // With fewer channels, vectors run along the line instead, over the positions that the stride skips too.
 constexpr int64_t kFewPooledChannels = 8;
 constexpr int64_t kMaxSkipped = 4;
-
-struct Range {
-  int64_t begin;
-  int64_t end;
-  int64_t size() const { return end - begin; }
-};
-
-// One spatial axis.
-struct Slide {
-  int64_t extent, positions, taps, stride, dilation, pad;
-
-  int64_t source(int64_t position, int64_t tap) const { return position * stride + tap * dilation - pad; }
-  // The taps of one window that fall inside the input.
-  Range taps_at(int64_t position) const { return inside(source(position, 0), dilation, {0, taps}); }
-  // The windows among `wanted` in which one tap does.
-  Range positions_of(int64_t tap, Range wanted) const { return inside(source(0, tap), stride, wanted); }
-
- private:
-  Range inside(int64_t first, int64_t step, Range range) const {
-    const auto steps_to = [&](int64_t place) {
-      return place <= first ? 0 : step == 1 ? place - first : divide_up(place - first, step);
-    };
-    const int64_t begin = std::clamp(steps_to(0), range.begin, range.end);
-    return {begin, std::clamp(steps_to(extent), begin, range.end)};
-  }
-};
 
 // The input rows under one row of windows.
 struct Stack {
@@ -71,13 +46,13 @@ class PoolKernel final : public Kernel {
   struct Geometry {
     const Argument& x;
     int axes;
-    Slide slides[kMaxRank];
+    SlidingAxis slides[kMaxRank];
     int64_t channels;
     BlockStrides strides;  // from position to position of the last axis, and from channel to channel
     int64_t piece;
     int64_t buffer_bytes;
 
-    const Slide& last() const { return slides[axes - 1]; }
+    const SlidingAxis& last() const { return slides[axes - 1]; }
   };
 
   std::unique_ptr<runtime::Command> prepare(const Launch& launch) const override {
@@ -87,12 +62,12 @@ class PoolKernel final : public Kernel {
     Geometry g{x, axes, {}, x.shape.back(), {x.strides[axes], x.shape.back() == 1 ? 1 : x.strides.back()}};
     int64_t rows = x.shape[0], depth = 1;
     for (int i = 0; i < axes; ++i) {
-      g.slides[i] = {x.shape[i + 1],   y.shape[i + 1],     pool_.kernel[i],
+      g.slides[i] = {x.shape[i + 1],   x.strides[i + 1],   y.shape[i + 1], pool_.kernel[i],
                      pool_.strides[i], pool_.dilations[i], launch.sizes[i]};
       if (i + 1 < axes) rows *= y.shape[i + 1];
       depth *= std::clamp<int64_t>(x.shape[i + 1], 1, pool_.kernel[i]);
     }
-    const Slide& last = g.last();
+    const SlidingAxis& last = g.last();
     const int64_t pieces = divide_up(last.positions, std::max<int64_t>(1, kLine / g.channels / last.stride));
     g.piece = divide_up(last.positions, pieces);
     const int64_t span = std::min(last.extent, last.source(g.piece - 1, last.taps - 1) + last.pad + 1);
@@ -109,23 +84,21 @@ class PoolKernel final : public Kernel {
     const auto buffers = layout.add(4 * g.buffer_bytes, std::min<int64_t>(tasks, machine_.threads()));
     return make_command(
         layout, [=, this, &y, epilogue = ProgramRunner(program_, launch)](const ScratchMemory& scratch) {
-          machine_.pool->split(tasks, grain, [&](int64_t begin, int64_t end, int thread) {
+          machine_.pool->for_each(tasks, grain, [&](int64_t task, int thread) {
             std::byte* const own = buffers.in(scratch, thread);
-            for (int64_t task = begin; task < end; ++task) {
-              const int64_t row = task / pieces * band, count = std::min(band, rows - row),
-                            first = task % pieces * g.piece;
-              const Range windows{first, std::min(last.positions, first + g.piece)};
-              if (windows.size() <= 0) continue;
-              const int64_t pixel = row * last.positions + first;
-              std::byte* result = has_epilogue_ ? own : y.data + pixel * g.channels * size_of(y.dtype);
-              if (pool_.op == Reduction::ArgMax) {
-                locate(g, row, windows, own + g.buffer_bytes, reinterpret_cast<int64_t*>(result));
-              } else {
-                combine(g, {row, row + count}, windows, own + g.buffer_bytes, result);
-              }
-              if (has_epilogue_)
-                epilogue.store(result, g.channels, pixel, count * windows.size(), 0, g.channels);
+            const int64_t row = task / pieces * band, count = std::min(band, rows - row),
+                          first = task % pieces * g.piece;
+            const Range windows{first, std::min(last.positions, first + g.piece)};
+            if (windows.size() <= 0) return;
+            const int64_t pixel = row * last.positions + first;
+            std::byte* result = has_epilogue_ ? own : y.data + pixel * g.channels * size_of(y.dtype);
+            if (pool_.op == Reduction::ArgMax) {
+              locate(g, row, windows, own + g.buffer_bytes, reinterpret_cast<int64_t*>(result));
+            } else {
+              combine(g, {row, row + count}, windows, own + g.buffer_bytes, result);
             }
+            if (has_epilogue_)
+              epilogue.store(result, g.channels, pixel, count * windows.size(), 0, g.channels);
           });
         });
   }
@@ -135,11 +108,11 @@ class PoolKernel final : public Kernel {
     int64_t dense = g.last().extent;
     stack.offset = 0;
     for (int i = g.axes - 2; i >= 0; --i) {
-      const Slide& slide = g.slides[i];
+      const SlidingAxis& slide = g.slides[i];
       const int64_t position = row % slide.positions;
       const Range taps = slide.taps_at(position);
       if (taps.size() > 0) {
-        stack.offset += slide.source(position, taps.begin) * g.x.strides[i + 1];
+        stack.offset += slide.source(position, taps.begin) * slide.pitch;
         stack.position += slide.source(position, taps.begin) * dense;
       }
       counts[i] = taps.size();
@@ -162,7 +135,7 @@ class PoolKernel final : public Kernel {
       Stack stack;
       find_rows(g, row, stack);
       // Rows of an image whose windows are all whole go together.
-      const Slide& down = g.slides[0];
+      const SlidingAxis& down = g.slides[0];
       run = 1;
       if (direct && g.axes == 2 && rows.size() > 1 && stack.rows.size() == down.taps) {
         const int64_t position = row % down.positions;
@@ -182,7 +155,7 @@ class PoolKernel final : public Kernel {
           if (i == 0) continue;
         }
         const std::byte* from = direct ? g.x.data + (offset + cursor[0]) * width_ : spare;
-        combine_.across({from, run > 1 ? down.stride * g.x.strides[1] : 0, run, length}, together.extent,
+        combine_.across({from, run > 1 ? down.stride * down.pitch : 0, run, length}, together.extent,
                         together.strides[0], lines, i > 0);
       }
     }
@@ -190,7 +163,7 @@ class PoolKernel final : public Kernel {
 
   // Several rows come only with one channel.
   void combine(const Geometry& g, Range rows, Range windows, std::byte* lines, std::byte* result) const {
-    const Slide& slide = g.last();
+    const SlidingAxis& slide = g.last();
     const int64_t channels = g.channels, pixel = channels * width_, band = rows.size();
     const Range span{std::max<int64_t>(0, slide.source(windows.begin, 0)),
                      std::min(slide.extent, slide.source(windows.end - 1, slide.taps - 1) + 1)};
@@ -233,7 +206,7 @@ class PoolKernel final : public Kernel {
   void locate(const Geometry& g, int64_t row, Range windows, std::byte* buffers, int64_t* result) const {
     Stack stack;
     find_rows(g, row, stack);
-    const Slide& slide = g.last();
+    const SlidingAxis& slide = g.last();
     std::fill_n(result, windows.size() * g.channels, -1);
     const int64_t rows = stack.rows.size();
     if (rows == 0) return;

@@ -130,7 +130,7 @@ class PrefixKernel final : public Kernel {
     const int64_t share = divide_up(lanes.extent, divide_up(machine_.threads(), outer.size()));
     const int64_t width = std::min({lanes.extent, kScanLanes, round_up(share, kFewestScanLanes)});
     const int64_t groups = divide_up(lanes.extent, width), length = x.shape.back();
-    const auto scan = [=, this, &x, &y](int64_t task) {
+    const auto scan = [=, this, &x, &y](int64_t task, int) {
       alignas(kAlignment) std::byte block[kScanBlock * sizeof(double)], totals[kScanLanes * sizeof(double)];
       const Nest<2>::Cursor origin(outer, task / groups);
       const int64_t lane = task % groups * width, step = x.strides.back(), pitch = y.strides.back();
@@ -143,10 +143,7 @@ class PrefixKernel final : public Kernel {
       }
     };
     return make_command({}, [=, this](const ScratchMemory&) {
-      machine_.pool->split(outer.size() * groups, divide_up(kPrefixGrain, width * length),
-                           [&](int64_t begin, int64_t end, int) {
-                             while (begin < end) scan(begin++);
-                           });
+      machine_.pool->for_each(outer.size() * groups, divide_up(kPrefixGrain, width * length), scan);
     });
   }
 

@@ -42,17 +42,9 @@ struct Plan {
       dense /= x.shape[axis];
       groups.push({x.shape[axis], {x.strides[axis], dense}});
     }
-    // In the order of memory.
-    Nest<1>::Axis order[kMaxRank];
-    for (int i = 0; i < axes; ++i) {
-      const Nest<1>::Axis axis{x.shape[first + i], {x.strides[first + i]}};
-      int place = i;
-      for (; place > 0 && std::abs(order[place - 1].strides[0]) < std::abs(axis.strides[0]); --place) {
-        order[place] = order[place - 1];
-      }
-      order[place] = axis;
-    }
-    for (int i = 0; i < axes; ++i) lines.push(order[i]);
+    lines.push_in_memory_order(axes, [&](int i) {
+      return Nest<1>::Axis{x.shape[first + i], {x.strides[first + i]}};
+    });
     reduced = lines.take_last();
   }
 
@@ -186,16 +178,14 @@ class ReduceKernel final : public Kernel {
     return make_command(layout, [=, this, &x, &y](const ScratchMemory& scratch) {
       const std::byte* const data = x.data + start;
       std::byte* const partials = plan.chunks > 1 ? chunk_results.in(scratch) : nullptr;
-      machine_.pool->split(tasks, grain, [&](int64_t begin, int64_t end, int thread) {
+      machine_.pool->for_each(tasks, grain, [&](int64_t task, int thread) {
         Buffers& buffers = *own.in(scratch, thread);
-        for (int64_t task = begin; task < end; ++task) {
-          const Group group(plan, task / plan.chunks);
-          const void* result = reduce_chunk(plan, data, group, task % plan.chunks, buffers);
-          if (partials) {
-            std::memcpy(partials + task * plan.group * width, result, group.count * width);
-          } else {
-            finish(plan, group, result, y.data, buffers);
-          }
+        const Group group(plan, task / plan.chunks);
+        const void* result = reduce_chunk(plan, data, group, task % plan.chunks, buffers);
+        if (partials) {
+          std::memcpy(partials + task * plan.group * width, result, group.count * width);
+        } else {
+          finish(plan, group, result, y.data, buffers);
         }
       });
       for (int64_t number = 0; partials && number < plan.group_count(); ++number) {

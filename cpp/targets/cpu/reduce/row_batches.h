@@ -30,18 +30,14 @@ class RowBatches {
   template <class Body>
   void run(ThreadPool& pool, int64_t grain, const Body& body) const {
     const int64_t per_axis = divide_up(rows_.extent, batch_);
-    pool.split(outer_.size() * per_axis, divide_up(grain, batch_ * length_),
-               [&](int64_t begin, int64_t end, int thread) {
-                 Nest<2>::Cursor cursor(outer_, begin / per_axis);
-                 for (int64_t row = begin % per_axis * batch_; begin < end; ++begin) {
-                   body(Batch{cursor[0] + row * rows_.strides[0], cursor[1] + row * rows_.strides[1],
-                              std::min(batch_, rows_.extent - row)},
-                        thread);
-                   if ((row += batch_) < rows_.extent) continue;
-                   row = 0;
-                   cursor.advance();
-                 }
-               });
+    pool.for_each(outer_.size() * per_axis, divide_up(grain, batch_ * length_),
+                  [&](int64_t index, int thread) {
+                    const Nest<2>::Cursor cursor(outer_, index / per_axis);
+                    const int64_t row = index % per_axis * batch_;
+                    body(Batch{cursor[0] + row * rows_.strides[0], cursor[1] + row * rows_.strides[1],
+                               std::min(batch_, rows_.extent - row)},
+                         thread);
+                  });
   }
 
  private:

@@ -166,7 +166,7 @@ void QuantizedWeights::pack(const ir::QuantizedMatMul& how, const Argument& code
   const int64_t block_floats = layout.block_bytes / 4;
   const BlockConverter scale_converter(scales.dtype, DType::Float32, machine.isa);
   const BlockConverter zero_converter(zero_points.dtype, DType::Float32, machine.isa);
-  const auto pack_panel = [&](int64_t index) {
+  const auto pack_panel = [&](int64_t index, int) {
     std::memset(panel(index), 0, layout.blocks * layout.block_bytes);
     auto* const floats = reinterpret_cast<float*>(panel(index));
     const int64_t first = index * width, lanes = std::min(width, source.columns - first);
@@ -190,10 +190,7 @@ void QuantizedWeights::pack(const ir::QuantizedMatMul& how, const Argument& code
       word = source.to_word(codes.data + offset, count);
     });
   };
-  machine.pool->split(panels, divide_up(kGrainCodes, width * layout.block * layout.blocks),
-                      [&](int64_t begin, int64_t end, int) {
-                        for (int64_t index = begin; index < end; ++index) pack_panel(index);
-                      });
+  machine.pool->for_each(panels, divide_up(kGrainCodes, width * layout.block * layout.blocks), pack_panel);
 }
 
 std::shared_ptr<const QuantizedWeights> pack_constant_codes(const ir::Node& node, const Machine& machine) {
