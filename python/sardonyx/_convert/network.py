@@ -102,8 +102,14 @@ class Network:
         source = graphs.copy_of(self.skeleton).graph
         graphs.prune(source)  # An alias that nothing reads any more is no reader.
         before, reads, inputs = _read_counts(source), _read_counts(variant.graph), variant.graph.input
+        turns = (node for node in self.nodes if graphs.is_standard(node, "Transpose"))
+        weights = {*self.constants, *(node.output[0] for node in turns if node.input[0] in self.constants)}
+        frozen = {name for name in weights if reads[name] < before[name]}
+        for node in reversed(self.nodes):  # Back from a cast, reshaped or turned weight to its source.
+            if frozen.intersection(node.output):
+                frozen.update(node.input)
         for index in reversed(range(len(inputs))):
-            if (name := inputs[index].name) in self.constants and reads[name] < before[name]:
+            if inputs[index].name in frozen:
                 del inputs[index]
         graphs.prune(variant.graph)
 

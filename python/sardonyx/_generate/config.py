@@ -33,7 +33,7 @@ class Config:
 
         search = section_of(genai, "search") | generation
         # Not config.json's, where old versions of transformers wrote their own default of 20.
-        if "max_length" in search:
+        if search.get("max_length") and not search.get("max_new_tokens"):  # genai's 0 is no limit.
             length = _positive("max_length", search["max_length"])
             # One that repeats the context length would outlast a change of `LanguageModel.context_length`.
             self.max_length = None if self.context_length and length >= self.context_length else length

@@ -115,10 +115,17 @@ class Tokenizer:
             raise InputError(f"messages must hold only what JSON can: {error}") from None
         stand_ins = self._stand_ins(written)
         try:
-            request = json.dumps([source, {**variables, "messages": self._shield(messages, stand_ins)}])
+            wary, plain = (
+                json.dumps([source, {**variables, "messages": self._shield(messages, stand_ins, endings)}])
+                for endings in (self._openings, ())
+            )
         except RecursionError:
             raise InputError("the messages are nested too deeply.") from None
-        text = self._spellings.sub(lambda found: self._aliases[found[0]], template.render(request))
+        text = template.render(wary)
+        if plain != wary:  # An ending that completes no special token is ordinary text to the template.
+            other = template.render(plain)
+            text = other if self._spellings.findall(other) == self._spellings.findall(text) else text
+        text = self._spellings.sub(lambda found: self._aliases[found[0]], text)
         for letter, stand_in in stand_ins.items():  # A template may have escaped it for JSON.
             text = text.replace(stand_in, letter).replace(
                 json.dumps(stand_in)[1:-1], json.dumps(letter)[1:-1]
@@ -135,22 +142,23 @@ class Tokenizer:
             raise InputError("the messages have too many different characters to keep special tokens out.")
         return stand_ins
 
-    def _shield(self, value: Any, stand_ins: Mapping[str, str]) -> Any:
+    def _shield(self, value: Any, stand_ins: Mapping[str, str], endings: Sequence[str]) -> Any:
         """Breaks each spelling of a special token, and an ending that the next text could complete to one.
 
         One character takes the place of one, so that a template can measure and cut the text.
         """
         if isinstance(value, Mapping):
             return {
-                self._shield(key, stand_ins): self._shield(item, stand_ins) for key, item in value.items()
+                self._shield(key, stand_ins, endings): self._shield(item, stand_ins, endings)
+                for key, item in value.items()
             }
         if isinstance(value, list | tuple):
-            return [self._shield(item, stand_ins) for item in value]
+            return [self._shield(item, stand_ins, endings) for item in value]
         if not isinstance(value, str):
             return value
         text = re.sub(f"(?s)(?={self._spellings.pattern}).", lambda found: stand_ins[found[0]], value)
         body = text.rstrip()
-        for opening in filter(body.endswith, self._openings):
+        for opening in filter(body.endswith, endings):
             at = len(body) - len(opening)
             text = text[:at] + stand_ins[opening[0]] + text[at + 1 :]
         return text

@@ -216,3 +216,11 @@ def test_an_input_with_a_default_stays_unless_it_is_converted(to, tail):
     assert result.model.graph.input == source.graph.input
     (feeds,) = draws(4, 32, count=1)
     assert error_of(result.model, source, [feeds, feeds | {"k": np.int64([3, 4])}]) < 0.05
+
+
+@pytest.mark.parametrize("step", ["Transpose", "Flatten"])
+def test_an_input_goes_if_one_reader_of_a_value_made_from_it_is_converted(step):
+    text = f"""g (float[n, 32] x, float[32, 32] w) => (float[n, 32] y, float[32, 32] z) {{
+        t = {step} (w) y = MatMul (x, t) z = Neg (t) }}"""
+    result = convert(model_of(text, w=(32, 32)), "int8", draws(16, 32), 0.05)
+    assert [value.name for value in result.model.graph.input] == ["x"]

@@ -1,4 +1,4 @@
-"""HardSwish has a loop of its own, and short rows of other chains go down the rows. Neither changes a bit."""
+"""Some chains are compiled ahead, and short rows of the others go down the rows. Neither changes a bit."""
 
 import numpy as np
 import pytest
@@ -36,3 +36,11 @@ def test_a_gate_and_its_neighbours(isa, name, slope_shape):
         with np.errstate(invalid="ignore"):
             want = finish(x, other, np.clip(x * slope + SHIFT, 0, 1))
         np.testing.assert_array_equal(sx.load(model)(x=x, other=other), want, strict=True)
+
+
+@pytest.mark.parametrize("residual", ["Identity (c)", "Add (c, r)"])
+def test_a_number_that_rounds_to_minus_zero_does_so_before_its_bound(isa, residual):
+    feeds = {"x": np.full(64, -1e-9, np.float32), "r": np.full(64, -0.0, np.float16)}
+    model = text_model(f"c = Cast <to = 10> (x) s = {residual} y = Relu (s)", feeds)
+    fused, apart = (sx.load(model, optimize=optimize)(**feeds) for optimize in (True, False))
+    assert fused.tobytes() == apart.tobytes()

@@ -89,6 +89,8 @@ def test_end_tokens_and_the_length_come_from_the_generation_config(dice):
         ({"genai_config": {"search": {"max_length": 8}}}, {}, 5),
         ({"generation_config": {"max_length": 8}}, {"max_tokens": 9}, 9),
         ({"generation_config": {"max_length": 8, "max_new_tokens": 7}}, {}, 7),
+        ({"genai_config": {"search": {"max_length": 0}}}, {}, 27),
+        ({"generation_config": {"max_length": -1, "max_new_tokens": 7}}, {}, 7),
         ({"generation_config": {"max_length": 3}}, {}, 27),
         ({"config": {"max_length": 20, "max_position_embeddings": 30}}, {}, 27),
     ],

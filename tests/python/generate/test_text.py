@@ -107,6 +107,11 @@ def test_a_template_measures_and_cuts_the_text_as_it_was_written(tiny, read, sai
     assert read(llm, [{"role": "user", "content": said}]) == letters(str(function(said)))
 
 
+def test_a_template_sees_an_ending_that_completes_no_special_token(tiny, read):
+    llm = tiny(files=with_template("{{ messages[0].content | e }}"))
+    assert read(llm, [{"role": "user", "content": "a <"}]) == letters("a &lt;")
+
+
 def test_messages_that_leave_no_character_to_stand_in(tiny):
     with pytest.raises(sx.InputError, match="too many different characters"):
         tiny().generate([{"role": "user", "content": "".join(map(chr, range(0x3000, 0xB000)))}])

@@ -247,3 +247,10 @@ def test_many_masks_do_not_thin_out_a_quantized_error():
     options = {"far": np.float32(-1e9), "where": ~np.eye(16, 32, dtype=bool), "step": np.float32(3)}
     edited = "q = QuantizeLinear(x, step, zero) d = DequantizeLinear(q, step, zero) y = Where(where, far, d)"
     assert kind_of(edited, "y = Where(where, far, x)", zero=np.int8(0), **options) == "changed"
+
+
+def test_a_function_with_a_standard_name_is_no_reshape():
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 17, "my": 1]>
+        g (float[16, 32] x) => (float[16, 1] y) { j = Concat <axis = 1> (x, x) y = my.Flatten (j) }
+        <domain: "my", opset_import: ["": 17]> Flatten (a) => (b) { b = ReduceMax <axes = [1]> (a) }""")
+    assert verify(model, FEEDS, original=model).ok

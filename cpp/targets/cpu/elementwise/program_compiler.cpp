@@ -306,19 +306,6 @@ class Compiler {
   std::vector<bool> is_narrow_;  // made as it is stored
 };
 
-// Rounding keeps the order of numbers, so one that only bounds part from the store's own is left to that.
-void drop_early_rounding(Step& step) {
-  Chain& chain = step.chain;
-  int last = chain.count - 1;
-  while (last >= 0 && (chain.links[last] == Link::AtLeast || chain.links[last] == Link::AtMost)) --last;
-  if (last < 0 || !is_float(chain.narrow_result) ||
-      chain.links[last] != (chain.narrow_result == DType::Float16 ? Link::ToFloat16 : Link::ToBFloat16))
-    return;
-  std::shift_left(chain.links + last, chain.links + chain.count--, 1);
-  std::shift_left(chain.narrow + last + 1, chain.narrow + step.arity, 1);
-  std::shift_left(step.arguments + last + 1, step.arguments + step.arity--, 1);
-}
-
 // Has chains widen their own arguments, and appends each link and store to the chain that makes its argument,
 // if nothing else reads that.
 void join_chains(std::vector<Step>& steps) {
@@ -350,7 +337,6 @@ void join_chains(std::vector<Step>& steps) {
     if (tail.chain.count == 0) {
       step.shift = tail.shift;
       step.chain.narrow_result = tail.chain.narrow_result;
-      drop_early_rounding(step);
       continue;
     }
     step.chain.links[step.chain.count++] = *link;

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from sardonyx._read.operators import canonical_domain
 from sardonyx.testing._compare import Array
 from sardonyx.testing._verify.graph import Graph
 
@@ -25,7 +26,10 @@ def joined_values(graph: Graph, name: str, depth: int = _DEPTH) -> list[str]:
     op_type = graph.source(name)[1]
     if not depth or op_type not in ("Concat", *_KEEP_ELEMENTS):
         return []
-    inputs = graph.nodes[graph.producer[name]].input[: None if op_type == "Concat" else 1]
+    node = graph.nodes[graph.producer[name]]
+    if canonical_domain(node.domain):
+        return []
+    inputs = node.input[: None if op_type == "Concat" else 1]
     behind = [value for each in dict.fromkeys(inputs) for value in joined_values(graph, each, depth - 1)]
     return list(dict.fromkeys([name, *inputs, *behind])) if behind or op_type == "Concat" else []
 

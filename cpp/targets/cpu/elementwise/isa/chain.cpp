@@ -264,8 +264,8 @@ constexpr KnownChain kKnownChains[] = {
     kKnown<Chain{1, {ToFloat16}}, 0b10>,
     kKnown<Chain{0, {}, {}, kBFloat16}>,
     kKnown<Chain{0, {}, {}, kFloat16}>,
-    kKnown<Chain{3, {ToBFloat16, Add, AtLeast}, {kWide, kWide, kBFloat16}, kBFloat16}, 0b1010>,
-    kKnown<Chain{3, {ToFloat16, Add, AtLeast}, {kWide, kWide, kFloat16}, kFloat16}, 0b1010>,
+    kKnown<Chain{4, {ToBFloat16, Add, ToBFloat16, AtLeast}, {kWide, kWide, kBFloat16}, kBFloat16}, 0b11010>,
+    kKnown<Chain{4, {ToFloat16, Add, ToFloat16, AtLeast}, {kWide, kWide, kFloat16}, kFloat16}, 0b11010>,
 };
 
 ChainLoop find_chain(const Chain& chain) {
