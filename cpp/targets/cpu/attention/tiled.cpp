@@ -86,15 +86,12 @@ class TiledAttention final : public Command, AttentionSizes {
 
   void pack(int input, const Block& block, int64_t rows, int64_t columns, const Panels& panels) const {
     const Argument& array = launch_.inputs[input];
-    const BlockConverter& converter = kernel_.converters[input];
     BlockStrides strides{array.strides[2], array.strides[3]};
     if (input == K::kKey) std::swap(strides.row, strides.column);
-    for (int64_t panel = 0, column = 0; column < columns; ++panel, column += panels.width) {
-      const int64_t offset = offset_of(array, block.batch, block.head / sharing, 0) + column * strides.column;
-      pack_block(converter, 1, array.data + offset * converter.from_width(), strides, rows,
-                 std::min(panels.width, columns - column), panels.data + panel * panels.panel_bytes,
-                 panels.width);
-    }
+    ThreadPool caller_alone(1);
+    cpu::pack(array.data + offset_of(array, block.batch, block.head / sharing, 0) * size_of(array.dtype),
+              array.dtype, {.depth = rows, .columns = columns, .strides = strides}, kernel_.types, panels,
+              caller_alone);
   }
 
   void score(const Block& block, const Panels& key_panels, float* rows, float* scores) const {

@@ -139,20 +139,28 @@ class TileRunner {
 
 void run_tile(const CompiledProgram::Code& code, std::byte* output, std::span<const Argument> operands,
               const Tile& tile) {
-  TileRunner(code, output, operands, tile).run();
+  if (tile.rows * tile.columns <= code.capacity) return TileRunner(code, output, operands, tile).run();
+  int64_t offsets[1 + ir::kMaxOperands];
+  Tile part = tile;
+  part.offsets = offsets;
+  const int64_t most_rows = std::max<int64_t>(code.capacity / tile.columns, 1);
+  for (int64_t row = 0; row < tile.rows; row += most_rows) {
+    for (int64_t column = 0; column < tile.columns; column += code.capacity) {
+      part.rows = std::min(most_rows, tile.rows - row);
+      part.columns = std::min(code.capacity, tile.columns - column);
+      if (tile.accumulators)
+        part.accumulators = tile.accumulators + ((row * tile.leading + column) << code.accumulator_shift);
+      for (size_t i = 0; i <= operands.size(); ++i)
+        offsets[i] = tile.offsets[i] + row * tile.row_strides[i] + column * tile.column_strides[i];
+      run_tile(code, output, operands, part);
+    }
+  }
 }
 
 void CompiledProgram::run_in_place(void* data, int64_t pitch, int64_t rows, int64_t columns) const {
-  const int64_t one = 1, most_rows = std::max<int64_t>(code_->capacity / columns, 1);
-  for (int64_t row = 0; row < rows; row += most_rows) {
-    for (int64_t column = 0; column < columns; column += code_->capacity) {
-      const int64_t offset = row * pitch + column;
-      run_tile(*code_, static_cast<std::byte*>(data), {},
-               {&offset, &pitch, &one, std::min(most_rows, rows - row),
-                std::min(code_->capacity, columns - column),
-                static_cast<std::byte*>(data) + (offset << code_->accumulator_shift), pitch});
-    }
-  }
+  auto* const bytes = static_cast<std::byte*>(data);
+  const int64_t start = 0, one = 1;
+  run_tile(*code_, bytes, {}, {&start, &pitch, &one, rows, columns, bytes, pitch});
 }
 
 ProgramRunner::Arrays::Axis axis_of(const Launch& launch, size_t axis) {
@@ -175,28 +183,16 @@ void ProgramRunner::store(const void* accumulators, int64_t leading, int64_t row
                           int64_t column, int64_t columns) const {
   if (rows <= 0 || columns <= 0) return;
   const int64_t plane = outer_.rank == 0 ? 0 : row / rows_.extent;
-  const int64_t most_rows =
-      rows * columns <= code_.capacity ? rows : std::max<int64_t>(1, code_.capacity / columns);
-  const auto* source = static_cast<const std::byte*>(accumulators);
   Arrays::Cursor cursor(outer_, plane);
-  row -= plane * rows_.extent;
   int64_t offsets[1 + ir::kMaxOperands];
-  Tile tile{offsets, rows_.strides, columns_.strides, 0, 0, nullptr, leading};
-  for (; rows > 0; rows -= tile.rows) {
-    tile.rows = std::min({rows, most_rows, rows_.extent - row});
-    for (int64_t done = 0; done < columns; done += tile.columns) {
-      tile.columns = std::min(columns - done, code_.capacity);
-      tile.accumulators = source + (done << code_.accumulator_shift);
-      for (size_t i = 0; i <= launch_.operands.size(); ++i) {
-        offsets[i] =
-            cursor[static_cast<int>(i)] + row * rows_.strides[i] + (column + done) * columns_.strides[i];
-      }
-      run_tile(code_, launch_.outputs[0].data, launch_.operands, tile);
-    }
-    source += (tile.rows * leading) << code_.accumulator_shift;
-    if ((row += tile.rows) < rows_.extent) continue;
-    row = 0;
-    cursor.advance();
+  Tile tile{offsets, rows_.strides, columns_.strides, 0, columns, static_cast<const std::byte*>(accumulators),
+            leading};
+  for (row -= plane * rows_.extent; rows > 0; rows -= tile.rows, row = 0, cursor.advance()) {
+    tile.rows = std::min(rows, rows_.extent - row);
+    for (size_t i = 0; i <= launch_.operands.size(); ++i)
+      offsets[i] = cursor.offsets()[i] + row * rows_.strides[i] + column * columns_.strides[i];
+    run_tile(code_, launch_.outputs[0].data, launch_.operands, tile);
+    tile.accumulators += (tile.rows * leading) << code_.accumulator_shift;
   }
 }
 

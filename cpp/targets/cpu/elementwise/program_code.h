@@ -52,11 +52,12 @@ struct Tile {
   const int64_t* row_strides;
   const int64_t* column_strides;
   int64_t rows;
-  int64_t columns;  // rows * columns is at most the code's capacity
+  int64_t columns;
   const std::byte* accumulators = nullptr;
   int64_t leading = 0;
 };
 
+// One that is larger than the code's capacity is cut up.
 void run_tile(const CompiledProgram::Code& code, std::byte* output, std::span<const Argument> operands,
               const Tile& tile);
 
