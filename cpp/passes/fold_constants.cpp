@@ -1,7 +1,9 @@
 // Computes once what depends on constants alone. Results are known by a digest of how they are computed, so
 // a later plan finds them without redoing the steps in between, which are never kept.
 #include <algorithm>
+#include <ranges>
 
+#include "ir/fused/recurrent.h"
 #include "passes/matching.h"
 #include "passes/passes.h"
 
@@ -42,6 +44,20 @@ bool is_static(const Node& node) {
   return all;
 }
 
+// By storage: whether it is on its way to be the float weights of a kernel that cannot read codes. Such a
+// kernel would pack them again in each run, which can cost ten times its arithmetic.
+std::vector<bool> find_packed(const Graph& graph) {
+  std::vector<bool> packed(graph.storage_count());
+  for (const Node* node : graph.nodes() | std::views::reverse) {
+    if (node->as<Conv>() || node->as<Recurrent>()) {
+      if (is_float(node->inputs[1].dtype())) packed[node->inputs[1].storage().id] = true;
+    } else if ((node->as<Map>() || node->as<Copy>()) && packed[node->outputs[0].storage().id]) {
+      node->for_each_read([&](Value value) { packed[value.storage().id] = true; });
+    }
+  }
+  return packed;
+}
+
 // By storage.
 std::vector<Foldable> find_foldable(const Graph& graph) {
   std::vector<Foldable> facts(graph.storage_count());
@@ -53,6 +69,7 @@ std::vector<Foldable> find_foldable(const Graph& graph) {
     facts[id] = {storage.constant->key(), bytes_of(storage),
                  is_narrow && bytes_of(storage) > kLargestByteTable};
   }
+  const std::vector<bool> packed = find_packed(graph);
   for (const Node* node : graph.nodes()) {
     bool foldable = node->primitive->is_pure();
     Foldable sources;
@@ -70,12 +87,16 @@ std::vector<Foldable> find_foldable(const Graph& graph) {
     // Sums of quantized weights, such as zero-point corrections, are small and no longer weights.
     const bool quantized = sources.quantized && bytes >= sources.source_bytes / 2;
     const bool dequantizes = quantized && is_float(results[0]->dtype) && size_of(results[0]->dtype) > 1;
-    if (dequantizes || bytes > std::max(kGrowth * sources.source_bytes, quantized ? 0 : kFreeBytes)) continue;
+    const bool is_packed = quantized && packed[results[0]->id];
+    const int64_t growth = is_packed ? std::max<int64_t>(size_of(results[0]->dtype), kGrowth) : kGrowth;
+    if (dequantizes && !is_packed) continue;
+    if (bytes > std::max(growth * sources.source_bytes, quantized && !is_packed ? 0 : kFreeBytes)) continue;
 
     const std::string key =
         digest(signature_of(*node, [&](const Storage& storage) { return facts[storage.id].key; }));
     for (size_t i = 0; i < results.size(); ++i) {
       facts[results[i]->id] = {cat(key, ".", i), std::min(sources.source_bytes, bytes), quantized};
+      if (dequantizes) facts[results[i]->id] = {cat(key, ".", i), bytes};  // a weight like any other
     }
   }
   return facts;

@@ -97,6 +97,34 @@ def test_blocks_that_the_kernel_declines(block):
     assert_near(sx.load(build([node, helper.make_node("MatMul", ["x", "w"], ["y"])], constants, x))(x), x @ w)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint4", "float8_e4m3fn"])
+@pytest.mark.parametrize(
+    ("op_type", "image", "shape", "attributes"),
+    [
+        ("Conv", (1, 32, 9), (48, 32, 3), {}),
+        ("ConvTranspose", (1, 32, 9), (32, 48, 5), {"strides": [2]}),
+        ("RNN", (4, 2, 8), (1, 72, 72), {"hidden_size": 72}),
+    ],
+)
+def test_kernels_that_cannot_read_codes_get_weights_that_are_dequantized_once(
+    dtype, op_type, image, shape, attributes
+):
+    node, constants, _ = dequantized(dtype, shape, "tensor", 1)
+    constants["scale"] /= 4096
+    constants["u"] = normal(1, 72, 8)
+    layer = helper.make_node(
+        op_type, ["x", "u", "w"] if op_type == "RNN" else ["x", "w"], ["y"], **attributes
+    )
+    x = normal(*image)
+    w = sx.load(build([node], constants, x, ["w"]))(x)
+    model, floats = (
+        sx.load(build([node, layer], constants, x)),
+        sx.load(build([layer], constants | {"w": w}, x)),
+    )
+    np.testing.assert_array_equal(model(x), floats(x))
+    assert len(model.profile({"x": x}).rows) == len(floats.profile({"x": x}).rows)
+
+
 def test_gemm_with_a_deep_product_and_an_epilogue():
     node, constants, w = dequantized("int8", (40, 1203), "channel", 1)
     gemm = helper.make_node("Gemm", ["x", "w", "c"], ["sums"], transB=1, alpha=0.5)
