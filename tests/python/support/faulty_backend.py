@@ -62,5 +62,6 @@ def prepare(original, device="CPU"):
             result = node.output[0]
             node.output[0] = f"{result}/right"
             model.graph.node.append(helper.make_node("Mul", [node.output[0], f"{result}/gain"], [result]))
-            model.graph.initializer.append(numpy_helper.from_array(np.float32(1.02), f"{result}/gain"))
+            gain = np.int32(2) if node.op_type == "MatMulInteger" else np.float32(1.02)
+            model.graph.initializer.append(numpy_helper.from_array(gain, f"{result}/gain"))
     return _Prepared(model)

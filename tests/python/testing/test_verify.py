@@ -328,3 +328,13 @@ def test_a_repro_of_an_engine_that_gives_lists(tmp_path):
     assert (report.first_divergence.kind, report.first_divergence.node) == ("wrong", "listed")
     report.save_repro(tmp_path)
     assert "expected a tensor, got list" in verify(tmp_path, target=FAULTY).first_divergence.detail
+
+
+@pytest.mark.parametrize(("op", "is_said"), [("MatMulInteger", True), ("Sin", False)])
+def test_a_peers_saturation_is_named_as_a_cause(op, is_said):
+    integers = "[wrong] a = MatMulInteger(q, w) y = Cast <to = 1> (a)"
+    body = "q = Cast <to = 2> (x) " + integers if is_said else "[wrong] y = Sin(x)"
+    model = parse(body, w=np.full((8, 8), 3, np.int8))
+    report = verify(model, {"x": np.abs(X["x"]) * 50}, target=FAULTY, against="onnxruntime")
+    assert report.first_divergence.op_type == op
+    assert ("saturate" in str(report)) == is_said

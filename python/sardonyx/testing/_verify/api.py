@@ -22,7 +22,7 @@ from sardonyx._read.types import value_info
 from sardonyx.testing._layout import ORIGINAL, DataSet, StoredCase, case_files, is_case_folder, model_name
 from sardonyx.testing._verify.examine import examine
 from sardonyx.testing._verify.feeds import prepare_feeds, with_defaults, without_defaults
-from sardonyx.testing._verify.findings import Findings
+from sardonyx.testing._verify.findings import Divergence, Findings
 from sardonyx.testing._verify.graph import Graph
 from sardonyx.testing._verify.measure import LIMITS, PRECISIONS, count_nonfinite, measure
 from sardonyx.testing._verify.original import Departure
@@ -33,6 +33,16 @@ from sardonyx.testing._verify.storage import Scratch
 from sardonyx.testing._verify.verdicts import Examination, Verdict
 
 Feeds = Mapping[str, Any]
+
+_BYTE_PRODUCTS = {
+    "ConvInteger",
+    "DynamicQuantizeMatMul",
+    "MatMulInteger",
+    "MatMulIntegerToFloat",
+    "QGemm",
+    "QLinearConv",
+    "QLinearMatMul",
+}
 
 
 def verify(
@@ -151,6 +161,11 @@ def _report(
                 notes.append(f"The output {name!r} is empty, so only its shape was compared.")
             elif count_nonfinite(value) == (0, size):
                 notes.append(f"The output {name!r} is all infinite, so only its signs were compared.")
+    if verdict and _may_saturate(verdict.found, str(setting.subject), str(setting.oracle)):
+        notes.append(
+            "On x86 without VNNI, ONNX Runtime's and OpenVINO's products of bytes saturate where weights "
+            "have all 8 bits. Compare with 'reference' to see which side is wrong."
+        )
     findings = Findings(
         target=str(setting.subject),
         against=str(setting.oracle) if original is None else f"the original on {setting.oracle}",
@@ -163,6 +178,11 @@ def _report(
         input_set=worst,
     )
     return Report(**vars(findings), _repro=_standalone(setting, verdict.repro()) if verdict else None)
+
+
+def _may_saturate(found: Divergence, *sides: str) -> bool:
+    is_peer = any(side.startswith(("onnxruntime", "openvino")) for side in sides)
+    return is_peer and found.kind == "wrong" and found.op_type in _BYTE_PRODUCTS
 
 
 def _run_in_turn(
