@@ -140,20 +140,30 @@ Value match_weights(const Node& node) {
                : codes;
 }
 
+// Whether a product takes whole matrices from the table, and more than it has: experts, for a prompt's
+// tokens.
+bool is_better_read_in_place(const Node& gather) {
+  const Value indices = gather.inputs[1];
+  const Storage& taken = gather.outputs[0].storage();
+  return !taken.is_output() && taken.reads.size() == 1 && taken.reads.begin()->node->as<MatMul>() &&
+         indices.rank() > 2 && is_broadcast(indices, indices.rank() - 1) &&
+         is_broadcast(indices, indices.rank() - 2) && unbroadcast(indices).size() > gather.inputs[0].dim(-1);
+}
+
 // Only the rows that are taken from a table are dequantized.
 Value match_table(const Node& node) {
   const Value data = node.inputs[0];
   if (node.inputs.size() != 2 || data.rank() < 2 || !producer_of<Map>(data)) return {};
   if (data.strides().back().is(0)) return {};
-  const int along_row = data.rank() - 2;
   Value indices = node.inputs[1];
-  Dequantized table = in_blocks(data, along_row);
-  if (table) {
-    indices = unflatten(indices, along_row, {table.codes.dim(along_row), table.codes.dim(along_row + 1)});
-  } else {
-    table = dequantized(before_narrowing(data));
-    if (!table || !is_large_constant(table.codes)) return {};
+  if (is_better_read_in_place(node)) return {};
+  Dequantized table = dequantized(before_narrowing(data));
+  // Blocks lie along a row, or along either axis of a matrix.
+  for (int axis = data.rank() - 2; !table && axis >= std::max(data.rank() - 3, 0); --axis) {
+    table = in_blocks(data, axis);
+    if (table) indices = unflatten(indices, axis, {table.codes.dim(axis), table.codes.dim(axis + 1)});
   }
+  if (!table || !is_large_constant(table.codes)) return {};
   if (indices.size() == 0 || table.codes.strides().back().is(0)) return {};
   const auto taken = [&](Value x) {
     return cast(gather(unbroadcast(x), {unbroadcast(indices)}), DType::Float32);

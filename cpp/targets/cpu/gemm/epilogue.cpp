@@ -150,9 +150,9 @@ void Epilogue::prefetch(int64_t row, int64_t rows, int64_t column, int64_t colum
 
 void Epilogue::run_program(const Sums& from, int64_t width, int64_t row, int64_t rows, int64_t column,
                            int64_t columns) const {
-  for (int64_t i = 0, together = from.step == 1 ? rows : 1; rest_ && i < rows; i += together)
-    rest_->store(from.data + i * from.pitch, from.pitch >> shift_of(width), row + i * from.step, together,
-                 column, columns);
+  for (int64_t i = 0, together = from.step == 1 && !order ? rows : 1; rest_ && i < rows; i += together)
+    rest_->store(from.data + i * from.pitch, from.pitch >> shift_of(width),
+                 order ? order[row + i] : row + i * from.step, together, column, columns);
 }
 
 void Epilogue::store(const Sums& sums, int64_t row, int64_t rows, int64_t column, int64_t columns) const {

@@ -37,7 +37,8 @@ class Epilogue {
  public:
   // Without `in_registers`, all sums go through store().
   Epilogue(const CompiledEpilogue& compiled, const Launch& launch, bool in_registers = true);
-  void take_addresses();  // in each run
+  void take_addresses();           // in each run
+  const int64_t* order = nullptr;  // without `in_registers`: if set, where each row belongs
 
   // Whether finished tiles are the result, so that store() has nothing to do.
   bool is_direct() const { return !rest_ && !requantized_; }

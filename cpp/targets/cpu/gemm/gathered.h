@@ -6,7 +6,8 @@
 
 namespace sardonyx::cpu {
 
-// inputs: as MatMul's, but the gathered factor has one more axis, last; then indices[batch...] into that.
+// inputs: as MatMul's, but the gathered factor has one more axis before its last two; then indices[batch...]
+// into that.
 struct GatheredMatMul final : ir::Primitive {
   int factor = 0;
 

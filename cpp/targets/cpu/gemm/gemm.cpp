@@ -45,30 +45,31 @@ void Gemm::run(const ScratchMemory& scratch) const {
       if (fetched->block != block)
         a_.fetch(batch, first, count, rows_.in(scratch, thread), (new (fetched) Fetched{block, {}})->call);
       const int64_t panel = (index - block * cut.column_blocks) * cut.nc;
-      run_block(fetched->call, batch, {first, count}, panel,
+      run_block(fetched->call, {batch * shape_.rows + first, count, batch}, panel,
                 std::min(panel + cut.nc, shape_.groups * cut.panels),
                 {sums_.in(scratch, thread), panel_.in(scratch, thread)});
     }
   });
 }
 
-// Short runs cannot repay fetching a panel, so a thread keeps one while it goes through them.
 void Gemm::run(std::span<const RowRun> runs, const ScratchMemory& scratch) const {
-  const int64_t units = std::ssize(runs) * shape_.groups * blocking_.panels;
+  const int64_t panels = shape_.groups * blocking_.panels, span = shape_.batches > 1 ? blocking_.nc : 1;
+  const int64_t units = std::ssize(runs) * divide_up(panels, span);
   // Only as many threads as the whole product has tasks for have scratch memory.
   const int64_t grain = threads_ < pool_.threads() ? divide_up(units, threads_) : 1;
   pool_.for_each(units, grain, [&](int64_t unit, int thread) {
-    const auto [first, count] = runs[unit % std::ssize(runs)];
-    for (int64_t done = 0, panel = unit / std::ssize(runs); done < count; done += blocking_.mc) {
-      const RowRun block{first + done, std::min(count - done, blocking_.mc)};
+    const auto [first, count, batch] = runs[unit % std::ssize(runs)];
+    for (int64_t done = 0, panel = unit / std::ssize(runs) * span; done < count; done += blocking_.mc) {
+      const RowRun block{first + done, std::min(count - done, blocking_.mc), batch};
       GemmCall rows;
       a_.fetch(0, block.first, block.count, rows_.in(scratch, thread), rows);
-      run_block(rows, 0, block, panel, panel + 1, {sums_.in(scratch, thread), panel_.in(scratch, thread)});
+      run_block(rows, block, panel, std::min(panel + span, panels),
+                {sums_.in(scratch, thread), panel_.in(scratch, thread)});
     }
   });
 }
 
-void Gemm::run_block(GemmCall rows, int64_t batch, RowRun run, int64_t first_panel, int64_t end_panel,
+void Gemm::run_block(GemmCall rows, RowRun run, int64_t first_panel, int64_t end_panel,
                      const Buffers& buffers) const {
   const Blocking& cut = blocking_;
   const int64_t first_group = first_panel / cut.panels;
@@ -77,7 +78,7 @@ void Gemm::run_block(GemmCall rows, int64_t batch, RowRun run, int64_t first_pan
     for (int64_t next = first_panel, group = first_group; next < end_panel;) {
       const int64_t panel = next - group * cut.panels, column = panel * b_.width;
       const int64_t count = std::min({cut.inner_panels, end_panel - next, cut.panels - panel});
-      run_inner_block(rows, batch * shape_.rows + row, {batch, group, 0, column},
+      run_inner_block(rows, row, {run.batch, group, 0, column},
                       std::min(count * b_.width, shape_.columns - column), buffers);
       next += count;
       group += panel + count == cut.panels;

@@ -9,6 +9,7 @@ namespace sardonyx::cpu {
 struct RowRun {
   int64_t first;
   int64_t count;
+  int64_t batch = 0;  // whose B it meets
 };
 
 // Part of a command, as are its sources and its epilogue. Each sum is added up in order of depth, however the
@@ -19,7 +20,8 @@ class Gemm {
        const Epilogue& epilogue, const Machine& machine, ScratchLayout& layout);
 
   void run(const ScratchMemory& scratch) const;
-  // Only some rows, of a single batch.
+  // Only these rows, which count from the start of A and of the output. The shape is then a guess for the
+  // blocking. Where all meet the same B, a thread keeps one panel while it goes through them.
   void run(std::span<const RowRun> runs, const ScratchMemory& scratch) const;
   std::string describe() const;
 
@@ -34,7 +36,7 @@ class Gemm {
     std::byte* panel;
   };
 
-  void run_block(GemmCall rows, int64_t batch, RowRun run, int64_t first_panel, int64_t end_panel,
+  void run_block(GemmCall rows, RowRun run, int64_t first_panel, int64_t end_panel,
                  const Buffers& buffers) const;
   void run_inner_block(const GemmCall& rows, int64_t row, PanelSource::Place place, int64_t columns,
                        const Buffers& buffers) const;

@@ -5,7 +5,7 @@
 namespace sardonyx::cpu {
 
 StridedRows::StridedRows(const Nest<1>& batches, const Nest<1>& rows, int64_t depth, int64_t depth_stride,
-                         const GemmTypes& types, const BlockConverter& converter)
+                         const GemmTypes& types, const BlockConverter& converter, bool is_permuted)
     : batches_(batches),
       rows_(rows),
       depth_(depth),
@@ -13,7 +13,8 @@ StridedRows::StridedRows(const Nest<1>& batches, const Nest<1>& rows, int64_t de
       converter_(converter),
       padding_(types.steps(depth) * types.width - depth * converter.to_width()) {
   const bool readable = !converter.converts() && depth % types.kr == 0 && (depth_stride == 1 || depth == 1);
-  if (depth > 0 && (!readable || rows.rank > 1)) copy_pitch_ = types.steps(depth) * types.width;
+  if (depth > 0 && (!readable || rows.rank > 1 || is_permuted))
+    copy_pitch_ = types.steps(depth) * types.width;
 }
 
 void StridedRows::fetch(int64_t batch, int64_t first, int64_t count, std::byte* scratch,
@@ -32,10 +33,10 @@ void StridedRows::fetch(int64_t batch, int64_t first, int64_t count, std::byte* 
     std::memset(scratch + row * copy_pitch_ - padding_, 0, padding_);
   }
   for (int64_t done = 0, rows = 0; done < count; done += rows) {
-    rows = std::min(count - done, run.extent - (first + done) % run.extent);
-    converter_(data + (origin + Nest<1>::Cursor(rows_, first + done)[0]) * width,
-               {run.strides[0], depth_stride_}, scratch + done * copy_pitch_,
-               {copy_pitch_ / converter_.to_width(), 1}, rows, depth_);
+    const int64_t row = order ? order[first + done] : first + done;
+    rows = order ? 1 : std::min(count - done, run.extent - row % run.extent);
+    converter_(data + (origin + Nest<1>::Cursor(rows_, row)[0]) * width, {run.strides[0], depth_stride_},
+               scratch + done * copy_pitch_, {copy_pitch_ / converter_.to_width(), 1}, rows, depth_);
   }
 }
 
@@ -50,7 +51,8 @@ PackedPanels::PackedPanels(const Panels& panels, const GemmShape& shape, const G
 }
 
 void PackedPanels::multiply(GemmCall& call, const Place& place, std::byte* buffer) const {
-  const int64_t matrix = Nest<1>::Cursor(batches_, place.batch)[0] + place.group;
+  const int64_t matrix =
+      (origins ? origins[place.batch] : Nest<1>::Cursor(batches_, place.batch)[0]) + place.group;
   call.widened = access == Access::Widened && call.rows >= kRowMultiple ? buffer : nullptr;
   panels_.multiply(call, matrix, place.column, place.step);
   if (rule_) rule_->compensate(panels_, matrix * panels_.per_matrix + place.column / width, place.step, call);

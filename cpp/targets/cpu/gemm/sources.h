@@ -21,13 +21,14 @@ class RowSource {
 class StridedRows final : public RowSource {
  public:
   StridedRows(const Nest<1>& batches, const Nest<1>& rows, int64_t depth, int64_t depth_stride,
-              const GemmTypes& types, const BlockConverter& converter);
+              const GemmTypes& types, const BlockConverter& converter, bool is_permuted = false);
 
   int64_t scratch_per_row() const override { return copy_pitch_; }
   void fetch(int64_t batch, int64_t first, int64_t count, std::byte* scratch, GemmCall& call) const override;
 
   const std::byte* data = nullptr;
   const int64_t* origins = nullptr;  // if set, each batch's offset
+  const int64_t* order = nullptr;    // if permuted, the row at each place
 
  private:
   Nest<1> batches_;
@@ -51,8 +52,9 @@ class PanelSource {
   virtual void multiply(GemmCall& call, const Place& place, std::byte* buffer) const = 0;
 
   Access access = Access::Packed;
-  int64_t width = 0;  // of a panel
-  int64_t bytes = 0;  // that a matrix spans, if it is read in place
+  int64_t width = 0;                 // of a panel
+  int64_t bytes = 0;                 // that a matrix spans, if it is read in place
+  const int64_t* origins = nullptr;  // if set, where each batch's matrix is, in place of its strides
 };
 
 class PackedPanels final : public PanelSource {
@@ -76,7 +78,6 @@ class StridedPanels final : public PanelSource {
   void multiply(GemmCall& call, const Place& place, std::byte* buffer) const override;
 
   const std::byte* data = nullptr;
-  const int64_t* origins = nullptr;  // if set, each batch's offset
 
  private:
   Nest<1> batches_;

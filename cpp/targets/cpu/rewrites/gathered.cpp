@@ -34,13 +34,20 @@ bool absorb_gather(ir::Graph& graph, const ir::Node& product, int factor) {
   if (!indices.strides().back().is(0) && !indices.dim(-1).is(1)) return false;
 
   ir::Dims shape = first.shape(), strides = first.strides();
-  shape.push_back(table.dim(-1));
-  strides.push_back(table.strides().back());
+  shape.insert(shape.end() - 2, table.dim(-1));
+  strides.insert(strides.end() - 2, table.strides().back());
   auto primitive = std::make_shared<GatheredMatMul>();
-  primitive->factor = factor;
   ir::Node merged = product;
-  merged.primitive = std::move(primitive);
   merged.inputs[factor] = strided(first, shape, strides, first.offset());
+  // A column lies in memory as its transpose does, and only the right factor is packed.
+  if (factor == 0 && product.outputs[0].dim(-1).is(1)) {
+    std::swap(merged.inputs[0], merged.inputs[++factor]);
+    for (ir::Values* values : {&merged.inputs, &merged.operands, &merged.outputs}) {
+      for (ir::Value& x : *values) x = swap_axes(x, x.rank() - 2, x.rank() - 1);
+    }
+  }
+  primitive->factor = factor;
+  merged.primitive = std::move(primitive);
   merged.inputs.push_back(leading(indices, batch_axes));
   // A bad index is the Gather's error.
   merged.origins.insert(merged.origins.begin(), gather->origins.begin(), gather->origins.end());

@@ -1,0 +1,33 @@
+// Which matrix of a table each batch of a gathered product takes, and the rows that share one.
+#pragma once
+
+#include "targets/cpu/gemm/gemm.h"
+#include "targets/cpu/indexing/indexing.h"
+
+namespace sardonyx::cpu {
+
+// Part of a command, which must not move.
+class Routing {
+ public:
+  // Of the factor, whose table's axis follows its batch axes. Each batch has `rows` rows.
+  Routing(const Shape& shape, const Shape& strides, const Argument& indices, int64_t rows,
+          ScratchLayout& layout);
+
+  // Gives the shape as many batches as there may be runs, and room for a run that is longer than most.
+  void expect(GemmShape& shape);
+  // Where each batch's matrix begins. InputError for an index that is out of range.
+  const int64_t* resolve(const ScratchMemory& scratch) const;
+  // After that: the rows in the order of their matrices, and the runs that share one.
+  std::pair<const int64_t*, std::span<const RowRun>> sort(const ScratchMemory& scratch) const;
+
+ private:
+  Argument table_;
+  Indexing indexing_;
+  Nest<kOneIndexArrays> batches_;
+  int64_t rows_;
+  int64_t longest_ = 0;  // where a run is cut, so that a popular matrix is not left to one thread
+  Scratch<int64_t> origins_, order_;
+  Scratch<RowRun> runs_;
+};
+
+}  // namespace sardonyx::cpu
