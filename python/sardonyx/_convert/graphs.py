@@ -208,7 +208,12 @@ def _at_opset(model: ModelProto, least: int) -> ModelProto:
     try:
         if opset < _SOFTMAX_ALONG_ONE_AXIS <= least:
             _count_last_axes_from_the_end(model)
-        raised = _with_nodes_of(onnx.version_converter.convert_version(model, least), model)
+        bare = copy_of(model)
+        for graph in graphs_in(
+            bare.graph
+        ):  # onnx refuses declared shapes that are stale, and engines do not.
+            graph.ClearField("value_info")
+        raised = _with_nodes_of(onnx.version_converter.convert_version(bare, least), model)
     except _ONNX_FAILURES as error:
         raise UnsupportedError(
             f"this format needs opset {least}, and onnx cannot raise the model from opset {opset}: {error}"

@@ -224,3 +224,9 @@ def test_an_input_goes_if_one_reader_of_a_value_made_from_it_is_converted(step):
         t = {step} (w) y = MatMul (x, t) z = Neg (t) }}"""
     result = convert(model_of(text, w=(32, 32)), "int8", draws(16, 32), 0.05)
     assert [value.name for value in result.model.graph.input] == ["x"]
+
+
+def test_a_stale_shape_does_not_keep_the_opset_from_being_raised():
+    text = "g (float[4, 32] x) => (float[4, 64] y) <float[33, 64] w> { y = MatMul (x, w) }"
+    source = model_of(text, 17, w=(32, 64))
+    assert error_of(convert(source, "int4").model, source, draws(4, 32)) < 0.2
