@@ -10,6 +10,26 @@ namespace {
 
 constexpr int kOutside = -1;  // a value that no node produces
 
+// Quantizers put each DequantizeLinear early. There a step may come between it and its reader, whose plan
+// would then see floats and not codes. So it waits for its first reader, as do the views of its result.
+void delay_dequantizing(std::vector<int>& order, const std::vector<OperatorNode>& nodes,
+                        const std::vector<std::vector<int>>& followers) {
+  constexpr std::string_view kViews[] = {"Cast", "Identity", "Reshape", "Transpose"};
+  std::vector<bool> waits(nodes.size());
+  for (const int i : order) {
+    waits[i] = nodes[i].op_type == "DequantizeLinear" ||
+               (waits[i] && std::ranges::count(kViews, nodes[i].op_type) > 0);
+    for (const int follower : followers[i]) waits[follower] = waits[follower] || waits[i];
+  }
+  std::vector<size_t> places(nodes.size());
+  for (size_t place = order.size(); place-- > 0;) {
+    const int i = order[place];
+    places[i] = waits[i] && !followers[i].empty() ? order.size() : place;
+    for (const int follower : followers[i]) places[i] = std::min(places[i], places[follower]);
+  }
+  std::ranges::stable_sort(order, {}, [&](int i) { return places[i]; });
+}
+
 // Keeps the file's order wherever that is valid, since exporters choose it to keep few values alive.
 std::vector<OperatorNode> sorted(std::vector<OperatorNode> nodes, const std::vector<int>& producer) {
   std::vector<int> waiting_for(nodes.size());
@@ -23,12 +43,11 @@ std::vector<OperatorNode> sorted(std::vector<OperatorNode> nodes, const std::vec
     }
     if (waiting_for[i] == 0) ready.push(i);
   }
-  std::vector<OperatorNode> order;
-  order.reserve(nodes.size());
+  std::vector<int> order;
   while (!ready.empty()) {
     const int next = ready.top();
     ready.pop();
-    order.push_back(std::move(nodes[next]));
+    order.push_back(next);
     for (const int follower : followers[next]) {
       if (--waiting_for[follower] == 0) ready.push(follower);
     }
@@ -36,7 +55,11 @@ std::vector<OperatorNode> sorted(std::vector<OperatorNode> nodes, const std::vec
   for (size_t i = 0; i < nodes.size(); ++i) {
     if (waiting_for[i] > 0) fail(ErrorKind::Model, "the graph has a cycle, at or before ", nodes[i]);
   }
-  return order;
+  delay_dequantizing(order, nodes, followers);
+  std::vector<OperatorNode> in_order;
+  in_order.reserve(nodes.size());
+  for (const int i : order) in_order.push_back(std::move(nodes[i]));
+  return in_order;
 }
 
 }  // namespace

@@ -125,6 +125,21 @@ def test_kernels_that_cannot_read_codes_get_weights_that_are_dequantized_once(
     assert len(model.profile({"x": x}).rows) == len(floats.profile({"x": x}).rows)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_step_does_not_part_weights_from_their_product(transposed):
+    node, constants, w = dequantized("int8", (96, 96), "tensor", 0)
+    nodes = [
+        node,
+        helper.make_node("Transpose", ["w"], ["b"], perm=[1, 0] if transposed else [0, 1]),
+        helper.make_node("NonZero", ["x"], ["found"]),
+        helper.make_node("MatMul", ["x", "b"], ["y"]),
+    ]
+    x = normal(3, 96)
+    model = sx.load(build(nodes, constants, x, ["y", "found"]))
+    assert_near(model.run({"x": x})["y"], x @ (w.T if transposed else w))
+    assert "QuantizedMatMul" in model.explain({"x": x})
+
+
 def test_gemm_with_a_deep_product_and_an_epilogue():
     node, constants, w = dequantized("int8", (40, 1203), "channel", 1)
     gemm = helper.make_node("Gemm", ["x", "w", "c"], ["sums"], transB=1, alpha=0.5)
