@@ -47,10 +47,17 @@ bool is_static(const Node& node) {
 // By storage: whether it is on its way to be the float weights of a kernel that cannot read codes. Such a
 // kernel would pack them again in each run, which can cost ten times its arithmetic.
 std::vector<bool> find_packed(const Graph& graph) {
-  std::vector<bool> packed(graph.storage_count());
+  std::vector<bool> varies(graph.storage_count()), packed(graph.storage_count());
+  for (const Node* node : graph.nodes()) {
+    node->for_each_read([&](Value value) {
+      if (!varies[value.storage().id] && value.storage().kind != Storage::Kind::Input) return;
+      for (const Storage* result : node->written()) varies[result->id] = true;
+    });
+  }
   for (const Node* node : graph.nodes() | std::views::reverse) {
     if (node->as<Conv>() || node->as<Recurrent>()) {
-      if (is_float(node->inputs[1].dtype())) packed[node->inputs[1].storage().id] = true;
+      const Storage& weights = node->inputs[1].storage();
+      if (is_float(weights.dtype) && !varies[weights.id]) packed[weights.id] = true;
     } else if ((node->as<Map>() || node->as<Copy>()) && packed[node->outputs[0].storage().id]) {
       node->for_each_read([&](Value value) { packed[value.storage().id] = true; });
     }
