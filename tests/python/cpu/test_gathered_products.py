@@ -23,6 +23,14 @@ CASES = {
         (40, 45, 1),
         True,
     ),
+    "a few rows each": (GATHER + "y = MatMul (x, g)", (5, 33, 47), (3, 7), (3, 1, 5, 33), True),
+    "a large table for each": (
+        "g = Gather <axis = 1> (w, i) y = MatMul (x, g)",
+        (2, 5, 40, 33),
+        (7,),
+        (2, 7, 1, 40),
+        True,
+    ),
     "many tokens": (GATHER + "y = MatMul (x, g)", (5, 70, 200), (301,), (301, 1, 70), True),
     "one column each": (GATHER + "y = MatMul (x, g)", (5, 70, 1), (9,), (9, 3, 70), None),
     "two batch axes": (GATHER + "y = MatMul (x, g)", (5, 8, 19), (3, 2), (3, 1, 4, 8), True),
@@ -129,3 +137,11 @@ def test_a_table_without_matrices_has_no_valid_index():
     feeds = {"w": np.ones((0, 8, 19), np.float32), "x": np.ones((2, 1, 8), np.float32), "i": np.array([0, 0])}
     with pytest.raises(sx.InputError, match="Gather"):
         sx.load(model_of(CASES["rows"][0], feeds, "w"))(**feeds)
+
+
+@pytest.mark.parametrize("name", ["rows", "columns"])
+def test_long_batches_take_no_memory_to_sort(name):
+    w, x = whole_numbers((8, 3, 3), np.float32), whole_numbers((8, 50000, 3), np.float32)
+    x, i = x if name == "rows" else x.swapaxes(1, 2).copy(), RNG.integers(0, 8, 8)
+    model = sx.load(model_of(CASES[name][0], {"w": w, "x": x, "i": i}, "w"), memory_limit=6 << 20, threads=1)
+    np.testing.assert_array_equal(model(x=x, i=i), x @ w[i] if name == "rows" else w[i] @ x)

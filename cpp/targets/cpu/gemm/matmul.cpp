@@ -8,6 +8,9 @@
 namespace sardonyx::cpu {
 namespace {
 
+// Smaller matrices of a table repay neither packing nor sorting, and narrower ones would be mostly padding.
+constexpr int64_t kSmallestRouted = 1024, kNarrowestPacked = 16;
+
 int gathered_factor(const ir::Node& node) {
   const auto* gathered = node.as<GatheredMatMul>();
   return gathered ? gathered->factor : -1;
@@ -15,6 +18,9 @@ int gathered_factor(const ir::Node& node) {
 
 const ir::Constant* constant_matrices(const ir::Node& node) {
   const ir::Value b = node.inputs[1];
+  if (gathered_factor(node) == 1 &&
+      (b.dim(-1).hint() < kNarrowestPacked || b.dim(-2).hint() * b.dim(-1).hint() < kSmallestRouted))
+    return nullptr;
   return static_view(b, b.rank() - 2) ? b.storage().constant.get() : nullptr;
 }
 
@@ -30,7 +36,7 @@ class MatMulKernel final : public Kernel {
     const ir::Value b = node.inputs[1];
     const int batch_axes = b.rank() - 2;
     const std::optional<Argument> view = static_view(b, batch_axes);
-    if (!view) return;
+    if (!view || !constant_matrices(node)) return;
     const MatrixLayout layout{nest_of(view->shape, view->strides, 0, batch_axes),
                               {},
                               view->shape[batch_axes],
@@ -60,20 +66,23 @@ class MatMulKernel final : public Kernel {
     const Shape& b_strides = panels_ ? matrix_strides_ : launch.inputs[1].strides;
     // Batches that share their B are just more rows.
     const size_t row_axis = result.size() - 2;
-    size_t batch_axes = gathered_ == 1 ? 0 : row_axis;
+    const bool sorts =
+        gathered_ == 1 && result[row_axis] < kFewRows && a.shape.back() * result.back() >= kSmallestRouted;
+    size_t batch_axes = sorts ? 0 : row_axis;
     while (gathered_ < 0 && batch_axes > 0 &&
            (b_strides[batch_axes - 1] == 0 || a.shape[batch_axes - 1] == 1))
       --batch_axes;
     const size_t table_axes = gathered_ == 0;
     return std::make_unique<MatMulCommand>(
-        *this, launch, nest_of(result, a.strides, 0, batch_axes), nest_of(result, b_strides, 0, batch_axes),
+        *this, launch, sorts, nest_of(result, a.strides, 0, batch_axes),
+        nest_of(result, b_strides, 0, batch_axes),
         nest_of(a.shape, a.strides, batch_axes + table_axes, a.shape.size() - 1));
   }
 
  private:
   class MatMulCommand final : public Command {
    public:
-    MatMulCommand(const MatMulKernel& kernel, const Launch& launch, const Nest<1>& a_batches,
+    MatMulCommand(const MatMulKernel& kernel, const Launch& launch, bool sorts, const Nest<1>& a_batches,
                   const Nest<1>& b_batches, const Nest<1>& rows)
         : kernel_(kernel),
           launch_(launch),
@@ -82,9 +91,9 @@ class MatMulKernel final : public Kernel {
                  .columns = launch.outputs[0].shape.back(),
                  .depth = launch.inputs[0].shape.back()},
           rows_(a_batches, rows, shape_.depth, launch.inputs[0].strides.back(), kernel.types_,
-                kernel.a_converter_, /*is_permuted=*/kernel.gathered_ == 1),
-          epilogue_(kernel.epilogue_, launch, /*in_registers=*/kernel.gathered_ != 1),
-          routing_(route()),
+                kernel.a_converter_, /*is_permuted=*/sorts),
+          epilogue_(kernel.epilogue_, launch, /*in_registers=*/!sorts),
+          routing_(route(sorts)),
           b_(source_of_b(b_batches)),
           gemm_(shape_, kernel.types_, rows_, b_, epilogue_, kernel.machine_, layout_) {}
 
@@ -94,14 +103,13 @@ class MatMulKernel final : public Kernel {
     }
 
    private:
-    std::unique_ptr<Routing> route() {
+    std::unique_ptr<Routing> route(bool sorts) {
       if (kernel_.gathered_ < 0) return nullptr;
       const Argument& factor = launch_.inputs[kernel_.gathered_];
       const bool is_packed = kernel_.gathered_ == 1 && kernel_.panels_;
-      auto routing =
-          std::make_unique<Routing>(factor.shape, is_packed ? kernel_.matrix_strides_ : factor.strides,
-                                    launch_.inputs[2], launch_.outputs[0].shape.end()[-2], layout_);
-      if (kernel_.gathered_ == 1) routing->expect(shape_);
+      auto routing = std::make_unique<Routing>(
+          factor.shape, is_packed ? kernel_.matrix_strides_ : factor.strides, launch_.inputs[2], layout_);
+      if (sorts) routing->prepare_to_sort(shape_, layout_);
       return routing;
     }
 
@@ -117,7 +125,7 @@ class MatMulKernel final : public Kernel {
       if (strided_) strided_->data = launch_.inputs[1].data;
       epilogue_.take_addresses();
       if (routing_) (kernel_.gathered_ == 0 ? rows_.origins : b_.origins) = routing_->resolve(scratch);
-      if (kernel_.gathered_ != 1) return gemm_.run(scratch);
+      if (!routing_ || !routing_->sorts()) return gemm_.run(scratch);
       const auto [order, runs] = routing_->sort(scratch);
       rows_.order = epilogue_.order = order;
       gemm_.run(runs, scratch);

@@ -4,17 +4,16 @@
 
 namespace sardonyx::cpu {
 
-Routing::Routing(const Shape& shape, const Shape& strides, const Argument& indices, int64_t rows,
-                 ScratchLayout& layout)
+Routing::Routing(const Shape& shape, const Shape& strides, const Argument& indices, ScratchLayout& layout)
     : table_{.shape = {shape.begin(), shape.end() - 2}, .strides = strides},
       indexing_(indices, table_, {&indices, 1}),
       batches_(indexing_.nest<kOneIndexArrays>()),
-      rows_(rows),
-      origins_(layout.add<int64_t>(batches_.size())),
-      order_(layout.add<int64_t>(batches_.size() * rows)),
-      runs_(layout.add<RowRun>(batches_.size())) {}
+      origins_(layout.add<int64_t>(batches_.size())) {}
 
-void Routing::expect(GemmShape& shape) {
+void Routing::prepare_to_sort(GemmShape& shape, ScratchLayout& layout) {
+  rows_ = shape.rows / batches_.size();
+  order_ = layout.add<int64_t>(shape.rows);
+  runs_ = layout.add<RowRun>(batches_.size());
   shape.batches = std::clamp<int64_t>(table_.shape.back(), 1, batches_.size());
   shape.rows = longest_ = std::min(shape.rows, 2 * divide_up(shape.rows, shape.batches));
 }
