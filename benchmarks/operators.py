@@ -81,6 +81,7 @@ CASES = [
     case("Mul", x(*IMAGE), x(1, 64, 1, 1), note="per channel"),
     case("Div", x(*TOKENS), positive(4, 128, 1), note="per row"),
     case("Max", x(*TOKENS), x(*TOKENS)),
+    case("Max", *[x(256, 1024, dtype="uint8", low=0, high=255)] * 2, note="uint8"),
     case("Pow", x(*TOKENS), f32(2), note="square"),
     case("Pow", positive(*TOKENS), f32(1.7)),
     case("Greater", x(*TOKENS), x(*TOKENS)),
@@ -141,6 +142,7 @@ CASES = [
     case("MatMul", x(128, 768), weight(768, 768)),
     case("Gemm", x(1, 2048), weight(1000, 2048), weight(1000), transB=1),
     case("Conv", x(1, 64, 56, 56), weight(64, 64, 3, 3), pads=[1] * 4),
+    case("Conv", x(1, 32, 20000), weight(1, 32, 7), note="one filter"),
 ]
 # The manual's known slow spots.
 SLOW_SPOTS = [
@@ -150,9 +152,7 @@ SLOW_SPOTS = [
     case("Tanh", x(256, 1024, dtype="float64"), note="float64"),
     case("MatMul", x(1024, 3), x(3, 1024), note="depth 3"),
     case("Conv", x(1, 96, 28, 28), weight(96, 3, 3, 3), group=32, note="groups of 3"),
-    case("Conv", x(1, 32, 20000), weight(1, 32, 7), note="one filter"),
     case("Conv", x(1, 1, 48000), weight(512, 1, 10), strides=[5], note="large result"),
-    case("Max", *[x(256, 1024, dtype="uint8", low=0, high=255)] * 2, note="uint8"),
     case("GridSample", x(8, 32, 80, 80), x(8, 300, 4, 2, low=-1, high=1)),
 ]
 
