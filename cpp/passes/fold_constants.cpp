@@ -1,7 +1,6 @@
 // Computes once what depends on constants alone. Results are known by a digest of how they are computed, so
 // a later plan finds them without redoing the steps in between, which are never kept.
 #include <algorithm>
-#include <ranges>
 
 #include "ir/fused/recurrent.h"
 #include "passes/matching.h"
@@ -54,7 +53,8 @@ std::vector<bool> find_packed(const Graph& graph) {
       for (const Storage* result : node->written()) varies[result->id] = true;
     });
   }
-  for (const Node* node : graph.nodes() | std::views::reverse) {
+  for (size_t i = graph.nodes().size(); i-- > 0;) {
+    const Node* node = graph.nodes()[i];
     if (node->as<Conv>() || node->as<Recurrent>()) {
       const Storage& weights = node->inputs[1].storage();
       if (is_float(weights.dtype) && !varies[weights.id]) packed[weights.id] = true;
