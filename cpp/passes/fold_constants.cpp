@@ -16,7 +16,8 @@ namespace {
 // masks). Anything larger is computed in each run, so that loading never builds a huge tensor.
 constexpr int64_t kGrowth = 2;
 constexpr int64_t kFreeBytes = int64_t{8} << 20;
-// Quantized weights stay quantized: past a small table, one-byte elements get no free allowance.
+// Past a small table, one-byte elements are quantized weights. They get no free allowance, and become floats
+// only for a kernel that cannot read codes.
 constexpr int64_t kLargestByteTable = 4096;
 
 struct Foldable {

@@ -125,6 +125,25 @@ def test_kernels_that_cannot_read_codes_get_weights_that_are_dequantized_once(
     assert len(model.profile({"x": x}).rows) == len(floats.profile({"x": x}).rows)
 
 
+@pytest.mark.parametrize("is_fed", [False, True])
+@pytest.mark.parametrize("scale", [0, np.inf, np.nan, 1e-44, -3e38])
+def test_weights_are_dequantized_as_the_operator_would_whatever_their_scale(scale, is_fed):
+    node, constants, _ = dequantized("int8", (48, 32, 3), "tensor", 1)
+    layer = helper.make_node("Conv", ["x", "w"], ["y"])
+    x = normal(1, 32, 9)
+    constants["scale"] = np.full_like(constants["scale"], scale)
+    w = sx.load(build([node], constants, x, ["w"]))(x)
+    want = sx.load(build([layer], constants | {"w": w}, x))(x)
+    model, feeds = build([node, layer], constants, x), {"x": x}
+    if is_fed:
+        model.graph.input.append(helper.make_tensor_value_info("scale", TensorProto.FLOAT, None))
+        feeds["scale"] = constants["scale"]
+    loaded = sx.load(model)
+    if is_fed:
+        loaded.run(feeds | {"scale": np.ones_like(feeds["scale"])})
+    np.testing.assert_array_equal(loaded.run(feeds)["y"], want)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_step_does_not_part_weights_from_their_product(transposed):
     node, constants, w = dequantized("int8", (96, 96), "tensor", 0)

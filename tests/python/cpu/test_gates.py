@@ -44,3 +44,13 @@ def test_a_number_that_rounds_to_minus_zero_does_so_before_its_bound(isa, residu
     model = text_model(f"c = Cast <to = 10> (x) s = {residual} y = Relu (s)", feeds)
     fused, apart = (sx.load(model, optimize=optimize)(**feeds) for optimize in (True, False))
     assert fused.tobytes() == apart.tobytes()
+
+
+@pytest.mark.parametrize("outlier", [-88, -104, 90, -np.inf, np.inf])
+def test_an_interpreted_sigmoid_notices_one_outlier_anywhere_in_a_block(isa, outlier):
+    count = 160
+    x = np.where(np.eye(count, dtype=bool), outlier, np.linspace(-9, 9, count)).astype(np.float32)
+    x[np.arange(count), (np.arange(count) + 16) % count] = np.nan  # in the outlier's lane
+    alone = sx.load(text_model("y = Sigmoid (x)", {"x": x}))(x)
+    chained = sx.load(text_model("s = Sigmoid (x) y = Add (s, s)", {"x": x}))(x)
+    np.testing.assert_array_equal(chained, alone + alone, strict=True)

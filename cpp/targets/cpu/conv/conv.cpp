@@ -78,7 +78,8 @@ class ConvKernel final : public Kernel {
     const ir::Value weights = node.inputs[1];
     panels_ = pack_constant_weights(weights, conv_.groups, group_ > 0, types_, *machine.pool);
     // Weights that change from run to run would take as long to examine as the transforms save.
-    if (!panels_ || panels_->has_columns()) return;
+    if (!panels_) return;
+    if (panels_->has_columns()) return;  // dot products neither skip taps nor have transforms
     const bool is_dilated = std::ranges::any_of(conv_.dilations, [](int64_t step) { return step > 1; });
     skips_padding_ = (group_ > 0 || is_dilated) && are_finite(*panels_, types_);
     if (suits_integer_winograd(node, machine))

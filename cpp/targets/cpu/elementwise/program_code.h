@@ -12,7 +12,7 @@
 
 namespace sardonyx::cpu {
 
-// A step makes one tile from earlier ones. Widening and rounding are steps of their own.
+// A step makes one tile from earlier ones. Widening and rounding are steps too, unless a chain does them.
 struct Step {
   static constexpr int kMaxArguments = 1 + Chain::kMaxLinks;
   enum class Kind : uint8_t { Load, Accumulator, Constant, Convert, Apply, Chain, LookUp };

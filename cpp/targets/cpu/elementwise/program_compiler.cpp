@@ -396,7 +396,9 @@ CompiledProgram::CompiledProgram(const ir::Program& program, DType accumulator, 
                      1);
   ensure(code->steps.size() <= Code::kMaxSteps, "a program takes ", code->steps.size(), " steps");
   join_chains(code->steps);
-  for (Step& step : code->steps) step.run_chain = loops<ChainLoops>(isa).find(step.chain);
+  for (Step& step : code->steps) {
+    if (step.kind == Step::Kind::Chain) step.run_chain = loops<ChainLoops>(isa).find(step.chain);
+  }
   allocate_registers(*code);
   code_ = std::move(code);
 }

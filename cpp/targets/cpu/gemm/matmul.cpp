@@ -16,27 +16,30 @@ int gathered_factor(const ir::Node& node) {
   return gathered ? gathered->factor : -1;
 }
 
-const ir::Constant* constant_matrices(const ir::Node& node) {
+// B, if it is packed once.
+std::optional<Argument> constant_matrices(const ir::Node& node) {
   const ir::Value b = node.inputs[1];
   if (gathered_factor(node) == 1 &&
       (b.dim(-1).hint() < kNarrowestPacked || b.dim(-2).hint() * b.dim(-1).hint() < kSmallestRouted))
-    return nullptr;
-  return static_view(b, b.rank() - 2) ? b.storage().constant.get() : nullptr;
+    return {};
+  return static_view(b, b.rank() - 2);
 }
 
 class MatMulKernel final : public Kernel {
  public:
   MatMulKernel(const ir::Node& node, const Machine& machine)
+      : MatMulKernel(node, machine, constant_matrices(node)) {}
+  MatMulKernel(const ir::Node& node, const Machine& machine, const std::optional<Argument>& view)
       : Kernel(machine),
         gathered_(gathered_factor(node)),
-        types_(node.inputs[0].dtype(), node.inputs[1].dtype(), machine, constant_matrices(node)),
+        types_(node.inputs[0].dtype(), node.inputs[1].dtype(), machine,
+               view ? node.inputs[1].storage().constant.get() : nullptr),
         a_converter_(node.inputs[0].dtype(), types_.operand, machine.isa),
         b_converter_(node.inputs[1].dtype(), types_.operand, machine.isa),
         epilogue_(node, types_.sum, machine.isa) {
+    if (!view) return;
     const ir::Value b = node.inputs[1];
     const int batch_axes = b.rank() - 2;
-    const std::optional<Argument> view = static_view(b, batch_axes);
-    if (!view || !constant_matrices(node)) return;
     const MatrixLayout layout{nest_of(view->shape, view->strides, 0, batch_axes),
                               {},
                               view->shape[batch_axes],
