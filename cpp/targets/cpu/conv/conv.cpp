@@ -14,6 +14,8 @@ constexpr int64_t kManyFilters = 8;
 // With fewer channels or filters integer transforms cost more than they save, and with fewer pixels their
 // weights.
 constexpr int64_t kFewestIntegerChannels = 32, kFewestIntegerPixels = 25;
+// The zero point after a ReLU, a SiLU or a HardSwish.
+constexpr int kLargestSmallCode = 48;
 // Up to here, sums of products of codes are exact in float32, where a multiply-add is quickest.
 constexpr int64_t kMostFloatTaps = (1 << 24) / (255 * 255);
 
@@ -63,7 +65,11 @@ GemmTypes types_for(const ir::Node& node, bool is_depthwise, const Machine& mach
     return types;
   }
   const bool packs_once = static_view(weights) && !suits_integer_winograd(node, machine);
-  return {x.dtype(), weights.dtype(), machine, packs_once ? weights.storage().constant.get() : nullptr};
+  if (!packs_once) return {x.dtype(), weights.dtype(), machine};
+  // Codes gather near their zero point, unless they are an image's.
+  const bool has_small_codes =
+      node.as<ir::Conv>()->padding <= kLargestSmallCode && weights.dim(-1).hint() >= kFewChannels;
+  return {x.dtype(), weights.dtype(), machine, weights.storage().constant.get(), has_small_codes};
 }
 
 class ConvKernel final : public Kernel {

@@ -15,6 +15,7 @@ constexpr Microkernel kMicrokernels[] = {
     {DType::UInt8, DType::Int8, 4, loops_of<struct ByteDots>, kByteDots},
     {DType::Int8, DType::Int8, 4, loops_of<struct SignedByteDots>, kSignedByteDots},
     {DType::UInt8, DType::Int8, 4, loops_of<struct ByteQuads>, 0, &kUnsaturatedPairs},
+    {DType::UInt8, DType::Int8, 4, loops_of<struct MendedQuads>, 0, nullptr, /*wants_small_codes=*/true},
     {DType::Int16, DType::Int8, 2, loops_of<struct Int8Weights>},
     {DType::Int16, DType::Int16, 2, loops_of<struct Int16Pairs>},
     {DType::Int32, DType::Int32, 1, loops_of<struct Int32Gemm>},
@@ -41,9 +42,11 @@ bool runs_on(const Microkernel& row, const Machine& machine) {
   return (row.needs & ~machine.features) == 0 && row.loops(machine.isa).multiply;
 }
 
-const Microkernel& find_microkernel(DType a, DType b, const Machine& machine, const ir::Constant* weights) {
+const Microkernel& find_microkernel(DType a, DType b, const Machine& machine, const ir::Constant* weights,
+                                    bool has_small_codes = false) {
   for (const Microkernel& row : kMicrokernels) {
     if (!holds(row.a, a) || !holds(row.b, b) || !runs_on(row, machine)) continue;
+    if (row.wants_small_codes && !has_small_codes) continue;
     if (!row.rule || (weights && row.rule->suits(weights->tensor()))) return row;
   }
   fail(ErrorKind::Internal, "internal error: no microkernel multiplies ", a, " by ", b);
@@ -51,14 +54,15 @@ const Microkernel& find_microkernel(DType a, DType b, const Machine& machine, co
 
 }  // namespace
 
-GemmTypes::GemmTypes(DType a, DType b, const Machine& machine, const ir::Constant* weights)
+GemmTypes::GemmTypes(DType a, DType b, const Machine& machine, const ir::Constant* weights,
+                     bool has_small_codes)
     : isa(machine.isa), sum(compute_type(a)), width(size_of(sum)) {
   // A B that changes would have to be rounded in each run, which costs what it saves.
   const auto can_round = [](DType dtype) { return dtype == DType::Float32 || dtype == DType::BFloat16; };
   if (machine.may_round_factors && machine.features & kBFloat16Dots && weights && can_round(a) &&
       can_round(b))
     a = b = DType::BFloat16;
-  const Microkernel& row = find_microkernel(a, b, machine, weights);
+  const Microkernel& row = find_microkernel(a, b, machine, weights, has_small_codes);
   operand = size_of(row.a) == width ? sum : row.a;
   packed = size_of(row.b) == width ? sum : row.b;
   kr = row.kr;

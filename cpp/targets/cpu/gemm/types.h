@@ -32,12 +32,15 @@ struct Microkernel {
   const MicrokernelLoops& (*loops)(Isa);
   Features needs = 0;
   const WeightRule* rule = nullptr;
+  bool wants_small_codes = false;  // in A. It is exact on any, but slow.
 };
 
 // The microkernels for one product.
 struct GemmTypes {
-  // `weights` are B's elements, if they are constant and will be packed once.
-  GemmTypes(DType a, DType b, const Machine& machine, const ir::Constant* weights = nullptr);
+  // `weights` are B's elements, if they are constant and will be packed once. `has_small_codes` is a guess
+  // that most of A is far below 128.
+  GemmTypes(DType a, DType b, const Machine& machine, const ir::Constant* weights = nullptr,
+            bool has_small_codes = false);
   // Both factors in their compute type, and in nothing more compact.
   static GemmTypes plain(DType a, const Machine& machine) {
     return {compute_type(a), compute_type(a), machine};
