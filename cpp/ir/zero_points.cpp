@@ -10,6 +10,9 @@
 namespace sardonyx::ir {
 namespace {
 
+// Fewer filters do not repay a pass for the sums of the windows.
+constexpr int64_t kFewestFilters = 64;
+
 void recode(Value& codes, Value& zero_point, DType dtype) {
   if (codes.dtype() == dtype) return;
   zero_point = recoded(zero_point ? cast(zero_point, codes.dtype()) : scalar(0, codes.dtype()));
@@ -25,6 +28,13 @@ Value conv_of_padded(Value x, Value padding, Value weights, Sliding sliding, int
     after.push_back(max(reach - before.back() - x.dim(i + 2), 0));
   }
   return conv(pad(x, before, after, padding), weights, sliding, groups);
+}
+
+// Of the centred codes under each window, as one channel.
+Value window_sums(Value x, Value x_zero, Value weights, const Sliding& sliding) {
+  Value sums = reduce(Reduction::Sum, x, {1}, /*keep_axes=*/true);
+  if (!is_zero(x_zero)) sums = sums - cast(x_zero, sums.dtype()) * x.dim(1);
+  return pool(Reduction::Sum, sums, pin(Dims(weights.shape().begin() + 2, weights.shape().end())), sliding);
 }
 
 }  // namespace
@@ -83,16 +93,23 @@ Value centred_matmul(Value a, Value a_zero, Value b, Value b_zero) {
 }
 
 // The padding stands for real zeros. So either it is the zero point, whose share of the sums is then taken
-// off, or the input is centred first: int16 holds any difference of two bytes.
+// off, or the input is centred first: int16 holds any difference of two bytes. Likewise for the weights.
 Value centred_conv(Value x, Value x_zero, Value weights, Value weights_zero, const Sliding& sliding,
                    int64_t groups) {
   const std::optional<ByteTypes> preferred = Builder::current().preferred_bytes();
-  const bool stays_in_bytes =
-      is_byte_code(x.dtype()) && weights.dtype() == (preferred ? preferred->b : DType::Int8) &&
-      follows_from_constants(weights) && is_zero(weights_zero) && (preferred || groups == 1);
-  if (!stays_in_bytes) {
-    return conv(centred(x, x_zero, DType::Int16), centred(weights, weights_zero, DType::Int16), sliding,
-                groups);
+  const bool are_codes = is_byte_code(x.dtype()) && is_byte_code(weights.dtype()) &&
+                         follows_from_constants(weights) && (preferred || groups == 1);
+  if (!are_codes || weights.dtype() != (preferred ? preferred->b : DType::Int8) || !is_zero(weights_zero)) {
+    if (are_codes && preferred && groups == 1 && weights.dim(0) >= kFewestFilters) {
+      recode(weights, weights_zero, preferred->b);
+      const Value y = centred_conv(x, x_zero, weights, {}, sliding, groups);
+      const Value zeros = cast(unbroadcast(weights_zero), y.dtype());
+      return y - window_sums(x, x_zero, weights, sliding) *
+                     along_axis(reshape(zeros, {zeros.size()}), 1, y.rank());
+    }
+    weights = centred(weights, weights_zero, DType::Int16);
+    if (!are_codes || !preferred || !x_zero || !uniform_constant(x_zero))
+      return conv(centred(x, x_zero, DType::Int16), weights, sliding, groups);
   }
   if (preferred) recode(x, x_zero, preferred->a);
   if (is_zero(x_zero)) return conv(x, weights, sliding, groups);

@@ -457,3 +457,33 @@ def test_byte_convolutions_never_saturate(features, shape, attributes, zero):
     )
     want = get_target("reference").run(exact, {"x": centred})["y"]
     np.testing.assert_array_equal(model(x), want)
+
+
+@pytest.mark.parametrize("is_fed", [False, True])
+@pytest.mark.parametrize("w_zero", [np.uint8(0), np.uint8(128), np.uint8(255), np.int8(-128), "each"])
+@pytest.mark.parametrize(
+    ("shape", "attributes"),
+    [
+        ((64, 19, 1, 1), {}),
+        ((64, 19, 1, 1), {"pads": [2, 0, 1, 3], "strides": [2, 3]}),
+        ((70, 33, 3, 3), {"pads": [1, 0, 4, 2]}),
+        ((70, 3, 2, 3), {"auto_pad": "SAME_LOWER", "strides": [2, 2]}),
+        ((65, 17, 3), {"pads": [5, 1], "dilations": [3]}),
+        ((63, 17, 3), {"pads": [1, 1]}),
+        ((66, 9, 3), {"pads": [1, 1], "group": 2}),
+    ],
+)
+def test_zero_points_of_weights_meet_the_padding(target, shape, attributes, w_zero, is_fed):
+    w_zero = codes(shape[0], seed=2) if isinstance(w_zero, str) else w_zero
+    w = codes(*shape, dtype=w_zero.dtype, seed=3)
+    feeds = {"x": codes(2, shape[1] * attributes.get("group", 1), *(7, 6)[: len(shape) - 2])}
+    node = helper.make_node("ConvInteger", ["x", "w", "x_zero", "w_zero"], ["y"], **attributes)
+    source = build([node], {"w": w, "x_zero": np.uint8(77), "w_zero": w_zero}, feeds["x"])
+    if is_fed:
+        source.graph.input.append(helper.make_tensor_value_info("x_zero", TensorProto.UINT8, []))
+        feeds["x_zero"] = np.array(201, np.uint8)
+    x = np.float64(feeds["x"]) - feeds.get("x_zero", 77)
+    exact = build(
+        [helper.make_node("Conv", ["x", "w"], ["y"], **attributes)], {"w": (np.float64(w).T - w_zero).T}, x
+    )
+    np.testing.assert_array_equal(target.run(source, feeds)["y"], sx.load(exact)(x))

@@ -12,8 +12,8 @@ import sardonyx as sx
 class Network:
     """Writes a graph as quantizers do. Its scales are powers of two, so float32 computes it exactly."""
 
-    def __init__(self, seed=0, dtype=np.uint8):
-        self.rng, self.dtype = np.random.default_rng(seed), dtype
+    def __init__(self, seed=0, dtype=np.uint8, weight_zeros="none"):
+        self.rng, self.dtype, self.weight_zeros = np.random.default_rng(seed), dtype, weight_zeros
         self.nodes, self.constants = [], []
 
     def constant(self, value):
@@ -34,11 +34,18 @@ class Network:
         coding = coding or self.coding()
         return self.node("DequantizeLinear", self.node("QuantizeLinear", x, *coding), *coding)
 
+    def weights(self, shape, axis):
+        scales = np.float32(2.0 ** self.rng.integers(-10, -7, shape[axis]))
+        codes, zeros = self.rng.integers(-60, 61, shape).astype(np.int8), np.zeros(len(scales), np.int8)
+        if self.weight_zeros != "none":
+            codes, zeros = codes.view(np.uint8) ^ 128, self.rng.integers(100, 160, len(scales), np.uint8)
+        if self.weight_zeros == "one":
+            scales, zeros = scales[0], zeros[0]
+        return self.node("DequantizeLinear", codes, scales, zeros, axis=axis)
+
     def conv(self, x, channels, filters, size=1, group=1, **attributes):
         shape = (filters, channels // group, size, size)
-        scales = np.float32(2.0 ** self.rng.integers(-10, -7, filters))
-        codes = self.rng.integers(-60, 61, shape).astype(np.int8)
-        w = self.node("DequantizeLinear", codes, scales, np.zeros(filters, np.int8), axis=0)
+        w = self.weights(shape, axis=0)
         bias = np.float32(self.rng.integers(-32, 33, filters) / 64)
         return self.node("Conv", x, w, bias, group=group, pads=[size // 2] * 4, **attributes)
 
@@ -64,7 +71,7 @@ class Network:
 
 def add_layer(net, x, channels):
     """One of the layers of mobile and residual networks. Gives its result and its channels."""
-    rng, filters = net.rng, int(net.rng.choice([3, 8, 20, 37]))
+    rng, filters = net.rng, int(net.rng.choice([3, 8, 20, 37, 67]))
     match rng.integers(12):
         case 0:
             y = net.conv(x, channels, filters, int(rng.choice([1, 3])), strides=[int(rng.integers(1, 3))] * 2)
@@ -104,7 +111,7 @@ def add_layer(net, x, channels):
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
 def test_random_networks(features, dtype):
     for seed in range(60):
-        net = Network(seed, dtype)
+        net = Network(seed, dtype, ["none", "one", "each"][seed % 3])
         channels = int(net.rng.choice([3, 16, 19]))
         x, coding = net.image(2, channels, 27, 25), net.coding()
         x.flat[:4] = np.nan, np.inf, -np.inf, -0.0
@@ -130,6 +137,23 @@ def test_a_block_stores_only_bytes(isa, features, dtype):
     lines = net.check(net.image(1, 16, 15, 15), net.conv(y, 32, 5))
     assert lines.count("requantized") == 3
     assert not re.search(r"float32\[1, 14, 14, (16|32|48)]", lines)
+
+
+@pytest.mark.parametrize("weight_zeros", ["one", "each"])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_weights_with_zero_points_are_multiplied_as_bytes(isa, features, dtype, weight_zeros):
+    for seed, side in enumerate((1, 2, 9, 13)):
+        net = Network(seed, dtype, weight_zeros)
+        x = net.rounded(net.conv(net.rounded("x"), 16, 67))
+        y = net.rounded(net.conv(x, 67, 67, 3, 67))
+        y = net.rounded(net.node("Add", net.rounded(net.conv(y, 67, 67)), x))
+        y = net.rounded(net.conv(y, 67, 64, 3, strides=[2, 1]))
+        y = net.node("Transpose", y, perm=[0, 2, 3, 1])
+        y = net.node("MatMul", y, net.weights((64, 5), axis=1))
+        lines = net.check(net.image(2, 16, side, side), net.node("QuantizeLinear", y, *net.coding()))
+        if isa != "baseline" or features != "none":
+            assert lines.count("requantized") == 5
+            assert re.findall(r"int16\[.*?]", lines) == ["int16[67, 3, 3, 1]"]
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])

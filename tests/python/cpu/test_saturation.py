@@ -1,4 +1,4 @@
-"""Without a dot product, x86 multiplies small codes with an instruction that saturates, and mends the sums."""
+"""Without a dot product, x86 multiplies small codes by an instruction that saturates, and mends the sums."""
 
 import numpy as np
 import pytest
@@ -42,7 +42,9 @@ def test_sums_are_exact_however_many_codes_are_large(isa, monkeypatch, name, sha
         x.reshape(-1, x.shape[-1])[np.arange(198) % 16 > 0] = 255
     else:
         loud = rng.random(len(pairs)) < share
-        pairs[loud] = rng.choice(np.uint8([[255, 255], [255, 2], [1, 255], [128, 129], [128, 128]]), loud.sum())
+        pairs[loud] = rng.choice(
+            np.uint8([[255, 255], [255, 2], [1, 255], [128, 129], [128, 128]]), loud.sum()
+        )
     got, lines, want = convolve(weights, attributes, x.transpose(0, 3, 1, 2))
     np.testing.assert_array_equal(got, want)
     assert ("uint8 by int8" in lines) == (isa in ("avx2", "avx512"))

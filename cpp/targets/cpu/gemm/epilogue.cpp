@@ -120,12 +120,14 @@ Epilogue::Epilogue(const CompiledEpilogue& compiled, const Launch& launch, bool 
     rest_.emplace(*compiled.whole, launch);
     return;
   }
-  const int residual = compiled.requantized ? compiled.requantized->residual : -1;
-  const std::optional<int64_t> residual_pitch = residual < 0 ? 0 : row_pitch(launch.operands[residual]);
-  if (compiled.requantized && residual_pitch) {
-    if (residual >= 0) residual_ = &launch.operands[residual];
-    residual_pitch_ = *residual_pitch;
-    requantized_ = &*compiled.requantized;
+  const auto has_even_rows = [&](int operand, int64_t& pitch) {
+    const std::optional<int64_t> found = operand < 0 ? 0 : row_pitch(launch.operands[operand]);
+    pitch = found.value_or(0);
+    return found.has_value();
+  };
+  if (const std::optional<Requantization>& how = compiled.requantized;
+      how && has_even_rows(how->row_sums, row_sum_pitch_) && has_even_rows(how->residual, residual_pitch_)) {
+    requantized_ = &*how;
     if (compiled.after_requantizing) rest_.emplace(*compiled.after_requantizing, launch);
   } else if (compiled.rest) {
     rest_.emplace(*compiled.rest, launch);
@@ -162,9 +164,14 @@ void Epilogue::store(const Sums& sums, int64_t row, int64_t rows, int64_t column
     RequantizedBlock block = requantized_->block_at(column + j);
     block.sums = reinterpret_cast<const uint32_t*>(sums.data + i * sums.pitch) + j;
     block.sum_pitch = sums.pitch / int64_t{sizeof *block.sums};
-    if (residual_)
-      block.residual = reinterpret_cast<const uint8_t*>(residual_->data) +
-                       (row + i * sums.step) * residual_pitch_ + column + j;
+    const int64_t first = row + i * sums.step;
+    if (const int operand = requantized_->row_sums; operand >= 0)
+      block.row_sums =
+          reinterpret_cast<const uint32_t*>(launch_.operands[operand].data) + first * row_sum_pitch_;
+    block.row_sum_pitch = row_sum_pitch_ * sums.step;
+    if (const int operand = requantized_->residual; operand >= 0)
+      block.residual = reinterpret_cast<const uint8_t*>(launch_.operands[operand].data) +
+                       first * residual_pitch_ + column + j;
     block.residual_pitch = residual_pitch_ * sums.step;
     block.output = reinterpret_cast<uint8_t*>(to.data);
     block.output_pitch = to.pitch;

@@ -99,9 +99,8 @@ class Epilogue {
   Footprint footprint_;
   const Argument* fetched_[Footprint::kMaxArrays];
   const Requantization* requantized_ = nullptr;
-  const Argument* residual_ = nullptr;  // of that
-  int64_t residual_pitch_ = 0;
-  std::optional<ProgramRunner> rest_;  // on the sums, or on the codes if they are requantized
+  int64_t row_sum_pitch_ = 0, residual_pitch_ = 0;  // of its operands
+  std::optional<ProgramRunner> rest_;               // on the sums, or on the codes if they are requantized
 };
 
 }  // namespace sardonyx::cpu

@@ -17,6 +17,23 @@ constexpr int64_t kMostLanes = kAlignment / sizeof(float);
 bool is_moderate(double number) { return std::abs(number) <= kLargestParameter; }
 bool is_small_whole(double number) { return std::abs(number) <= 256 && number == std::trunc(number); }
 
+// The value of `step` in each column, if that is a constant. Otherwise none.
+std::vector<double> column_constants(const ir::Node& node, const ir::Instruction& step) {
+  const int64_t columns = node.outputs[0].dim(-1).hint();
+  if (step.op == ScalarOp::Constant) return std::vector<double>(columns, step.constant.real());
+  if (step.op != ScalarOp::Load) return {};
+  const ir::Value row = node.operands[step.arguments[0]];
+  const std::optional<Argument> view = static_view(row, row.rank() - 1);
+  if (!view || element_count(view->shape) != columns || view->shape.back() != columns) return {};
+  const Tensor tensor = row.storage().constant->tensor();
+  std::vector<double> found(columns);
+  for (int64_t i = 0; i < columns; ++i) {
+    const int64_t offset = row.offset().hint() + i * view->strides.back();
+    found[i] = load_number(row.dtype(), tensor.data + offset * size_of(row.dtype())).real();
+  }
+  return found;
+}
+
 // Follows a value through the instructions that alone read it.
 class EpilogueWalk {
  public:
@@ -38,38 +55,22 @@ class EpilogueWalk {
 
   // The other argument, if the next step is `op`.
   const ir::Instruction* argument(ScalarOp op) {
-    const ir::Instruction* step = peek(op);
-    if (!step) return nullptr;
-    const ir::Instruction& other = ir::other_argument(program_, *step, value_);
-    advance();
-    return &other;
+    const ir::Instruction* other = peek_argument(op);
+    if (other) advance();
+    return other;
   }
 
   std::optional<double> number(ScalarOp op) {
-    const ir::Instruction* step = peek(op);
-    if (!step) return {};
-    const ir::Instruction& other = ir::other_argument(program_, *step, value_);
-    if (other.op != ScalarOp::Constant || std::isnan(other.constant.real())) return {};
+    const ir::Instruction* other = peek_argument(op);
+    if (!other || other->op != ScalarOp::Constant || std::isnan(other->constant.real())) return {};
     advance();
-    return other.constant.real();
+    return other->constant.real();
   }
 
-  // A constant for each column, or none.
-  std::vector<double> numbers(ScalarOp op, int64_t columns) {
-    if (const std::optional<double> one = number(op)) return std::vector<double>(columns, *one);
-    const ir::Instruction* step = peek(op);
-    const ir::Instruction* other = step ? &ir::other_argument(program_, *step, value_) : nullptr;
-    if (!other || other->op != ScalarOp::Load) return {};
-    const ir::Value row = node_.operands[other->arguments[0]];
-    const std::optional<Argument> view = static_view(row, row.rank() - 1);
-    if (!view || element_count(view->shape) != columns) return {};
-    const Tensor tensor = row.storage().constant->tensor();
-    std::vector<double> found(columns);
-    for (int64_t i = 0; i < columns; ++i) {
-      const int64_t offset = row.offset().hint() + i * view->strides.back();
-      found[i] = load_number(row.dtype(), tensor.data + offset * size_of(row.dtype())).real();
-    }
-    advance();
+  std::vector<double> numbers(ScalarOp op) {
+    const ir::Instruction* other = peek_argument(op);
+    const std::vector<double> found = other ? column_constants(node_, *other) : std::vector<double>();
+    if (!found.empty()) advance();
     return found;
   }
 
@@ -79,6 +80,10 @@ class EpilogueWalk {
     if (reader < 0 || program_[reader].op != op) return nullptr;
     const bool is_ordered = op == ScalarOp::Subtract || op == ScalarOp::Divide;
     return is_ordered && program_[reader].arguments[0] != value_ ? nullptr : &program_[reader];
+  }
+  const ir::Instruction* peek_argument(ScalarOp op) const {
+    const ir::Instruction* step = peek(op);
+    return step ? &ir::other_argument(program_, *step, value_) : nullptr;
   }
   void advance() { value_ = ir::only_reader(program_, value_); }
 
@@ -137,6 +142,19 @@ int match_residual(const ir::Node& node, const ir::Instruction* step, Requantize
   return node.operands[codes.arguments[0]].strides().back().is(1) ? codes.arguments[0] : -1;
 }
 
+// The share of the weights' zero points: a number for each row, perhaps times a constant for each column.
+bool match_row_sums(const ir::Node& node, const ir::Instruction* step, Requantization& found) {
+  std::vector<double> factors(found.offsets.size(), 1);
+  if (step->op == ScalarOp::Multiply) {
+    factors = column_constants(node, node.program[step->arguments[1]]);
+    step = &node.program[step->arguments[0]];
+  }
+  if (step->op != ScalarOp::Load || factors.empty()) return false;
+  for (const double factor : factors) found.zero_points.push_back(static_cast<int64_t>(factor));
+  found.row_sums = step->arguments[0];
+  return node.operands[found.row_sums].strides().back().is(0);
+}
+
 // Extends it, if its codes are dequantized, added to a residual and quantized again.
 void match_addition(const ir::Node& node, EpilogueWalk& walk, double zero, Requantization& found) {
   RequantizedBlock how = found.numbers;
@@ -160,18 +178,23 @@ std::optional<Requantization> Requantization::match(const ir::Node& node) {
   const int64_t columns = output.dim(-1).hint();
   Requantization found;
   found.offsets.resize(columns);
-  for (const ScalarOp op : {ScalarOp::Subtract, ScalarOp::Add}) {
-    const std::vector<double> terms = walk.numbers(op, columns);
+  const auto match_offsets = [&](ScalarOp op) {
+    const std::vector<double> terms = walk.numbers(op);
     for (size_t i = 0; i < terms.size(); ++i)
       found.offsets[i] += static_cast<int64_t>(op == ScalarOp::Add ? terms[i] : -terms[i]);
-  }
+  };
+  match_offsets(ScalarOp::Subtract);
+  const ir::Instruction* share = walk.argument(ScalarOp::Subtract);
+  if (share && !match_row_sums(node, share, found)) return {};
+  match_offsets(ScalarOp::Add);
   if (walk.cast() != DType::Float32) return {};
-  const std::vector<double> scales = walk.numbers(ScalarOp::Multiply, columns);
-  const std::vector<double> biases = walk.numbers(ScalarOp::Add, columns);
+  const std::vector<double> scales = walk.numbers(ScalarOp::Multiply);
+  const std::vector<double> biases = walk.numbers(ScalarOp::Add);
   if (!std::ranges::all_of(scales, is_moderate) || !std::ranges::all_of(biases, is_moderate)) return {};
   found.scales.assign(scales.begin(), scales.end());
   found.biases.assign(biases.begin(), biases.end());
   found.offsets.resize(columns + kMostLanes);
+  found.zero_points.resize(columns + kMostLanes);
   found.scales.resize(columns + kMostLanes, 1);
   found.biases.resize(columns + kMostLanes);
 

@@ -17,16 +17,17 @@ struct Requantization {
   RequantizedBlock block_at(int64_t column) const {
     RequantizedBlock block = numbers;
     block.offsets = offsets.data() + column;
+    block.zero_points = zero_points.data() + column;
     block.scales = scales.data() + column;
     block.biases = biases.data() + column;
     return block;
   }
 
   RequantizedBlock numbers{};
-  std::vector<uint32_t> offsets;
+  std::vector<uint32_t> offsets, zero_points;
   std::vector<float> scales, biases;
-  int residual = -1;  // among the operands
-  ir::Program rest;   // on the codes; empty if they are the result
+  int row_sums = -1, residual = -1;  // among the operands
+  ir::Program rest;                  // on the codes; empty if they are the result
 };
 
 }  // namespace sardonyx::cpu

@@ -83,9 +83,15 @@ SARDONYX_VECTOR_INLINE void store_tile(const RequantizedBlock& block, int64_t ro
   const auto offset_of = [&](int i, int64_t pitch) { return (row + i / kVectors) * pitch + column_of(i); };
   Floats x[kRows * kVectors] = {};
   each(x, [&](Floats, int i) {
-    return convert_lanes<float>(bit_cast<Ints>(load(block.sums + offset_of(i, block.sum_pitch)) +
-                                               load(block.offsets + column_of(i))));
+    return from_bits(load(block.sums + offset_of(i, block.sum_pitch)) + load(block.offsets + column_of(i)));
   });
+  if (block.row_sums) {
+    each(x, [&](Floats v, int i) {
+      const uint32_t row_sum = block.row_sums[(row + i / kVectors) * block.row_sum_pitch];
+      return from_bits(bits_of(v) - row_sum * load(block.zero_points + column_of(i)));
+    });
+  }
+  each(x, [](Floats v, int) { return convert_lanes<float>(bit_cast<Ints>(v)); });
   each(x, [&](Floats v, int i) { return v * load(block.scales + column_of(i)); });
   each(x, [&](Floats v, int i) { return v + load(block.biases + column_of(i)); });
   divide(x, block.first);
@@ -120,7 +126,9 @@ void store_whole(const RequantizedBlock& block) {
 
 RequantizedBlock part_of(RequantizedBlock block, int64_t row, int64_t rows, int64_t column, int64_t columns) {
   block.sums += row * block.sum_pitch + column;
+  if (block.row_sums) block.row_sums += row * block.row_sum_pitch;
   block.offsets += column;
+  block.zero_points += column;
   block.scales += column;
   block.biases += column;
   if (block.residual) block.residual += row * block.residual_pitch + column;
@@ -132,11 +140,13 @@ RequantizedBlock part_of(RequantizedBlock block, int64_t row, int64_t rows, int6
 
 // Fewer columns than a vector go through buffers, so that nothing beyond them is touched.
 void store_narrow(const RequantizedBlock& block) {
-  uint32_t sums[kRows][kWidth];
+  uint32_t sums[kRows][kWidth], row_sums[kRows];
   constexpr int kSpareRows = kVectorBytes / kWidth - 1;  // so that the last row can be a whole vector too
   uint8_t residual[kRows + kSpareRows][kWidth], codes[kRows + kSpareRows][kWidth];
   RequantizedBlock tile = block;
   tile.sums = sums[0];
+  tile.row_sums = block.row_sums ? row_sums : nullptr;
+  tile.row_sum_pitch = 1;
   tile.residual = block.residual ? residual[0] : nullptr;
   tile.output = codes[0];
   tile.sum_pitch = tile.residual_pitch = tile.output_pitch = kWidth;
@@ -145,6 +155,7 @@ void store_narrow(const RequantizedBlock& block) {
     const auto source = [&](int r) { return min(row + r, block.rows - 1); };
     for (int r = 0; r < kRows; ++r) {
       store(sums[r], load_first(block.sums + source(r) * block.sum_pitch, block.columns));
+      if (block.row_sums) row_sums[r] = block.row_sums[source(r) * block.row_sum_pitch];
       if (block.residual)
         store(residual[r], load_first(block.residual + source(r) * block.residual_pitch, block.columns));
     }
@@ -161,7 +172,7 @@ void store_block(const RequantizedBlock& block) {
   const auto store_rows = [&](int64_t row, int64_t rows) {
     const int64_t whole = block.columns / kWidth * kWidth;
     RequantizedBlock part = part_of(block, row, rows, 0, block.columns);
-    if (rows == 1) part.sum_pitch = part.residual_pitch = part.output_pitch = 0;
+    if (rows == 1) part.sum_pitch = part.row_sum_pitch = part.residual_pitch = part.output_pitch = 0;
     store_whole(part_of(part, 0, rows, 0, whole));
     if (whole < block.columns) store_whole(part_of(part, 0, rows, block.columns - kWidth, kWidth));
   };

@@ -12,13 +12,16 @@ struct Quantizer {
   uint8_t zero_point;
 };
 
-// Quantizes (sum + offset) * scale + bias, of which each column has its own. It may then dequantize
-// that, add a dequantized residual, and quantize again. Every step rounds as the operator that it stands for.
-// Pitches are in elements.
+// Quantizes (sum + offset - row sum * zero point) * scale + bias, where each column has its own parameters.
+// It may then dequantize that, add a dequantized residual, and quantize again. Every step rounds as the
+// operator that it stands for. Pitches are in elements.
 struct RequantizedBlock {
   const uint32_t* sums;
   int64_t sum_pitch;
-  const uint32_t* offsets;  // these three can be read in whole vectors
+  const uint32_t* row_sums = nullptr;  // of A, if the weights have zero points
+  int64_t row_sum_pitch = 0;
+  const uint32_t* offsets;  // these four can be read in whole vectors
+  const uint32_t* zero_points;
   const float* scales;
   const float* biases;
   Quantizer first;
