@@ -44,6 +44,19 @@ def refuse_masked(values: Any, subject: str = "the array") -> None:
         raise InputError(f"{subject} has masked values. Use .filled(value).")
 
 
+def as_array(values: Any, subject: str = "the array") -> NDArray[Any]:
+    """NumPy's contiguous array of these values, with our errors."""
+    try:
+        array = np.asanyarray(values, order="C")
+    except ValueError as error:
+        raise InputError(
+            f"{subject} must be a tensor, or a nested list that is not ragged: {error}"
+        ) from None
+    refuse_masked(values, subject)
+    refuse_masked(array, subject)  # `__array__` may give one.
+    return np.asarray(array)
+
+
 def is_torch_tensor(data: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(data, torch.Tensor)

@@ -105,6 +105,17 @@ def explaining_default_dims(
         ) from error
 
 
+def array_for(value: ValueInfo, data: Any) -> NDArray[Any]:
+    """Bare values as an array of this input's dtype. What `Model.run` refuses is refused, in its words."""
+    if data is None:
+        raise InputError(f"input {value.name!r} must be {value.type}, got None.")
+    try:
+        array = _core.Tensor(data, value.dtype).numpy()
+    except InputError as error:
+        raise InputError(f"input {value.name!r} must be {value.type}: {error}") from None
+    return np.array(data, object) if value.dtype is DType.string else array  # Bytes stay bytes.
+
+
 def blank_feeds(inputs: Sequence[ValueInfo], dims: Mapping[str, int] | None) -> dict[str, Any]:
     """Feeds of the right types that take no memory."""
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from sardonyx import _core
 from sardonyx._errors import InputError
+from sardonyx._foreign import as_array
 from sardonyx.ort._devices import target_of
 from sardonyx.ort._values import OrtValue, dtype_of
 
@@ -40,7 +41,7 @@ class IOBinding:
 
     def bind_cpu_input(self, name: str, arr_on_cpu: NDArray[Any]) -> None:
         """Each run reads a contiguous array as it then is."""
-        self._feeds[name] = OrtValue.ortvalue_from_numpy(arr_on_cpu)
+        self._feeds[name] = OrtValue.ortvalue_from_numpy(as_array(arr_on_cpu, f"input {name!r}"))
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         """Each run reads the value as it then is."""

@@ -14,7 +14,7 @@ from sardonyx import _core
 from sardonyx._core import Tensor
 from sardonyx._dtypes import DTYPES_BY_ONNX_CODE, DType
 from sardonyx._errors import InputError
-from sardonyx._foreign import refuse_masked
+from sardonyx._foreign import as_array
 from sardonyx.ort._devices import OrtMemoryInfo, target_of
 
 _SCALAR_NAMES = {int: "int64", float: "float", str: "string"}  # In the maps that ZipMap makes.
@@ -55,13 +55,12 @@ class OrtValue:
         cls, numpy_obj: NDArray[Any], /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
         """A contiguous array's own memory on the CPU, or else a copy."""
-        return cls._over(Tensor(np.asanyarray(numpy_obj, order="C")))._on(target_of(device_type, device_id))
+        return cls._over(Tensor(as_array(numpy_obj)))._on(target_of(device_type, device_id))
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: NDArray[Any], /, onnx_element_type: int) -> OrtValue:
         """The array's bits as another type, such as uint16 as bfloat16. Sub-byte types come packed."""
-        refuse_masked(data)
-        dtype, data = dtype_of(onnx_element_type), np.asarray(data, order="C")
+        dtype, data = dtype_of(onnx_element_type), as_array(data)
         if (
             dtype is DType.string
             or data.dtype.hasobject

@@ -6,16 +6,19 @@ import ctypes
 import importlib
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import onnx
 
+from sardonyx._dtypes import DTYPES_BY_ONNX_CODE
 from sardonyx._foreign import refuse_masked
 from sardonyx._graphs import fed_inputs, read_model
+from sardonyx._inputs import array_for
 from sardonyx._read.sources import open_model
+from sardonyx._read.types import ValueInfo, value_info
 
 Values = Mapping[str, Any]
 
@@ -67,10 +70,16 @@ def widely_readable(model: onnx.ModelProto) -> bytes:
     return bytes(model.SerializeToString() + stamp.SerializeToString())
 
 
-def _as_arrays(feeds: Values) -> dict[str, Any]:
-    """NumPy's scalars become arrays, and all take this machine's byte order, which engines assume."""
+def _tensors_among(inputs: Iterable[onnx.ValueInfoProto]) -> list[ValueInfo]:
+    return [value_info(each) for each in inputs if each.type.tensor_type.elem_type in DTYPES_BY_ONNX_CODE]
+
+
+def _as_arrays(feeds: Values, tensors: Iterable[ValueInfo] = ()) -> dict[str, Any]:
+    """NumPy's scalars become arrays, as do lists for `tensors`, in the byte order that engines assume."""
     for name, value in feeds.items():
         refuse_masked(value, repr(name))
+    listed = [each for each in tensors if isinstance(feeds.get(each.name), list | tuple)]
+    feeds = {**feeds, **{each.name: array_for(each, feeds[each.name]) for each in listed}}
     return {
         name: np.asarray(v, v.dtype.newbyteorder("=") if not v.dtype.isnative else None)
         if isinstance(v, np.generic | np.ndarray)
@@ -87,11 +96,12 @@ class Reference:
 
         model = read_model(source)
         self._evaluator = ReferenceEvaluator(model)
+        self._fed = _tensors_among(model.graph.input)
         self._types = {output.name: output.type for output in model.graph.output}
 
     def run(self, feeds: Values) -> dict[str, Any]:
         with np.errstate(all="ignore"):
-            values: Any = self._evaluator.run(None, _as_arrays(feeds))
+            values: Any = self._evaluator.run(None, _as_arrays(feeds, self._fed))
         outputs = _named(self._evaluator.output_names, values).items()
         return _as_arrays({name: self._unwrap(value, self._types[name]) for name, value in outputs})
 
@@ -130,13 +140,19 @@ class OnnxRuntime:
         self._narrow = any(
             narrow in value.type for value in self._session.get_inputs() + outputs for narrow in _NARROW_TYPES
         )
+        codes = {f"tensor({name.lower()})": code for name, code in onnx.TensorProto.DataType.items()}
+        self._fed = _tensors_among(
+            onnx.helper.make_tensor_value_info(value.name, codes.get(value.type, 0), value.shape)
+            for value in self._session.get_inputs()
+        )
 
     def run(self, feeds: Values) -> dict[str, Any]:
+        feeds = _as_arrays(feeds, self._fed)
         if self._narrow:
-            wrapped = {name: self._wrap(np.asarray(value)) for name, value in _as_arrays(feeds).items()}
+            wrapped = {name: self._wrap(np.asarray(value)) for name, value in feeds.items()}
             values = [self._unwrap(value) for value in self._session.run_with_ort_values(None, wrapped)]
         else:
-            values = self._session.run(None, _as_arrays(feeds))
+            values = self._session.run(None, feeds)
         return _named(self._names, values)
 
     def bare_run(self, feeds: Values) -> Any:
@@ -198,11 +214,14 @@ class OpenVino:
         # OpenVINO keeps the outputs' order, but merges their names with those of values it removed.
         with open_model(model) as opened:  # Not onnx.load, whose time and memory would count as OpenVINO's.
             graph = opened.skeleton.graph
+        self._fed = _tensors_among(graph.input)
         self._unused = {value.name for value in fed_inputs(graph)} - types.keys()
         self._names = [output.name for output in graph.output]
 
     def run(self, feeds: Values) -> dict[str, Any]:
-        used = {name: value for name, value in _as_arrays(feeds).items() if name not in self._unused}
+        used = {
+            name: value for name, value in _as_arrays(feeds, self._fed).items() if name not in self._unused
+        }
         for name in self._narrow_inputs.keys() & used.keys():
             tensor = _import_openvino().Tensor(self._narrow_inputs[name], list(used[name].shape))
             if data := onnx.numpy_helper.from_array(used[name]).raw_data:
@@ -221,6 +240,7 @@ class Backend:
     def __init__(self, source: Any, module: str, device: str) -> None:
         model = read_model(source)
         self._prepared = self.find(module, device).prepare(model, device)
+        self._fed = _tensors_among(model.graph.input)
         self._inputs = [value.name for value in fed_inputs(model.graph)]
         self._names = [output.name for output in model.graph.output]
         self._tensors = [output.name for output in model.graph.output if output.type.HasField("tensor_type")]
@@ -237,7 +257,7 @@ class Backend:
     def run(self, feeds: Values) -> dict[str, Any]:
         if set(feeds) != set(self._inputs):
             raise ValueError(f"expected the inputs {self._inputs}, got {list(feeds)}")
-        feeds = _as_arrays(feeds)
+        feeds = _as_arrays(feeds, self._fed)
         values = self._prepared.run([feeds[name] for name in self._inputs])
         if isinstance(values, Mapping):
             if set(values) != set(self._names):

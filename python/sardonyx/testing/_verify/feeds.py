@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,19 +10,24 @@ import onnx
 
 from sardonyx._errors import InputError
 from sardonyx._graphs import fed_inputs, with_initializers
+from sardonyx._inputs import array_for
+from sardonyx._read.types import ValueInfo, value_info
 from sardonyx.testing._compare import describe, dtype_name, to_numpy
 
 
 def prepare_feeds(graph: onnx.GraphProto, feeds: Any) -> dict[str, Any]:
-    declared = {value.name: value.type for value in graph.input}
+    declared = {value.name: value for value in graph.input}
     required = [value.name for value in fed_inputs(graph)]
     if not isinstance(feeds, Mapping):
         raise InputError(f"feeds must be a dict with the keys {required}, got a {type(feeds).__name__}")
     if not set(required) <= set(feeds) <= set(declared):
         raise InputError(f"expected the inputs {required}, got {list(feeds)}")
-    prepared = {name: _prepare(name, value, declared[name]) for name, value in feeds.items()}
+    prepared = {
+        name: _prepare(value_info(declared[name]), value, declared[name].type)
+        for name, value in feeds.items()
+    }
     for name, value in prepared.items():
-        _check_shape(name, value, declared[name].tensor_type)
+        _check_shape(name, value, declared[name].type.tensor_type)
     return prepared
 
 
@@ -54,16 +59,22 @@ def _check_shape(name: str, value: Any, declared: onnx.TypeProto.Tensor) -> None
         raise InputError(f"input {name!r} must have the shape {sizes}, got {list(np.shape(value))}")
 
 
-def _prepare(name: str, value: Any, declared: onnx.TypeProto) -> Any:
+def _prepare(info: ValueInfo, value: Any, declared: onnx.TypeProto) -> Any:
     match declared.WhichOneof("value"):
         case "optional_type" if value is not None:
-            return _prepare(name, value, declared.optional_type.elem_type)
+            return _prepare(info, value, declared.optional_type.elem_type)
         case "sequence_type":
-            return [_prepare(name, item, declared.sequence_type.elem_type) for item in value]
+            if not isinstance(value, Iterable):
+                got = "None." if value is None else f"{type(value).__name__}. Pass a list."
+                raise InputError(f"input {info.name!r} must be {info.type}, got {got}")
+            return [_prepare(info, item, declared.sequence_type.elem_type) for item in value]
         case "tensor_type" if declared.tensor_type.elem_type:
             dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.tensor_type.elem_type)
         case _:
             return value
+    holds_objects = isinstance(value, np.ndarray) and value.dtype.hasobject and not dtype.hasobject
+    if holds_objects or isinstance(value, list | tuple | None):
+        return array_for(info, value)
     given, wanted = to_numpy(value), dtype_name(np.empty(0, dtype))
     if dtype_name(given) == wanted:
         return given.astype(dtype, copy=False)
@@ -71,4 +82,4 @@ def _prepare(name: str, value: Any, declared: onnx.TypeProto) -> Any:
         converted = given.astype(dtype)
         if "float" in wanted or np.array_equal(converted, given):
             return converted
-    raise InputError(f'input {name!r} must be {wanted}, got {describe(given)}. Use .astype("{wanted}").')
+    raise InputError(f'input {info.name!r} must be {wanted}, got {describe(given)}. Use .astype("{wanted}").')
