@@ -254,3 +254,50 @@ def test_a_function_with_a_standard_name_is_no_reshape():
         g (float[16, 32] x) => (float[16, 1] y) { j = Concat <axis = 1> (x, x) y = my.Flatten (j) }
         <domain: "my", opset_import: ["": 17]> Flatten (a) => (b) { b = ReduceMax <axes = [1]> (a) }""")
     assert verify(model, FEEDS, original=model).ok
+
+
+NARROW = ["float8e4m3fn", "float8e4m3fnuz", "float8e5m2", "float8e5m2fnuz"]
+MANY = {"x": np.random.default_rng(1).standard_normal((256, 256), np.float32)}
+
+
+def rounding(narrow, gain, tail="y = Identity(r)", given="{}"):
+    code = onnx.TensorProto.DataType.Value(narrow.upper())
+    return onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 21]>
+        g (float[?, ?] x) => ({given.format(narrow)}[?, ?] y) <float gain = {{{gain}}}> {{
+            [gain] a = Mul(x, gain) r = Cast <to = {code}> (a) {tail} }}""")
+
+
+@pytest.mark.parametrize("narrow", NARROW)
+@pytest.mark.parametrize(
+    "end",
+    [
+        ("y = Identity(r)",),
+        ("y = Transpose(r)",),
+        ("w = Cast <to = 1> (r) y = Concat <axis = 0> (w, x)", "float"),
+    ],
+    ids=["narrow", "transposed", "widened and joined"],
+)
+def test_a_float8_output_may_fall_on_the_other_side_of_a_tie(narrow, end):
+    original = rounding(narrow, 1.0, *end)
+    report = verify(rounding(narrow, 1.0001, *end), MANY, original=original)
+    assert report.ok
+    assert report.outputs[0].max_abs > 0.01
+    assert "near to a tie" in " ".join(report.notes)
+    # This moves a few elements in a hundred, and none by more than one step.
+    assert verify(rounding(narrow, 1.005, *end), MANY, original=original).first_divergence.node == "gain"
+    assert not verify(rounding(narrow, 1.0001, *end), MANY, original=original, rtol=1e-5).ok
+
+
+@pytest.mark.parametrize(
+    ("x", "gain", "ok"), [(1.0624, 1.0002, True), (1.05, 1.02, False), (1.0624, 0.9, False)]
+)
+def test_one_step_of_one_element_counts_unless_it_is_across_a_near_tie(x, gain, ok):
+    feeds = {"x": np.float32([[x, *[0] * 999]])}
+    assert verify(rounding(NARROW[0], gain), feeds, original=rounding(NARROW[0], 1.0)).ok == ok
+
+
+@pytest.mark.parametrize("narrow", NARROW)
+def test_an_output_that_only_the_edit_narrows_is_quantized(narrow):
+    original = parse("y = Identity(x)", "(float[?, ?] x) => (float[?, ?] y)")
+    assert verify(rounding(narrow, 1.0), MANY, original=original).ok
+    assert not verify(rounding(narrow, 1.5), MANY, original=original).ok

@@ -20,7 +20,8 @@ _QUANTIZED_LIMIT = 0.25
 # Stands among the names of dtypes for an operator that quantizes.
 _QUANTIZER = "quantizer"
 _HALVES: dict[int, str] = {onnx.TensorProto.FLOAT16: "float16", onnx.TensorProto.BFLOAT16: "bfloat16"}
-_CODES = {"int8", "uint8", "int4", "uint4", "int2", "uint2", "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"}
+_CODES = {"int8", "uint8", "int4", "uint4", "int2", "uint2", "float4_e2m1fn"}
+_CODES |= {"float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"}
 
 
 class Allowance(NamedTuple):

@@ -32,6 +32,7 @@ from sardonyx.testing._verify.parts import has_own_scale, joined_values, parts_o
 from sardonyx.testing._verify.picture import with_picture
 from sardonyx.testing._verify.runs import all_values, divergence, expose, layered, row_of
 from sardonyx.testing._verify.sides import Setting
+from sardonyx.testing._verify.ties import rounded_range
 from sardonyx.testing._verify.verdicts import Examination, Verdict, as_case
 
 # An error has jumped when it is this many times what the node's inputs had.
@@ -96,6 +97,7 @@ class Departure:
         self.allowed = max(self.allowances.values(), default=allowance_for(setting, set(), set()))
         self.pairs = {name: Pair(to, Gap()) for name, to in self.inputs.items()}
         self._readers = defaultdict[str, list[int]](list)
+        self._notes: dict[str, str] = {}
         self._pair()
 
     def _draws(self) -> tuple[dict[str, Any], dict[str, str]]:
@@ -143,6 +145,7 @@ class Departure:
             notes.append("Random nodes were not checked: both models got the same draws.")
         if lost := [name for name in self.source.outputs if name not in self.outputs.values()]:
             notes.append(f"The model lacks the original's outputs {lost}, so those were not compared.")
+        notes += self._notes.values()
         if self.allowed.is_quantized:
             notes.append(
                 "A model is quantized, so each relative error is a root mean square and not a maximum."
@@ -159,6 +162,26 @@ class Departure:
         )
 
     def _gap(self, name: str, actual: Any, expected: Any) -> Gap:
+        """Its `max_rel` leaves out the elements that an error within the limit has taken across a tie."""
+        gap, allowed = self._gap_by_parts(name, actual, expected), self.allowances.get(name)
+        if not allowed or allowed.is_quantized or not allowed.limit < gap.max_rel < math.inf:
+            return gap
+        if not _is_float(expected) or expected.dtype.kind == "c":
+            return gap
+        ends = rounded_range(self.setting.oracle, self.source, self.judged[name], self.source_values, allowed)
+        if ends is None or ends[0].shape != expected.shape:
+            return gap
+        got, want = widen(actual), widen(expected)
+        within = (ends[0] <= got) & (got <= ends[1])
+        rest = self._gap_by_parts(name, np.where(within, want, got), want)
+        if rest.max_rel <= allowed.limit:
+            self._notes[name] = (
+                f"Some elements of {name!r} were near to a tie before they were rounded to a narrow float, "
+                "and fell on its other side."
+            )
+        return dataclasses.replace(gap, max_rel=rest.max_rel)
+
+    def _gap_by_parts(self, name: str, actual: Any, expected: Any) -> Gap:
         atol = self.allowances.get(name, self.allowed).atol
         actual, expected = _in_one_type(actual, expected)
         whole = measure(actual, expected, atol)

@@ -14,7 +14,7 @@ from sardonyx.testing._verify.graph import Graph
 _LEAST_PART, _ROUND_OFF = 32, 1e-5
 # A join is looked for this many nodes back. An unrolled loop may have thousands in a chain.
 _DEPTH = 8
-_KEEP_ELEMENTS = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+KEEP_ELEMENTS = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 
 
 def has_own_scale(size: int, scale: float, whole_scale: float) -> bool:
@@ -24,7 +24,7 @@ def has_own_scale(size: int, scale: float, whole_scale: float) -> bool:
 def joined_values(graph: Graph, name: str, depth: int = _DEPTH) -> list[str]:
     """The values whose shapes `parts_of` needs. There are none unless a Concat lies behind this one."""
     op_type = graph.source(name)[1]
-    if not depth or op_type not in ("Concat", *_KEEP_ELEMENTS):
+    if not depth or op_type not in ("Concat", *KEEP_ELEMENTS):
         return []
     node = graph.nodes[graph.producer[name]]
     if canonical_domain(node.domain):
