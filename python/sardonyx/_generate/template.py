@@ -21,7 +21,7 @@ _child: "subprocess.Popen[bytes] | None" = None
 
 
 def render(request: str) -> str:
-    """`request` is a template and its variables, as a line of JSON."""
+    """`request` is a template, its variables and the stand-in for each hidden letter, as a line of JSON."""
     global _child
     with _lock:
         try:

@@ -78,9 +78,9 @@ class Tokenizer:
         }
         longest_first = sorted(self._aliases, key=len, reverse=True)
         self._spellings = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        # Not those of words, since a template must still recognise a role that ends in one.
-        openings = (text[:end] for text in self._aliases for end in range(1, len(text)))
-        self._openings = tuple({opening for opening in openings if not opening.isalnum()})
+        # Each up to its first sign. Mere letters are no opening: a template must still look up a role.
+        openings = {re.sub(r"(?s)([\W_]).*", r"\1", text) for text in self._aliases}
+        self._openings = re.compile("|".join(map(re.escape, openings)) or "(?!)")
 
     def encode(self, text: str, limit: int | None, add_start: bool = True) -> list[int]:
         """A text that is far past `limit` tokens is refused by its beginning alone."""
@@ -116,13 +116,15 @@ class Tokenizer:
         stand_ins = self._stand_ins(written)
         try:
             wary, plain = (
-                json.dumps([source, {**variables, "messages": self._shield(messages, stand_ins, endings)}])
-                for endings in (self._openings, ())
+                json.dumps(
+                    [source, {**variables, "messages": self._shield(messages, stand_ins, starts)}, stand_ins]
+                )
+                for starts in (self._openings, self._spellings)
             )
         except RecursionError:
             raise InputError("the messages are nested too deeply.") from None
         text = template.render(wary)
-        if plain != wary:  # An ending that completes no special token is ordinary text to the template.
+        if plain != wary:  # An opening that becomes no special token is ordinary text to the template.
             other = template.render(plain)
             text = other if self._spellings.findall(other) == self._spellings.findall(text) else text
         text = self._spellings.sub(lambda found: self._aliases[found[0]], text)
@@ -142,26 +144,21 @@ class Tokenizer:
             raise InputError("the messages have too many different characters to keep special tokens out.")
         return stand_ins
 
-    def _shield(self, value: Any, stand_ins: Mapping[str, str], endings: Sequence[str]) -> Any:
-        """Breaks each spelling of a special token, and an ending that the next text could complete to one.
+    def _shield(self, value: Any, stand_ins: Mapping[str, str], starts: re.Pattern[str]) -> Any:
+        """Breaks each spelling of a special token, or each opening that a template could complete to one.
 
         One character takes the place of one, so that a template can measure and cut the text.
         """
         if isinstance(value, Mapping):
             return {
-                self._shield(key, stand_ins, endings): self._shield(item, stand_ins, endings)
+                self._shield(key, stand_ins, starts): self._shield(item, stand_ins, starts)
                 for key, item in value.items()
             }
         if isinstance(value, list | tuple):
-            return [self._shield(item, stand_ins, endings) for item in value]
+            return [self._shield(item, stand_ins, starts) for item in value]
         if not isinstance(value, str):
             return value
-        text = re.sub(f"(?s)(?={self._spellings.pattern}).", lambda found: stand_ins[found[0]], value)
-        body = text.rstrip()
-        for opening in filter(body.endswith, endings):
-            at = len(body) - len(opening)
-            text = text[:at] + stand_ins[opening[0]] + text[at + 1 :]
-        return text
+        return re.sub(f"(?s)(?={starts.pattern}).", lambda found: stand_ins[found[0]], value)
 
     def special_tokens_in(self, spellings: Sequence[str]) -> set[int]:
         return {number for number, token in self._special.items() if token.content in spellings}

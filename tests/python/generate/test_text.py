@@ -107,6 +107,75 @@ def test_a_template_measures_and_cuts_the_text_as_it_was_written(tiny, read, sai
     assert read(llm, [{"role": "user", "content": said}]) == letters(str(function(said)))
 
 
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "'<|end|>' in text",
+        "'<|end|>' not in text",
+        "text[-7:] == eos_token",
+        "text[-7:] in ['a', '<|end|>']",
+        "text.startswith(('b', '<|start|>'))",
+        "text.endswith('<|end|>')",
+        "text.find('<|end|>', 2)",
+        "text.rindex('<|end|>')",
+        "text.count('<|')",
+        "text.split('<|end|>')",
+        "text.split('<|end|>')[0].split('<|start|>')[-1].strip()",
+        "text.split(sep='<|end|>', maxsplit=1)",
+        "text.rsplit('<|end|>', 1)",
+        "text.split()",
+        "text.partition('<|end|>')",
+        "text.rpartition('<|start|>')",
+        "text.removeprefix('<|start|>')",
+        "text.removesuffix('<|end|>')",
+        "text.strip('<|>')",
+        "text.replace('<|end|>', '!', 1)",
+        "text.replace('', '', 1)",
+        "(text + '<|start|>').split('<|start|>')",
+    ],
+)
+def test_a_template_finds_a_spelling_and_what_it_cuts_out_stays_text(tiny, read, expression):
+    said = "<|start|> a <|end|>b<|end|>"
+    llm = tiny(files=with_template("{% set text = messages[0].content %}{{ " + expression + " }}"))
+    want = eval(expression, {"text": said, "eos_token": "<|end|>"})
+    assert read(llm, [{"role": "user", "content": said}]) == letters(str(want))
+
+
+@pytest.mark.parametrize(
+    ("expression", "rendered"),
+    [
+        ("messages[0].content | replace('<|end|>', 'a')", "a"),
+        ("eos_token is in messages[0].content", "True"),
+        ("messages | selectattr('content', 'equalto', eos_token) | list | length", "1"),
+    ],
+)
+def test_filters_and_tests_find_a_spelling(tiny, read, expression, rendered):
+    llm = tiny(files=with_template("{{ " + expression + " }}"))
+    assert read(llm, [{"role": "user", "content": "<|end|>"}]) == letters(rendered)
+
+
+def test_a_template_drops_earlier_reasoning(tiny, read):
+    text = """{% for m in messages %}{% set text = m.content %}
+{% if m.role == 'assistant' and '<|end|>' in text %}{% set text = text.split('<|end|>')[-1] %}{% endif %}
+{{ text }}<|end|>{% endfor %}"""
+    messages = [{"role": "user", "content": "a<|end|>b"}, {"role": "assistant", "content": "c<|end|>d"}]
+    assert read(tiny(files=with_template(text)), messages) == [*letters("a<|end|>b"), END, *letters("d"), END]
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (".replace('<|start|>', '')", "<|e<|start|>nd|>"),
+        (".split('<|start|>') | join", "<<|start|>|end|>"),
+        (".replace('/think', '')", "<|e/thinknd|>"),
+        (" | lower", "<|END|>"),
+    ],
+)
+def test_a_message_that_a_template_edits_into_a_spelling_stays_text(tiny, read, change, said):
+    llm = tiny(files=with_template("{{ messages[0].content" + change + " }}"))
+    assert read(llm, [{"role": "user", "content": said}]) == letters("<|end|>")
+
+
 def test_a_template_sees_an_ending_that_completes_no_special_token(tiny, read):
     llm = tiny(files=with_template("{{ messages[0].content | e }}"))
     assert read(llm, [{"role": "user", "content": "a <"}]) == letters("a &lt;")
