@@ -209,9 +209,8 @@ def _at_opset(model: ModelProto, least: int) -> ModelProto:
         if opset < _SOFTMAX_ALONG_ONE_AXIS <= least:
             _count_last_axes_from_the_end(model)
         bare = copy_of(model)
-        for graph in graphs_in(
-            bare.graph
-        ):  # onnx refuses declared shapes that are stale, and engines do not.
+        # onnx refuses declared shapes that are stale, and engines do not.
+        for graph in graphs_in(bare.graph):
             graph.ClearField("value_info")
         raised = _with_nodes_of(onnx.version_converter.convert_version(bare, least), model)
     except _ONNX_FAILURES as error:
