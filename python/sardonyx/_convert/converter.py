@@ -24,7 +24,6 @@ from sardonyx._dtypes import DType
 from sardonyx._errors import Error, InputError, ToleranceError, UnsupportedError
 from sardonyx._model import Model
 from sardonyx._read.graph import opsets_of
-from sardonyx.testing._verify.graph import Graph
 from sardonyx.testing._verify.measure import is_all_nan
 
 # Max and Min broadcast from 8, DequantizeLinear has an axis from 13, float8 from 19 and blocks from 21, and
@@ -58,9 +57,9 @@ class Converter:
         self._sensitivity: dict[Site, tuple[float, int]] = {}
 
         reading = enumerate(bar.track(feeds, description="running the source"))
-        self._graph = Graph(source._skeleton)
-        samples = [data.sample_of(source, self._graph, each, index) for index, each in reading]
-        self._split = data.split(source, samples) if samples else data.Split([], [], [])
+        self._sampler = data.Sampler(source)
+        samples = [self._sampler.sample(each, index) for index, each in reading]
+        self._split = data.split(self._sampler, samples) if samples else data.Split([], [], [])
         if samples and all(is_all_nan(sample.outputs) for sample in samples):
             raise InputError("the source's outputs are all NaN on this data, so no error can be measured.")
         if samples:
@@ -84,7 +83,7 @@ class Converter:
     def _check_the_raised_opset(self, feeds: Feeds | None) -> None:
         """onnx's version converter changes the meaning of a few operators. Made-up feeds show that too."""
         try:
-            sample = data.sample_of(self._source, self._graph, feeds or self._source.random_inputs(), 0)
+            sample = self._sampler.sample(feeds or self._source.random_inputs(), 0)
         except Error:
             return
         error = judge(self._network.load(self._network.skeleton), [sample]).distance

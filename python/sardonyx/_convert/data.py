@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from sardonyx._convert import graphs
 from sardonyx._core import Tensor
 from sardonyx._errors import Error, InputError
 from sardonyx._model import Model
+from sardonyx._read.sources import OpenModel
 from sardonyx._read.types import ValueInfo
 from sardonyx.testing._verify.graph import Graph
-from sardonyx.testing._verify.parts import joined_values, parts_of
+from sardonyx.testing._verify.parts import Join, join_behind
 
 Feeds = Mapping[str, Any]
 
@@ -26,14 +28,14 @@ PARTS = 4  # Two calibrate, one chooses, and one checks.
 class Sample:
     feeds: Feeds
     outputs: Mapping[str, Any]  # The source's.
-    graph: Graph
+    joins: Mapping[str, Join]  # By output.
     shapes: Mapping[str, Sequence[int]]  # Of the values that it joins into its outputs.
 
     def parts(self, name: str, array: Any) -> list[Any]:
         """Of an array that stands for this output. A shape that is drawn differs from run to run."""
-        if self.shapes.get(name) != array.shape:
+        if name not in self.joins or self.shapes[name] != array.shape:
             return []
-        return list(parts_of(self.graph, name, array, self.shapes.__getitem__))
+        return list(self.joins[name].parts(array, self.shapes.__getitem__))
 
 
 @dataclass(frozen=True)
@@ -70,31 +72,54 @@ def _copied(value: Any) -> Any:
     return value
 
 
-def sample_of(source: Model, graph: Graph, feeds: Feeds, index: int) -> Sample:
-    joined = {value for name in graph.outputs for value in joined_values(graph, name)}
-    try:
-        outputs = source.run(feeds)
-        # In a run of their own, since asking for inner values changes what is fused.
-        inner = source.run(feeds, sorted(joined), as_tensors=True) if joined else {}
-    except Error as error:
-        raise InputError(f"data[{index}]: {error}") from None
+class Sampler:
+    """Runs the source on the data."""
+
+    def __init__(self, source: Model) -> None:
+        self.source, graph = source, Graph(source._skeleton)
+        self._joins = {name: join for name in graph.outputs if (join := join_behind(graph, name))}
+        self._joined = sorted({value for join in self._joins.values() for value in join.values()})
+        self._shapes = _giving_shapes(source, self._joined) if self._joined else None
+
+    def sample(self, feeds: Feeds, index: int) -> Sample:
+        try:
+            outputs = self.source.run(feeds)
+            shapes = self._shapes.run(feeds).values() if self._shapes else []
+        except Error as error:
+            raise InputError(f"data[{index}]: {error}") from None
+        _require_finite(feeds, outputs, index)
+        by_name = {name: tuple(shape.tolist()) for name, shape in zip(self._joined, shapes, strict=True)}
+        return Sample(feeds, outputs, self._joins, by_name)
+
+
+def _giving_shapes(source: Model, values: Sequence[str]) -> Model:
+    """It computes only what sizes depend on. Asking the source for inner values changes what it fuses."""
+    skeleton = graphs.copy_of(source._skeleton)
+    names = graphs.Names(skeleton.graph)
+    skeleton.graph.ClearField("output")
+    for value in values:
+        shape = skeleton.graph.output.add(name=names.fresh(f"{value}_shape"))
+        skeleton.graph.node.add(op_type="Shape", input=[value], output=[shape.name])
+    return Model(OpenModel(skeleton), source._weights, source._options)
+
+
+def _require_finite(feeds: Feeds, outputs: Mapping[str, Any], index: int) -> None:
     has_nan = any(np.isnan(x).any() for x in arrays_in([*outputs.values()]) if is_float(x))
     for name, value in feeds.items():
         for x in filter(is_float, arrays_in(value)):
             # A mask may hold minus infinity, where the model expects that.
             if not np.all(np.isfinite(x) if has_nan else x.astype(np.float64) < np.inf):
                 raise InputError(f"data[{index}]: input {name!r} must be finite, but holds NaN or infinity.")
-    return Sample(feeds, outputs, graph, {name: np.shape(value) for name, value in inner.items()})
 
 
-def split(source: Model, samples: Sequence[Sample]) -> Split:
+def split(sampler: Sampler, samples: Sequence[Sample]) -> Split:
     """The parts take turns, since data is often sorted."""
     if not any(x.size for sample in samples for x in arrays_in([*sample.outputs.values()])):
         raise InputError("the source's outputs are empty for all of the data, so no error can be measured.")
     if len(samples) == 1:
         with contextlib.suppress(InputError):  # The first axis may be no batch after all.
-            pieces = batches(source.inputs, samples[0].feeds, PARTS)
-            samples = [sample_of(source, samples[0].graph, feeds, 0) for feeds in pieces] or samples
+            pieces = batches(sampler.source.inputs, samples[0].feeds, PARTS)
+            samples = [sampler.sample(feeds, 0) for feeds in pieces] or samples
     check, selection = samples[1::PARTS], samples[2::PARTS]
     calibration = [sample for index, sample in enumerate(samples) if index % PARTS in (0, 3)]
     return Split(calibration, selection or calibration, check or calibration)

@@ -7,6 +7,7 @@ from support.convertible import convert, draws, error_of, model_of, perceptron
 from support.peers import normal
 
 import sardonyx as sx
+from sardonyx._convert.data import Sampler
 
 
 def branches(count, loud):
@@ -305,3 +306,15 @@ def test_large_elements_that_do_not_stand_apart_are_no_masks():
     source, data = product_then("y = Mul (p, gain)", gain=np.float32(1e6)), draws(64, 32)
     result = convert(source, "int4", data)
     assert result.error == pytest.approx(error_of(result.model, source, data[1::4]))
+
+
+def test_the_source_of_a_joined_output_is_computed_once_for_each_sample():
+    text = """g (float[n, 32] x) => (float[n, 16] y) {
+        p = MatMul (x, w) q = Relu (p) y = Concat <axis = 1> (p, q) }"""
+    source, (feeds, *_) = sx.load(model_of(text, w=(32, 8))), draws(16, 32)
+    sampler = Sampler(source)
+    sample = sampler.sample(feeds, 0)
+    assert [part.shape for part in sample.parts("y", sample.outputs["y"])] == [(16, 8), (16, 8)]
+    assert source.lowerings == 1
+    assert "MatMul" in source.explain(feeds)
+    assert "MatMul" not in sampler._shapes.explain(feeds)

@@ -28,7 +28,7 @@ from sardonyx.testing._verify.allowance import Lineage, allowance_for
 from sardonyx.testing._verify.findings import Row
 from sardonyx.testing._verify.graph import Graph
 from sardonyx.testing._verify.measure import MASK_MAGNITUDE, Gap, is_all_nan, measure, top_agreement, widest
-from sardonyx.testing._verify.parts import has_own_scale, joined_values, parts_of
+from sardonyx.testing._verify.parts import has_own_scale, join_behind
 from sardonyx.testing._verify.picture import with_picture
 from sardonyx.testing._verify.runs import all_values, divergence, expose, layered, row_of
 from sardonyx.testing._verify.sides import Setting
@@ -186,13 +186,11 @@ class Departure:
         actual, expected = _in_one_type(actual, expected)
         whole = measure(actual, expected, atol)
         to = self.judged.get(name, "")
-        if whole.cosine is None or not joined_values(self.source, to):
+        if whole.cosine is None or not (join := join_behind(self.source, to)):
             return whole
         if expected.shape != self._source_shape(to):  # A shape that is drawn differs from run to run.
             return whole
-        parts = zip(
-            *(parts_of(self.source, to, x, self._source_shape) for x in (actual, expected)), strict=True
-        )
+        parts = zip(*(join.parts(x, self._source_shape) for x in (actual, expected)), strict=True)
         gaps = [(measure(got, want, atol), want.size) for got, want in parts]
         return widest([whole, *(gap for gap, size in gaps if has_own_scale(size, gap.scale, whole.scale))])
 
