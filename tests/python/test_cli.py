@@ -235,3 +235,17 @@ def test_bench_does_not_compare_what_is_drawn(sardonyx, draw, drawn):
     status, out, _ = sardonyx("bench dice.onnx --against onnxruntime --seconds 0")
     assert (status, "DIFFERS" in out) == (0, False)
     assert (f"not compared: {drawn}" in out) == bool(drawn)
+
+
+@pytest.mark.parametrize("labels", [{"classlabels_int64s": [3, 7]}, {"classlabels_strings": ["cat", "dog"]}])
+def test_a_classifiers_probabilities_are_saved(sardonyx, labels):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18, "ai.onnx.ml": 1]>
+        g (float[n, 2] x) => (p) { p = ai.onnx.ml.ZipMap (x) }""")
+    ((attribute, keys),) = labels.items()
+    model.graph.node[0].attribute.append(onnx.helper.make_attribute(attribute, keys))
+    onnx.save(model, "classifier.onnx")
+    np.save("x.npy", x := np.float32([[0.1, 0.9], [0.8, 0.2], [0.5, 0.5]]))
+    assert sardonyx("run classifier.onnx --input x.npy --output out.npz")[0] == 0
+    with np.load("out.npz") as saved:
+        np.testing.assert_array_equal(saved["p"], x, strict=True)
+        assert saved["p.keys"].tolist() == keys

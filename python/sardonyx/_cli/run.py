@@ -124,11 +124,7 @@ def _save(path: Path, results: dict[str, Any]) -> None:
     """Not with numpy.savez, to which an output named "file" is an argument."""
     arrays: dict[str, Any] = {}
     for name, value in results.items():
-        items = (
-            {f"{name}[{i}]": item for i, item in enumerate(value)}
-            if isinstance(value, list)
-            else {name: value}
-        )
+        items = _entries(name, value)
         if not all(isinstance(item, np.ndarray) for item in items.values()):
             raise InputError(
                 f"output {name!r} is not a tensor or a list of them, so an .npz file cannot hold it."
@@ -144,6 +140,19 @@ def _save(path: Path, results: dict[str, Any]) -> None:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 _write_array(file, array)
+
+
+def _entries(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, list):
+        return {name: value}
+    keys = list(value[0]) if value and isinstance(value[0], dict) else None
+    if keys and all(list(row) == keys and all(type(x) is float for x in row.values()) for row in value):
+        # ZipMap's, which has given its float32 as Python floats.
+        rows = np.array([list(row.values()) for row in value])
+        narrow = rows.astype(np.float32)
+        is_exact = np.array_equal(narrow, rows, equal_nan=True)
+        return {name: narrow if is_exact else rows, f"{name}.keys": np.array(keys)}
+    return {f"{name}[{i}]": item for i, item in enumerate(value)}
 
 
 def _write_array(file: IO[bytes], array: NDArray[Any]) -> None:
