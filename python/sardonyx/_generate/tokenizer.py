@@ -123,7 +123,11 @@ class Tokenizer:
             )
         except RecursionError:
             raise InputError("the messages are nested too deeply.") from None
-        text = template.render(wary)
+        try:
+            text = template.render(wary)
+        except ModelError as error:
+            _blame_a_content(messages, error)
+            raise
         if plain != wary:  # An opening that becomes no special token is ordinary text to the template.
             other = template.render(plain)
             text = other if self._spellings.findall(other) == self._spellings.findall(text) else text
@@ -207,6 +211,16 @@ class TextStream:
             shown = next((at for at in starts if stop.startswith(text[at:])), shown)
         self._held = text[shown:]
         return text[:shown]
+
+
+def _blame_a_content(messages: Sequence[Mapping[str, Any]], error: ModelError) -> None:
+    """Some templates read a content in parts. Most join it to a string."""
+    for index, message in enumerate(messages):
+        if "TypeError" in str(error) and not isinstance(content := message.get("content"), str | None):
+            raise InputError(
+                f"the content of messages[{index}] is a {type(content).__name__}, and {error}. "
+                "Give it as a string."
+            ) from None
 
 
 def _as_dict(value: object) -> dict[Any, Any]:

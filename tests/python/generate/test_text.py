@@ -283,6 +283,15 @@ def test_a_wrong_prompt(tiny, prompt, message):
         tiny().generate(prompt)
 
 
+def test_a_content_in_parts_is_for_a_template_that_reads_them(tiny, read):
+    messages = [*HELLO, {"role": "user", "content": [{"type": "text", "text": "a"}]}]
+    assert read(tiny(files=with_template("{{ messages[1].content[0].text }}")), messages) == letters("a")
+    with pytest.raises(sx.InputError, match=r"content of messages\[1\] is a list.*as a string"):
+        tiny(files=with_template("{{ 'user: ' + messages[1].content }}")).generate(messages)
+    with pytest.raises(sx.ModelError, match="TemplateSyntaxError"):
+        tiny(files=with_template("{% if %}")).generate(messages)
+
+
 def test_messages_need_a_template_and_a_batch_needs_a_list(tiny):
     llm = tiny(files=with_template(None))
     with pytest.raises(sx.InputError, match="no chat template"):
