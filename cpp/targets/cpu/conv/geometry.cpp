@@ -119,7 +119,8 @@ void Staging::copy(const Geometry& geometry, const BlockConverter& converter, st
     const int64_t line = task / pieces, begin = task % pieces * piece, end = std::min(begin + piece, width);
     const int64_t low = std::clamp(shift, begin, end), high = std::clamp(shift + last.extent, low, end);
     const auto place = [&](int64_t x) { return to + (line * width + x) * pixel * to_width; };
-    fill_padding(place(begin), ((gaps ? end : low) - begin) * pixel, to_width, geometry.padding);
+    fill_padding(place(begin), (low - begin) * pixel, to_width, geometry.padding);
+    if (gaps) std::memset(place(low), 0, place(high) - place(low));
     fill_padding(place(high), (end - high) * pixel, to_width, geometry.padding);
     const int64_t origin = Nest<1>::Cursor(lines, line)[0] + (low - shift) * last.pitch;
     for (int64_t r = 0; r < runs && low < high; ++r) {

@@ -15,7 +15,10 @@ Gemm::Gemm(const GemmShape& shape, const GemmTypes& types, const RowSource& a, c
       blocking_({shape, types.kr, types.width, b.access, b.width, b.bytes, a.scratch_per_row(),
                  epilogue.is_direct()},
                 machine.caches, machine.threads()),
-      threads_(static_cast<int>(std::min<int64_t>(machine.threads(), blocking_.tasks()))) {
+      threads_(static_cast<int>(std::min<int64_t>(machine.threads(), blocking_.tasks()))),
+      // The hardware keeps up with an output that is walked in order, and with the passes after integer sums.
+      prefetches_(shape.rows >= kFewRows && is_float(types.sum) &&
+                  (!blocking_.is_resident || epilogue.reads_rows())) {
   const bool copies =
       b.access == Access::Widened || b.access == Access::Copied || b.access == Access::InPlace;
   const int64_t step_bytes = b.width * types.width;
@@ -119,9 +122,8 @@ void Gemm::run_inner_block(const GemmCall& rows, int64_t row, PanelSource::Place
         call.accumulates = segment > 0 || step > 0;
         const bool is_last = segment + call.segments == shape_.segments && step + call.depth == cut.steps;
         call.epilogue = is_last ? epilogue_.tile_epilogue(row, first_column + done) : TileEpilogue{};
-        call.footprint = is_last && shape_.rows >= kFewRows
-                             ? epilogue_.footprint_at(row_ahead, first_column + done)
-                             : Footprint{};
+        call.footprint =
+            is_last && prefetches_ ? epilogue_.footprint_at(row_ahead, first_column + done) : Footprint{};
         const int64_t offset = (place.group * cut.steps + step) * types_.width;
         if (rows.table) {
           call.table = rows.table + segment * rows.table_pitch;

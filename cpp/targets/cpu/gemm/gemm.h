@@ -48,7 +48,8 @@ class Gemm {
   const Epilogue& epilogue_;
   ThreadPool& pool_;
   Blocking blocking_;
-  int threads_;  // that have scratch memory
+  int threads_;      // that have scratch memory
+  bool prefetches_;  // the epilogue's footprint
   Scratch<Fetched> fetched_;
   Scratch<> rows_, sums_, panel_;
 };
