@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ir/builder.h"
+#include "ir/layout.h"
 #include "ir/primitives.h"
 
 namespace sardonyx::ir {
@@ -12,6 +13,7 @@ namespace {
 
 // Fewer filters do not repay a pass for the sums of the windows.
 constexpr int64_t kFewestFilters = 64;
+constexpr int64_t kFewChannels = 16;
 
 void recode(Value& codes, Value& zero_point, DType dtype) {
   if (codes.dtype() == dtype) return;
@@ -99,6 +101,7 @@ Value centred_conv(Value x, Value x_zero, Value weights, Value weights_zero, con
   const std::optional<ByteTypes> preferred = Builder::current().preferred_bytes();
   const bool are_codes = is_byte_code(x.dtype()) && is_byte_code(weights.dtype()) &&
                          follows_from_constants(weights) && (preferred || groups == 1);
+  bool can_pad = true;  // with the zero point
   if (!are_codes || weights.dtype() != (preferred ? preferred->b : DType::Int8) || !is_zero(weights_zero)) {
     if (are_codes && preferred && groups == 1 && weights.dim(0) >= kFewestFilters) {
       recode(weights, weights_zero, preferred->b);
@@ -108,9 +111,12 @@ Value centred_conv(Value x, Value x_zero, Value weights, Value weights_zero, con
                      along_axis(reshape(zeros, {zeros.size()}), 1, y.rank());
     }
     weights = centred(weights, weights_zero, DType::Int16);
-    if (!are_codes || !preferred || !x_zero || !uniform_constant(x_zero))
-      return conv(centred(x, x_zero, DType::Int16), weights, sliding, groups);
+    can_pad = are_codes && preferred && x_zero && uniform_constant(x_zero);
   }
+  // A stem's few channels are no whole step of a product of codes. Its taps can join them if they lie so.
+  if (are_codes && groups == 1 && weights.dim(1) < kFewChannels)
+    weights = move_axis(copy(move_axis(weights, 1, -1)), -1, 1);
+  if (!can_pad) return conv(centred(x, x_zero, DType::Int16), weights, sliding, groups);
   if (preferred) recode(x, x_zero, preferred->a);
   if (is_zero(x_zero)) return conv(x, weights, sliding, groups);
   const std::optional<Number> padding = preferred ? uniform_constant(x_zero) : std::nullopt;

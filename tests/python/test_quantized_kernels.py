@@ -487,3 +487,28 @@ def test_zero_points_of_weights_meet_the_padding(target, shape, attributes, w_ze
         [helper.make_node("Conv", ["x", "w"], ["y"], **attributes)], {"w": (np.float64(w).T - w_zero).T}, x
     )
     np.testing.assert_array_equal(target.run(source, feeds)["y"], sx.load(exact)(x))
+
+
+@pytest.mark.parametrize("zero", [np.uint8(0), np.uint8(255), np.int8(5)])
+@pytest.mark.parametrize("channels", [1, 2, 3, 5, 15, 17])
+@pytest.mark.parametrize(
+    ("kernel", "attributes"),
+    [
+        ((5, 5), {"pads": [2, 2, 2, 2]}),
+        ((3, 2), {"strides": [2, 2]}),
+        ((3, 2), {"strides": [1, 3]}),
+        ((3, 1), {"pads": [1, 1, 0, 0]}),
+        ((2, 3), {"dilations": [1, 2]}),
+        ((9,), {"pads": [0, 12]}),
+        ((2, 2, 7), {}),
+    ],
+)
+def test_a_stem_reads_a_line_of_its_window_as_one_run(features, kernel, attributes, channels, zero):
+    w = weights_with_outliers(19, channels, *kernel, dtype=np.int8)
+    x = codes(2, channels, *(3, 6, 7)[-len(kernel) :], dtype=zero.dtype)
+    node = helper.make_node("ConvInteger", ["x", "w", "zero"], ["y"], **attributes)
+    centred = np.float64(x) - zero
+    exact = build([helper.make_node("Conv", ["x", "w"], ["y"], **attributes)], {"w": np.float64(w)}, centred)
+    np.testing.assert_array_equal(
+        sx.load(build([node], {"w": w, "zero": zero}, x))(x), sx.load(exact)(centred)
+    )

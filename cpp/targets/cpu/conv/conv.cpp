@@ -1,5 +1,6 @@
 // The Conv kernel: picks an algorithm, and brings the input and the weights to the form that it reads.
 #include "core/error.h"
+#include "ir/build.h"
 #include "targets/cpu/conv/depthwise.h"
 #include "targets/cpu/conv/weights.h"
 #include "targets/cpu/conv/window_rows.h"
@@ -72,6 +73,28 @@ GemmTypes types_for(const ir::Node& node, bool is_depthwise, const Machine& mach
   return {x.dtype(), weights.dtype(), machine, weights.storage().constant.get(), has_small_codes};
 }
 
+// Whether a line of the window can be read as one run, once the image's lines are padded.
+bool has_runs(int64_t groups, int64_t channels, const SlidingAxis& axis) {
+  return groups == 1 && channels < kFewChannels && axis.taps > 1 && axis.dilation == 1 &&
+         axis.stride <= axis.taps;
+}
+
+// The weights with each such run as one tap, so that only its end is padded to a whole step. Integers alone
+// can ignore what a step then reads beyond it. Absent where that gains nothing.
+ir::Value with_joined_taps(const ir::Node& node, const GemmTypes& types) {
+  const ir::Value weights = node.inputs[1];
+  const std::optional<Argument> view = static_view(weights);
+  if (!view || !is_integer(types.sum) || view->shape.back() % types.kr == 0) return {};
+  const size_t axis = view->shape.size() - 2;
+  const ir::Conv& conv = *node.as<ir::Conv>();
+  const SlidingAxis last{
+      .taps = view->shape[axis], .stride = conv.strides.back(), .dilation = conv.dilations.back()};
+  if (!has_runs(conv.groups, view->shape.back(), last)) return {};
+  ir::Dims shape = weights.shape();
+  shape.back() = shape.back() * std::exchange(shape[axis], 1);
+  return try_reshape(weights, shape);
+}
+
 class ConvKernel final : public Kernel {
  public:
   ConvKernel(const ir::Node& node, const Machine& machine)
@@ -82,7 +105,10 @@ class ConvKernel final : public Kernel {
         converter_(node.inputs[0].dtype(), types_.operand, machine.isa),
         epilogue_(node, types_.sum, machine.isa) {
     const ir::Value weights = node.inputs[1];
-    panels_ = pack_constant_weights(weights, conv_.groups, group_ > 0, types_, *machine.pool);
+    const ir::Value joined = with_joined_taps(node, types_);
+    joins_taps_ = static_cast<bool>(joined);
+    panels_ =
+        pack_constant_weights(joined ? joined : weights, conv_.groups, group_ > 0, types_, *machine.pool);
     // Weights that change from run to run would take as long to examine as the transforms save.
     if (!panels_) return;
     if (panels_->has_columns()) return;  // dot products neither skip taps nor have transforms
@@ -122,6 +148,7 @@ class ConvKernel final : public Kernel {
   BlockConverter converter_;
   CompiledEpilogue epilogue_;
   std::shared_ptr<const Panels> panels_;
+  bool joins_taps_;
   bool skips_padding_ = false;  // of which a wide kernel may see more than of the image
   std::shared_ptr<const WinogradGuard> guard_;
   WinogradForms forms_;
@@ -241,14 +268,12 @@ std::unique_ptr<runtime::Command> ConvKernel::prepare(const Launch& launch) cons
   }
 
   std::optional<Staging> staging(std::in_place);
-  staging->pads_lines = algorithm == Direct && !form && geometry.groups == 1 &&
-                        geometry.channels < kFewChannels && axis.taps > 1 && axis.dilation == 1 &&
-                        axis.stride <= axis.taps;
+  staging->pads_lines = algorithm == Direct && !form && has_runs(geometry.groups, geometry.channels, axis);
   const int64_t fold = algorithm == Depthwise ? cpu::Depthwise::fold_of(geometry, types_) : 1;
   staging->pads_lines |= fold > 1;
-  staging->spare_pixels = fold - 1;
+  staging->spare_pixels = joins_taps_ ? types_.kr : fold - 1;
   staging->repeats = group_ == 1 ? geometry.filters : 1;
-  staging->group_pitch = round_up(geometry.channels * staging->repeats, types_.kr);
+  staging->group_pitch = round_up(geometry.channels * staging->repeats, joins_taps_ ? 1 : types_.kr);
   const bool is_readable =
       !converter_.converts() && geometry.channels % types_.kr == 0 && geometry.channel_pitch == 1;
   if (algorithm == Empty || algorithm == Pointwise ||
