@@ -28,7 +28,7 @@ struct WideQuadMath : QuadMath {
 // Two neighbouring codes that sum to no more than this saturate under no weights.
 constexpr int16_t kLargestCodePair = INT16_MIN / INT8_MIN;
 // Past one large step in so many, mending them costs more than wide products.
-constexpr int64_t kFewestStepsForEachLarge = 12;
+constexpr int64_t kFewestStepsForEachLarge = 20;
 constexpr int64_t kSampledRows = 16;  // one in so many
 
 // Calls visit(row, step of B, its codes) for each step of A that has a larger pair.
@@ -63,14 +63,15 @@ void mend(const GemmCall& call, int64_t row, int64_t step, uint32_t codes) {
   constexpr int kWidth = kLanes<uint32_t>;
   auto* sums = reinterpret_cast<uint32_t*>(static_cast<char*>(call.c) + row * call.c_pitch);
   const char* panel = static_cast<const char*>(call.b) + step * call.b_pitch;
-  for (int64_t left = call.columns; left > 0; panel += call.panel_pitch) {
-    for (int v = 0; v < call.panel_vectors && left > 0; ++v, left -= kWidth, sums += kWidth) {
+  const int64_t panel_pitch = call.panel_pitch, vectors = call.panel_vectors;
+  for (int64_t left = call.columns; left > 0; panel += panel_pitch) {
+    for (int v = 0; v < vectors && left > 0; ++v, left -= kWidth, sums += kWidth) {
       const UInts weights = load_as<UInts>(panel + v * kVectorBytes);
       UInts exact{}, added{};
       WideQuadMath::add_product(exact, splat(codes), weights);
       QuadMath::add_product(added, splat(codes), weights);
-      const int64_t count = min<int64_t>(left, kWidth);
-      if (any(exact != added)) store_first(sums, load_first(sums, count) + exact - added, count);
+      if (left < kWidth) return store_first(sums, load_first(sums, left) + exact - added, left);
+      store(sums, load(sums) + exact - added);
     }
   }
 }
