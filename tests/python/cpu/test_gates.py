@@ -54,3 +54,23 @@ def test_an_interpreted_sigmoid_notices_one_outlier_anywhere_in_a_block(isa, out
     alone = sx.load(text_model("y = Sigmoid (x)", {"x": x}))(x)
     chained = sx.load(text_model("s = Sigmoid (x) y = Add (s, s)", {"x": x}))(x)
     np.testing.assert_array_equal(chained, alone + alone, strict=True)
+
+
+@pytest.mark.parametrize("ending", ["Identity (biased)", "Add (biased, other)", "Add (biased, scale)"])
+@pytest.mark.parametrize("scale_shape", ["one", "each row", "each column"])
+def test_sums_are_dequantized_step_by_step(isa, scale_shape, ending):
+    body = "d = Sub (x, share) f = Cast <to = 1> (d) m = Mul (f, scale) biased = Add (m, bias) y = " + ending
+    rng = np.random.default_rng(0)
+    for rows, columns in ((1, 5), (8, 16), (19, 27), (17, 83)):
+        x = rng.integers(-(2**31), 2**31, (rows + 1, columns), np.int32) >> rng.integers(
+            0, 31, columns, np.int32
+        )
+        other = rng.standard_normal((rows + 1, columns), np.float32)
+        other[:, :3] = np.nan, np.inf, -0.0
+        shape = {"one": (), "each row": (rows, 1), "each column": (columns,)}[scale_shape]
+        scale = np.asarray(rng.standard_normal(shape), np.float32)
+        feeds = {"x": x[1:], "share": x[0], "scale": scale, "bias": other[0, ::-1], "other": other[1:]}
+        want = np.float32(x[1:] - x[0]) * scale + feeds["bias"]
+        if ending.startswith("Add"):
+            want += other[1:] if "other" in ending else scale
+        np.testing.assert_array_equal(sx.load(text_model(body, feeds))(**feeds), want, strict=True)

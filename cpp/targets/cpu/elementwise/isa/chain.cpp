@@ -215,16 +215,20 @@ ChainLoop interpreter_for(const Chain& chain) {
   return is_narrow ? interpret<true> : interpret<false>;
 }
 
-// The same code with nothing left to interpret, if just the arguments in the mask `kNumbers` are one number.
-template <Chain kChain, unsigned kNumbers>
+// The same code with nothing left to interpret, if just the arguments in the mask `kNumbers` are one number,
+// or those in one of the others.
+template <Chain kChain, unsigned kNumbers = 0, unsigned... kOthers>
 [[gnu::flatten]] void run_known(const Chain& chain, const TileView* arguments, std::byte* result,
                                 int64_t pitch, int64_t rows, int64_t columns) {
   TileView views[1 + kChain.count];
   float numbers[1 + kChain.count];  // which no store can change
   SARDONYX_UNROLLED for (int i = 0; i <= kChain.count; ++i) {
     const bool is_number = kNumbers >> i & 1;
-    if (arguments[i].repeats != is_number || (is_number && arguments[i].pitch != 0))
-      return interpreter_for(chain)(chain, arguments, result, pitch, rows, columns);
+    if (arguments[i].repeats != is_number || (is_number && arguments[i].pitch != 0)) {
+      ChainLoop next = interpreter_for(chain);
+      if constexpr (sizeof...(kOthers) > 0) next = run_known<kChain, kOthers...>;
+      return next(chain, arguments, result, pitch, rows, columns);
+    }
     views[i] = {arguments[i].data, arguments[i].pitch, false};
     if (!is_number) continue;
     numbers[i] = load_as<float>(arguments[i].data);
@@ -248,8 +252,8 @@ struct KnownChain {
   Chain chain;
   ChainLoop loop;
 };
-template <Chain kChain, unsigned kNumbers = 0>
-constexpr KnownChain kKnown{kChain, run_known<kChain, kNumbers>};
+template <Chain kChain, unsigned... kNumbers>
+constexpr KnownChain kKnown{kChain, run_known<kChain, kNumbers...>};
 
 // Those that follow nearly every layer of some kind of model.
 using enum Link;
@@ -259,6 +263,9 @@ constexpr KnownChain kKnownChains[] = {
     kKnown<Chain{2, {Sigmoid, Multiply}}, 0b010>,                            // SiLU
     kKnown<Chain{5, {Multiply, Add, AtLeast, AtMost, Multiply}}, 0b011110>,  // HardSwish
     kKnown<Chain{6, {Divide, Round, Add, AtLeast, AtMost, ToLowBits}, {}, DType::UInt8}, 0b1111110>,
+    // Dequantizing sums by one scale or a row of them, with a bias and with a residual.
+    kKnown<Chain{4, {SubtractIntegers, FromInteger, Multiply, Add}}, 0b01100, 0b00100>,
+    kKnown<Chain{5, {SubtractIntegers, FromInteger, Multiply, Add, Add}}, 0b001100, 0b000100>,
     // Rounding: in place, to memory, and with a residual.
     kKnown<Chain{1, {ToBFloat16}}, 0b10>,
     kKnown<Chain{1, {ToFloat16}}, 0b10>,
