@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <utility>
 
 #include "ir/builder.h"
 #include "ir/layout.h"
@@ -21,15 +20,17 @@ void recode(Value& codes, Value& zero_point, DType dtype) {
   codes = recoded(codes);
 }
 
-Value conv_of_padded(Value x, Value padding, Value weights, Sliding sliding, int64_t groups) {
+// Absent if that would be mostly padding, as under a wide dilation.
+Value try_padding(Value x, Value padding, Value weights, const Sliding& sliding) {
   Dims before(2), after(2);
   for (int i = 0; i + 2 < x.rank(); ++i) {
     const Dim reach =
         (sliding.positions[i] - 1) * sliding.strides[i] + (weights.dim(i + 2) - 1) * sliding.dilations[i] + 1;
-    before.push_back(std::exchange(sliding.pads_before[i], 0));
+    if (reach > 2 * (x.dim(i + 2) + weights.dim(i + 2))) return {};
+    before.push_back(sliding.pads_before[i]);
     after.push_back(max(reach - before.back() - x.dim(i + 2), 0));
   }
-  return conv(pad(x, before, after, padding), weights, sliding, groups);
+  return pad(x, before, after, padding);
 }
 
 // Of the centred codes under each window, as one channel.
@@ -101,27 +102,33 @@ Value centred_conv(Value x, Value x_zero, Value weights, Value weights_zero, con
   const std::optional<ByteTypes> preferred = Builder::current().preferred_bytes();
   const bool are_codes = is_byte_code(x.dtype()) && is_byte_code(weights.dtype()) &&
                          follows_from_constants(weights) && (preferred || groups == 1);
-  bool can_pad = true;  // with the zero point
-  if (!are_codes || weights.dtype() != (preferred ? preferred->b : DType::Int8) || !is_zero(weights_zero)) {
-    if (are_codes && preferred && groups == 1 && weights.dim(0) >= kFewestFilters) {
-      recode(weights, weights_zero, preferred->b);
-      const Value y = centred_conv(x, x_zero, weights, {}, sliding, groups);
-      const Value zeros = cast(unbroadcast(weights_zero), y.dtype());
-      return y - window_sums(x, x_zero, weights, sliding) *
-                     along_axis(reshape(zeros, {zeros.size()}), 1, y.rank());
-    }
-    weights = centred(weights, weights_zero, DType::Int16);
-    can_pad = are_codes && preferred && x_zero && uniform_constant(x_zero);
+  if (!are_codes)
+    return conv(centred(x, x_zero, DType::Int16), centred(weights, weights_zero, DType::Int16), sliding,
+                groups);
+  if (preferred && groups == 1 && weights.dim(0) >= kFewestFilters &&
+      (weights.dtype() != preferred->b || !is_zero(weights_zero))) {
+    recode(weights, weights_zero, preferred->b);
+    const Value y = centred_conv(x, x_zero, weights, {}, sliding, groups);
+    const Value zeros = cast(unbroadcast(weights_zero), y.dtype());
+    return y -
+           window_sums(x, x_zero, weights, sliding) * along_axis(reshape(zeros, {zeros.size()}), 1, y.rank());
   }
+  weights = centred(weights, weights_zero, DType::Int16);
   // A stem's few channels are no whole step of a product of codes. Its taps can join them if they lie so.
-  if (are_codes && groups == 1 && weights.dim(1) < kFewChannels)
+  if (groups == 1 && weights.dim(1) < kFewChannels)
     weights = move_axis(copy(move_axis(weights, 1, -1)), -1, 1);
-  if (!can_pad) return conv(centred(x, x_zero, DType::Int16), weights, sliding, groups);
   if (preferred) recode(x, x_zero, preferred->a);
   if (is_zero(x_zero)) return conv(x, weights, sliding, groups);
-  const std::optional<Number> padding = preferred ? uniform_constant(x_zero) : std::nullopt;
-  const Value y = padding ? conv(x, weights, sliding, groups, static_cast<int>(padding->real()))
-                          : conv_of_padded(x, x_zero, weights, sliding, groups);
+
+  Value y;
+  if (const std::optional<Number> padding = preferred ? uniform_constant(x_zero) : std::nullopt) {
+    y = conv(x, weights, sliding, groups, static_cast<int>(padding->real()));
+  } else if (const Value padded = try_padding(x, x_zero, weights, sliding)) {
+    y = conv(padded, weights, {sliding.strides, sliding.dilations, Dims(x.rank() - 2), sliding.positions},
+             groups);
+  } else {
+    return conv(centred(x, x_zero, DType::Int16), weights, sliding, groups);
+  }
   Axes of_a_filter(weights.rank() - 1);
   std::iota(of_a_filter.begin(), of_a_filter.end(), 1);
   return y - along_axis(cast(x_zero, y.dtype()) * reduce(Reduction::Sum, weights, of_a_filter), 1, y.rank());

@@ -512,3 +512,13 @@ def test_a_stem_reads_a_line_of_its_window_as_one_run(features, kernel, attribut
     np.testing.assert_array_equal(
         sx.load(build([node], {"w": w, "zero": zero}, x))(x), sx.load(exact)(centred)
     )
+
+
+@pytest.mark.parametrize("weights", [np.int8, np.uint8])
+def test_a_zero_point_that_is_fed_does_not_fill_a_wide_padding(weights):
+    w, x = codes(8, 4, 3, 3, dtype=weights), codes(1, 4, 5, 5)
+    node = helper.make_node("ConvInteger", ["x", "w", "zero"], ["y"], pads=[9999] * 4, dilations=[9999] * 2)
+    source = build([node], {"w": w}, x)
+    source.graph.input.append(helper.make_tensor_value_info("zero", TensorProto.UINT8, []))
+    got = sx.load(source, memory_limit=1 << 20)(x, np.uint8(9))
+    np.testing.assert_array_equal(got, np.einsum("nchw,fc->nfhw", np.int64(x) - 9, w[..., 1, 1]))
