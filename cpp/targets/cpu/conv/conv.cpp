@@ -1,6 +1,5 @@
 // The Conv kernel: picks an algorithm, and brings the input and the weights to the form that it reads.
 #include "core/error.h"
-#include "ir/build.h"
 #include "targets/cpu/conv/depthwise.h"
 #include "targets/cpu/conv/weights.h"
 #include "targets/cpu/conv/window_rows.h"
@@ -79,20 +78,16 @@ bool has_runs(int64_t groups, int64_t channels, const SlidingAxis& axis) {
          axis.stride <= axis.taps;
 }
 
-// The weights with each such run as one tap, so that only its end is padded to a whole step. Integers alone
-// can ignore what a step then reads beyond it. Absent where that gains nothing.
-ir::Value with_joined_taps(const ir::Node& node, const GemmTypes& types) {
-  const ir::Value weights = node.inputs[1];
-  const std::optional<Argument> view = static_view(weights);
-  if (!view || !is_integer(types.sum) || view->shape.back() % types.kr == 0) return {};
-  const size_t axis = view->shape.size() - 2;
+// Whether such a run can be one tap of the weights, so that only its end is padded to a whole step. Integers
+// alone can ignore what that step reads beyond it.
+bool can_join_taps(const ir::Node& node, const GemmTypes& types) {
+  const std::optional<Argument> view = static_view(node.inputs[1]);
+  if (!view || !is_integer(types.sum) || view->shape.back() % types.kr == 0) return false;
   const ir::Conv& conv = *node.as<ir::Conv>();
+  const int64_t channels = view->shape.back();
   const SlidingAxis last{
-      .taps = view->shape[axis], .stride = conv.strides.back(), .dilation = conv.dilations.back()};
-  if (!has_runs(conv.groups, view->shape.back(), last)) return {};
-  ir::Dims shape = weights.shape();
-  shape.back() = shape.back() * std::exchange(shape[axis], 1);
-  return try_reshape(weights, shape);
+      .taps = view->shape.end()[-2], .stride = conv.strides.back(), .dilation = conv.dilations.back()};
+  return has_runs(conv.groups, channels, last) && view->strides.end()[-2] == channels * view->strides.back();
 }
 
 class ConvKernel final : public Kernel {
@@ -102,13 +97,11 @@ class ConvKernel final : public Kernel {
         conv_(*node.as<ir::Conv>()),
         group_(depthwise_group(node, machine.isa)),
         types_(types_for(node, group_ > 0, machine)),
+        joins_taps_(can_join_taps(node, types_)),
         converter_(node.inputs[0].dtype(), types_.operand, machine.isa),
         epilogue_(node, types_.sum, machine.isa) {
     const ir::Value weights = node.inputs[1];
-    const ir::Value joined = with_joined_taps(node, types_);
-    joins_taps_ = static_cast<bool>(joined);
-    panels_ =
-        pack_constant_weights(joined ? joined : weights, conv_.groups, group_ > 0, types_, *machine.pool);
+    panels_ = pack_constant_weights(weights, conv_.groups, group_ > 0, types_, *machine.pool, joins_taps_);
     // Weights that change from run to run would take as long to examine as the transforms save.
     if (!panels_) return;
     if (panels_->has_columns()) return;  // dot products neither skip taps nor have transforms
@@ -145,10 +138,10 @@ class ConvKernel final : public Kernel {
   const ir::Conv& conv_;
   int group_;  // for the depthwise loops; 0 if they do not suit it
   GemmTypes types_;
+  bool joins_taps_;
   BlockConverter converter_;
   CompiledEpilogue epilogue_;
   std::shared_ptr<const Panels> panels_;
-  bool joins_taps_;
   bool skips_padding_ = false;  // of which a wide kernel may see more than of the image
   std::shared_ptr<const WinogradGuard> guard_;
   WinogradForms forms_;

@@ -1,5 +1,7 @@
 #include "targets/cpu/conv/weights.h"
 
+#include <utility>
+
 namespace sardonyx::cpu {
 
 WeightLayout::WeightLayout(const Argument& weights, int64_t groups, bool depthwise, const GemmTypes& types,
@@ -17,9 +19,11 @@ WeightLayout::WeightLayout(const Argument& weights, int64_t groups, bool depthwi
 }
 
 std::shared_ptr<const Panels> pack_constant_weights(ir::Value weights, int64_t groups, bool depthwise,
-                                                    const GemmTypes& types, ThreadPool& pool) {
-  const std::optional<Argument> view = static_view(weights);
+                                                    const GemmTypes& types, ThreadPool& pool,
+                                                    bool joins_taps) {
+  std::optional<Argument> view = static_view(weights);
   if (!view) return nullptr;
+  if (joins_taps) view->shape.back() *= std::exchange(view->shape.end()[-2], 1);
   const WeightLayout layout(*view, groups, depthwise, types, pool.threads());
   return pack_constant(weights, layout, types, layout.panel_width, pool);
 }

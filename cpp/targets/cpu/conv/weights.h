@@ -12,9 +12,10 @@ struct WeightLayout : MatrixLayout {
   int64_t panel_width;
 };
 
-// Null unless they have a static_view.
+// Null unless they have a static_view. `joins_taps` takes those along the last axis as more channels.
 std::shared_ptr<const Panels> pack_constant_weights(ir::Value weights, int64_t groups, bool depthwise,
-                                                    const GemmTypes& types, ThreadPool& pool);
+                                                    const GemmTypes& types, ThreadPool& pool,
+                                                    bool joins_taps = false);
 
 // Whether zero times each is zero, so that padding can be skipped. False unless the sums are float32.
 bool are_finite(const Panels& weights, const GemmTypes& types);

@@ -237,6 +237,20 @@ TEST_CASE("Winograd along lines agrees with the definition", "[conv]") {
   }
 }
 
+TEST_CASE("Conv of bytes is exact where a saturating product is not", "[conv][bytes]") {
+  std::minstd_rand random(3);
+  for (const Shape& shape : {Shape{21, 1, 1, 300}, {40, 1, 1, 20}, {9, 2, 2, 70}, {20, 3, 5, 3}}) {
+    for (const unsigned period : {1, 100}) {
+      const Tensor x = small_integers(UInt8, {1, 5, 7, shape.back()}), weights = small_integers(Int8, shape);
+      for_each_index(x.shape,
+                     [&](const Shape& index) { set_element(x, index, random() % period ? 99 : 255); });
+      for_each_index(shape,
+                     [&](const Shape& index) { set_element(weights, index, random() % 3 ? -128 : 127); });
+      check(conv(x, weights, {{1, 1, shape[1] - 1, 0}}));
+    }
+  }
+}
+
 TEST_CASE("Conv multiplies its padding like any other zero", "[conv]") {
   for (const int64_t channels : {1, 16}) {
     const Tensor weights = small_integers(Float32, {16, 3, 3, channels});
