@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "ir/builder.h"
 #include "ir/layout.h"
@@ -20,17 +21,26 @@ void recode(Value& codes, Value& zero_point, DType dtype) {
   codes = recoded(codes);
 }
 
-// Absent if that would be mostly padding, as under a wide dilation.
-Value try_padding(Value x, Value padding, Value weights, const Sliding& sliding) {
+Dim reach_of(Value weights, const Sliding& sliding, int axis) {
+  return (sliding.positions[axis] - 1) * sliding.strides[axis] +
+         (weights.dim(axis + 2) - 1) * sliding.dilations[axis] + 1;
+}
+
+// As under a wide dilation. Only zeros can be skipped.
+bool is_mostly_padding(Value x, Value weights, const Sliding& sliding) {
+  for (int i = 0; i + 2 < x.rank(); ++i) {
+    if (reach_of(weights, sliding, i) > 2 * (x.dim(i + 2) + weights.dim(i + 2))) return true;
+  }
+  return false;
+}
+
+Value conv_of_padded(Value x, Value padding, Value weights, Sliding sliding, int64_t groups) {
   Dims before(2), after(2);
   for (int i = 0; i + 2 < x.rank(); ++i) {
-    const Dim reach =
-        (sliding.positions[i] - 1) * sliding.strides[i] + (weights.dim(i + 2) - 1) * sliding.dilations[i] + 1;
-    if (reach > 2 * (x.dim(i + 2) + weights.dim(i + 2))) return {};
-    before.push_back(sliding.pads_before[i]);
-    after.push_back(max(reach - before.back() - x.dim(i + 2), 0));
+    before.push_back(std::exchange(sliding.pads_before[i], 0));
+    after.push_back(max(reach_of(weights, sliding, i) - before.back() - x.dim(i + 2), 0));
   }
-  return pad(x, before, after, padding);
+  return conv(pad(x, before, after, padding), weights, sliding, groups);
 }
 
 // Of the centred codes under each window, as one channel.
@@ -119,16 +129,11 @@ Value centred_conv(Value x, Value x_zero, Value weights, Value weights_zero, con
     weights = move_axis(copy(move_axis(weights, 1, -1)), -1, 1);
   if (preferred) recode(x, x_zero, preferred->a);
   if (is_zero(x_zero)) return conv(x, weights, sliding, groups);
-
-  Value y;
-  if (const std::optional<Number> padding = preferred ? uniform_constant(x_zero) : std::nullopt) {
-    y = conv(x, weights, sliding, groups, static_cast<int>(padding->real()));
-  } else if (const Value padded = try_padding(x, x_zero, weights, sliding)) {
-    y = conv(padded, weights, {sliding.strides, sliding.dilations, Dims(x.rank() - 2), sliding.positions},
-             groups);
-  } else {
+  if (is_mostly_padding(x, weights, sliding))
     return conv(centred(x, x_zero, DType::Int16), weights, sliding, groups);
-  }
+  const std::optional<Number> padding = preferred ? uniform_constant(x_zero) : std::nullopt;
+  const Value y = padding ? conv(x, weights, sliding, groups, static_cast<int>(padding->real()))
+                          : conv_of_padded(x, x_zero, weights, sliding, groups);
   Axes of_a_filter(weights.rank() - 1);
   std::iota(of_a_filter.begin(), of_a_filter.end(), 1);
   return y - along_axis(cast(x_zero, y.dtype()) * reduce(Reduction::Sum, weights, of_a_filter), 1, y.rank());

@@ -25,12 +25,15 @@ LAYERS = {
     "a volume of two channels": ((1, 2, 3, 4, 35), (3, 3, 3), 1, {}),
     "few channels, mostly padding": ((1, 3, 1, 2), (2, 2), 1, {"pads": [3, 20, 2, 19]}),
     "strided": ((1, 16, 9, 40), (7, 7), 1, {"strides": [2, 2]}),
+    "dilated past the image": ((1, 20, 5, 6), (3, 3), 2, {"dilations": [9, 4], "pads": [9, 4] * 2}),
     "dilated": ((1, 20, 9, 45), (3, 3), 1, {"dilations": [3, 3], "pads": [3] * 4}),
     "all padding": ((1, 16, 2, 3), (2, 2), 1, {"pads": [4, 9, 3, 8]}),
     "a long signal": ((2, 33, 400), (4,), 1, {"pads": [3, 0]}),
     "a volume": ((1, 16, 3, 4, 3), (3, 3, 3), 1, {}),
     "groups of 2": ((1, 22, 4, 15), (3, 3), 2, {}),
     "groups of 4": ((1, 28, 5, 5), (3, 3), 4, {}),
+    "groups of 4 along lines": ((1, 44, 3, 23), (3, 3), 4, {}),
+    "frames": ((2, 16, 3, 4, 9), (1, 3, 3), 1, {}),
     "groups of 8": ((2, 184, 6, 6), (3, 3), 8, {"strides": [2, 2]}),
 }
 

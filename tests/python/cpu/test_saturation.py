@@ -9,10 +9,10 @@ import sardonyx as sx
 
 CONVOLUTIONS = {
     "dense rows": ((37, 64, 1, 1), ""),
-    "short rows": ((5, 20, 1, 1), ""),
+    "short rows": ((5, 36, 1, 1), ""),
     "a ragged depth": ((70, 203, 1, 1), ""),
     "windows": ((24, 40, 3, 3), "<strides = [2, 1], pads = [1, 2, 0, 1]>"),
-    "groups": ((51, 18, 2, 1), "<group = 3>"),
+    "groups": ((51, 34, 2, 1), "<group = 3>"),
 }
 
 

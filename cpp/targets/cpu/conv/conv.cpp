@@ -16,8 +16,20 @@ constexpr int64_t kManyFilters = 8;
 constexpr int64_t kFewestIntegerChannels = 32, kFewestIntegerPixels = 25;
 // The zero point after a ReLU, a SiLU or a HardSwish.
 constexpr int kLargestSmallCode = 48;
+// Shorter runs of codes take longer to search for large ones than that saves, and an image's are not small.
+constexpr int64_t kFewestScannedChannels = 32;
 // Up to here, sums of products of codes are exact in float32, where a multiply-add is quickest.
 constexpr int64_t kMostFloatTaps = (1 << 24) / (255 * 255);
+
+// A byte, or an int16 difference of two, which is all that lowerings make: so at most 255 in size.
+bool is_code(ir::Value x) {
+  return is_integer(x.dtype()) && (size_of(x.dtype()) == 1 || x.dtype() == DType::Int16);
+}
+
+bool is_exact_in_float32(const ir::Node& node) {
+  const ir::Dim taps = ir::product(std::span(node.inputs[1].shape()).subspan(1));
+  return std::ranges::all_of(node.inputs, is_code) && taps.is_static() && taps.hint() <= kMostFloatTaps;
+}
 
 // The channels that each filter reads, if the depthwise loops suit the node, and otherwise 0.
 int depthwise_group(const ir::Node& node, Isa isa) {
@@ -27,38 +39,38 @@ int depthwise_group(const ir::Node& node, Isa isa) {
   // A lone channel gains only where its pixels can be folded.
   if (groups == 1 && (weights.dim(0).hint() >= kManyFilters / 2 || conv.strides.back() > 1)) return 0;
   if (weights.dim(-1).is(1)) return weights.dim(0).hint() < kManyFilters * groups ? 1 : 0;
-  if (groups == 1 || compute_type(weights.dtype()) != DType::Float32) return 0;
-  for (int group = 2; group <= loops<DepthwiseLoops>(isa).largest_group; group *= 2) {
+  if (groups == 1) return 0;
+  const int largest = compute_type(weights.dtype()) == DType::Float32
+                          ? loops<DepthwiseLoops>(isa).largest_group
+                      : is_exact_in_float32(node) ? kLargestGroupOfCodes
+                                                  : 0;
+  for (int group = 2; group <= largest; group *= 2) {
     if (weights.dim(-1).is(group) && weights.dim(0).is(groups * group)) return group;
   }
   return 0;
 }
 
-// A byte, or an int16 difference of two, which is all that lowerings make: so at most 255 in size.
-bool is_code(ir::Value x) {
-  return is_integer(x.dtype()) && (size_of(x.dtype()) == 1 || x.dtype() == DType::Int16);
-}
-
 bool suits_integer_winograd(const ir::Node& node, const Machine& machine) {
   const ir::Conv& conv = *node.as<ir::Conv>();
-  const Shape ones = {1, 1};
-  if (!conv.allows_transforms || conv.groups != 1 || conv.strides != ones || conv.dilations != ones)
+  const Shape ones(conv.strides.size(), 1);
+  if (!conv.allows_transforms || conv.groups != 1 || ones.size() < 2 || conv.strides != ones ||
+      conv.dilations != ones)
     return false;
   if (!std::ranges::all_of(node.inputs, is_code) || !static_view(node.inputs[1])) return false;
   // Where bytes are multiplied as they are, that is quicker than fewer products of int16.
   if (GemmTypes(node.inputs[0].dtype(), node.inputs[1].dtype(), machine).operand != DType::Int16)
     return false;
   const Shape weights = ir::hints(node.inputs[1].shape()), result = ir::hints(node.outputs[0].shape());
-  return weights[1] == 3 && weights[2] == 3 && std::min(weights[0], weights[3]) >= kFewestIntegerChannels &&
-         result[1] * result[2] >= kFewestIntegerPixels;
+  return weights.end()[-3] == 3 && weights.end()[-2] == 3 &&
+         element_count(weights) == 9 * weights[0] * weights.back() &&
+         std::min(weights[0], weights.back()) >= kFewestIntegerChannels &&
+         result.end()[-3] * result.end()[-2] >= kFewestIntegerPixels;
 }
 
 GemmTypes types_for(const ir::Node& node, bool is_depthwise, const Machine& machine) {
   const ir::Value x = node.inputs[0], weights = node.inputs[1];
   if (is_depthwise) {
-    const ir::Dim taps = ir::product(std::span(weights.shape()).subspan(1));
-    if (!is_code(x) || !is_code(weights) || !taps.is_static() || taps.hint() > kMostFloatTaps)
-      return GemmTypes::plain(x.dtype(), machine);
+    if (!is_exact_in_float32(node)) return GemmTypes::plain(x.dtype(), machine);
     GemmTypes types = GemmTypes::plain(DType::Float32, machine);
     types.operand = x.dtype() == DType::UInt8 ? DType::UInt8 : DType::Int16;
     types.sum = DType::Int32;
@@ -66,9 +78,9 @@ GemmTypes types_for(const ir::Node& node, bool is_depthwise, const Machine& mach
   }
   const bool packs_once = static_view(weights) && !suits_integer_winograd(node, machine);
   if (!packs_once) return {x.dtype(), weights.dtype(), machine};
-  // Codes gather near their zero point, unless they are an image's.
+  // Codes gather near their zero point.
   const bool has_small_codes =
-      node.as<ir::Conv>()->padding <= kLargestSmallCode && weights.dim(-1).hint() >= kFewChannels;
+      node.as<ir::Conv>()->padding <= kLargestSmallCode && weights.dim(-1).hint() >= kFewestScannedChannels;
   return {x.dtype(), weights.dtype(), machine, weights.storage().constant.get(), has_small_codes};
 }
 
@@ -106,7 +118,8 @@ class ConvKernel final : public Kernel {
     if (!panels_) return;
     if (panels_->has_columns()) return;  // dot products neither skip taps nor have transforms
     const bool is_dilated = std::ranges::any_of(conv_.dilations, [](int64_t step) { return step > 1; });
-    skips_padding_ = (group_ > 0 || is_dilated) && are_finite(*panels_, types_);
+    skips_padding_ = (group_ > 0 || is_dilated) &&
+                     (is_integer(types_.sum) ? conv_.padding == 0 : are_finite(*panels_, types_));
     if (suits_integer_winograd(node, machine))
       add_integer_forms(forms_, types_, *panels_, weights.dim(-1).hint());
     if (conv_.allows_transforms && conv_.groups == 1 && group_ == 0 && types_.operand == DType::Float32 &&

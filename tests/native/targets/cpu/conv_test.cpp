@@ -239,7 +239,7 @@ TEST_CASE("Winograd along lines agrees with the definition", "[conv]") {
 
 TEST_CASE("Conv of bytes is exact where a saturating product is not", "[conv][bytes]") {
   std::minstd_rand random(3);
-  for (const Shape& shape : {Shape{21, 1, 1, 300}, {40, 1, 1, 20}, {9, 2, 2, 70}, {20, 3, 5, 3}}) {
+  for (const Shape& shape : {Shape{21, 1, 1, 300}, {40, 1, 1, 36}, {9, 2, 2, 70}, {20, 3, 5, 3}}) {
     for (const unsigned period : {1, 100}) {
       const Tensor x = small_integers(UInt8, {1, 5, 7, shape.back()}), weights = small_integers(Int8, shape);
       for_each_index(x.shape,

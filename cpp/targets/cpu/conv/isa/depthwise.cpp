@@ -146,15 +146,15 @@ template <class T>
 void convolve(const DepthwiseCall& call) {
   if constexpr (std::is_same_v<SumOf<T>, float>) {
     if (convolve_sliding<T, 3, 1>(call) || convolve_sliding<T, 3, 2>(call) ||
-        convolve_sliding<T, 5, 1>(call) || convolve_sliding<T, 5, 2>(call) || convolve_sliding<T, 7, 1>(call))
-      return;
-  }
-  if constexpr (std::is_same_v<T, float>) {
-    if (convolve_sliding<T, 3, 1, 4>(call) || convolve_sliding<T, 3, 1, kLargestGroup>(call) ||
-        convolve_sliding<T, 3, 2, kLargestGroup>(call))
+        convolve_sliding<T, 5, 1>(call) || convolve_sliding<T, 5, 2>(call) ||
+        convolve_sliding<T, 7, 1>(call) || convolve_sliding<T, 3, 1, 4>(call))
       return;
     if (call.group == 2) return convolve_windows<T, 2>(call);
     if (call.group == 4) return convolve_windows<T, 4>(call);
+  }
+  if constexpr (std::is_same_v<T, float>) {
+    if (convolve_sliding<T, 3, 1, kLargestGroup>(call) || convolve_sliding<T, 3, 2, kLargestGroup>(call))
+      return;
     if (call.group > 4) return convolve_windows<T, kLargestGroup>(call);
   }
   convolve_windows<T>(call);

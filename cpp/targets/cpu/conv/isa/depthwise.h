@@ -8,6 +8,8 @@ namespace sardonyx::cpu {
 constexpr int64_t kRingMargin = 4;
 // A window slides along so many outputs in registers. Shorter lines are best given several at a time.
 constexpr int kSlidingPixels = 7;
+// Larger ones are as quick in an integer product.
+constexpr int kLargestGroupOfCodes = 4;
 
 // Pitches are in elements.
 struct DepthwiseCall {

@@ -22,15 +22,16 @@ SARDONYX_VECTOR_INLINE Vector<SumOf<Input>> as_stored(Vector<SumOf<Input>> sum) 
 template <int kGroup, int kMember, bool kRagged = false, class Input>
 SARDONYX_VECTOR_INLINE Vector<SumOf<Input>> load_member(const Input* inputs,
                                                         [[maybe_unused]] int64_t lanes = 0) {
+  Vector<SumOf<Input>> all;
   if constexpr (kIsCode<Input>) {
     const Vector<Input> copy = kRagged ? load_first(inputs, lanes) : Vector<Input>{};
-    return convert_lanes<float>(load_extended(kRagged ? reinterpret_cast<const Input*>(&copy) : inputs));
+    all = convert_lanes<float>(load_extended(kRagged ? reinterpret_cast<const Input*>(&copy) : inputs));
   } else if constexpr (kGroup == kLanes<Input>) {
     return splat(inputs[kMember]);
   } else {
-    const Vector<Input> all = kRagged ? load_first(inputs, lanes) : load(inputs);
-    return shuffle<[](int lane) { return lane / kGroup * kGroup + kMember; }>(all, all);
+    all = kRagged ? load_first(inputs, lanes) : load(inputs);
   }
+  return shuffle<[](int lane) { return lane / kGroup * kGroup + kMember; }>(all, all);
 }
 
 // Tiles of any outputs, each with an address for each tap. So they suit any kernel, and may span lines.
