@@ -78,3 +78,29 @@ def test_an_outlier_outside_a_window_has_no_effect(isa):
     x, w = whole_numbers(1e30, 0, (1, 21, 40), (1, 21, 5))
     got = run("Conv", [x, w], False)
     np.testing.assert_array_equal(got[..., :-1], windows.conv(x[..., :-1], w))
+
+
+@pytest.mark.parametrize("weights", ["small but one pair", "int8", "uint8"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_few_filters_of_codes(features, name, weights):
+    shape, kernel, attributes = LAYERS[name]
+    groups, rng = attributes.get("group", 1), np.random.default_rng(0)
+    for filters, widening in [(1, 1), (2, 3), (3, 2), (4, 2)]:
+        channels = shape[1] * widening
+        x = rng.choice(np.uint8([0, 7, 255, 255]), (shape[0], channels, *shape[2:]))
+        w = rng.integers(-128, 128, (groups * filters, channels // groups, *kernel), np.int8)
+        if weights == "small but one pair":
+            w //= 2
+            w[-1, :2, -1] = -128
+        w = w.view(np.uint8) if weights == "uint8" else w
+        want = windows.conv(np.float64(x), np.float64(w), **attributes)
+        np.testing.assert_array_equal(run("ConvInteger", [x, w], False, **attributes), want)
+
+
+@pytest.mark.parametrize("is_fed", [False, True])
+@pytest.mark.parametrize("dtype", [np.int32, np.uint64])
+@pytest.mark.parametrize("columns", [1, 3, 4])
+def test_few_columns_of_integers_wrap(isa, columns, dtype, is_fed):
+    rng, limits = np.random.default_rng(0), np.iinfo(dtype)
+    a, b = (rng.integers(limits.min, limits.max, (rows, 203), dtype) for rows in (13, columns))
+    np.testing.assert_array_equal(run("MatMul", [a, b.T], is_fed), a @ b.T, strict=True)

@@ -83,7 +83,7 @@ int64_t GemmTypes::panel_width(int64_t columns, int threads) const {
 }
 
 int64_t GemmTypes::packed_width(int64_t segments, int64_t depth, int64_t columns, int threads) const {
-  const bool takes_dots = packed_loop->dots && columns <= kMostDotColumns && depth >= loop->lanes &&
+  const bool takes_dots = packed_loop->dots && columns <= kMostDotColumns && steps(depth) >= loop->lanes &&
                           segments * depth >= kShortestDot * columns;
   return takes_dots ? 1 : panel_width(columns, threads);
 }

@@ -184,7 +184,7 @@ SARDONYX_VECTOR_INLINE Vector<T> load_first(const T* from, int64_t count) {
 #endif
   Vector<T> v{};
   for (int i = 0; i < kLanes<T>; ++i) {
-    if (i < count) v[i] = from[i];
+    if (i < count) v[i] = load_as<T>(from + i);
   }
   return v;
 #endif

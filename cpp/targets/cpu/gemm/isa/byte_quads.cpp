@@ -92,7 +92,10 @@ struct MendedQuadMath : QuadMath {};
 template <>
 constexpr MicrokernelLoops loops_for<MendedQuadMath>() {
   MicrokernelLoops loops = loops_for<QuadMath>();
-  if constexpr (QuadMath::kAvailable) loops.multiply = multiply_and_mend<QuadMath>;
+  if constexpr (QuadMath::kAvailable) {
+    loops.multiply = multiply_and_mend<QuadMath>;
+    loops.dots = dots<WideQuadMath>;
+  }
   return loops;
 }
 

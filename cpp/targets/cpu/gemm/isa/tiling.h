@@ -216,11 +216,12 @@ SARDONYX_VECTOR_INLINE const void* start_of(const GemmCall& call, int64_t segmen
 }
 
 // The rows and columns past the product's last repeat it, and are dropped.
-template <class T, int kRows, int kColumns>
+template <class Math, int kRows, int kColumns>
 void dot_tiles(const GemmCall& call) {
+  using T = typename Math::Element;
   for (int64_t column = 0; column < call.columns; column += kColumns) {
     for (int64_t row = 0; row < call.rows; row += kRows) {
-      RegisterTile<PlainMath<T>, kRows, kColumns> tile;
+      RegisterTile<Math, kRows, kColumns> tile;
       tile.clear();
       for (int64_t segment = 0; segment < call.segments; ++segment) {
         const T* a[kRows];
@@ -237,7 +238,7 @@ void dot_tiles(const GemmCall& call) {
             const Vector<T> elements = load_from(a[r]);
             SARDONYX_UNROLLED for (int c = 0; c < kColumns; ++c) {
               if (r == 0) weights[c] = load_from(b[c]);
-              multiply_add(tile.sums[r][c], elements, weights[c]);
+              Math::add_product(tile.sums[r][c], elements, weights[c]);
             }
           }
         };
@@ -259,12 +260,12 @@ void dot_tiles(const GemmCall& call) {
   }
 }
 
-template <class T>
+template <class Math>
 void dots(const GemmCall& call) {
-  if (call.columns == 1) return dot_tiles<T, 6, 1>(call);
-  if (call.rows == 1) return dot_tiles<T, 1, 8>(call);
-  if (call.columns <= 3) return dot_tiles<T, 4, 3>(call);
-  dot_tiles<T, 2, 4>(call);
+  if (call.columns == 1) return dot_tiles<Math, 6, 1>(call);
+  if (call.rows == 1) return dot_tiles<Math, 1, 8>(call);
+  if (call.columns <= 3) return dot_tiles<Math, 4, 3>(call);
+  dot_tiles<Math, 2, 4>(call);
 }
 
 // `count` tiles from row `first` on, in each product of a batch.
@@ -319,7 +320,8 @@ template <class Math>
 constexpr MicrokernelLoops loops_for() {
   MicrokernelLoops loops{.lanes = kLanes<typename Math::Element>, .max_panel_vectors = Math::kMaxVectors};
   if constexpr (Math::kAvailable) loops.multiply = multiply<Math>;
-  if constexpr (std::is_floating_point_v<typename Math::Weight>) loops.dots = dots<typename Math::Weight>;
+  if constexpr (Math::kAvailable && std::is_same_v<typename Math::Weight, typename Math::Element>)
+    loops.dots = dots<Math>;
   if constexpr (Math::kBatches) loops.multiply_batch = multiply_batch<Math>;
   return loops;
 }
