@@ -125,16 +125,17 @@ Value view_through(Value view, Value contents) {
   if (is_whole(view)) return try_reshape(contents, view.shape());
 
   // Each axis of the view must be a whole axis of the storage, or step through part of a static one. Along
-  // the last, it may start anywhere and step backwards.
+  // the static axes at the end, it may start anywhere and step backwards.
   const Dims& extents = view.storage().shape;
   const Dims steps = row_major_strides(extents);
   Shape lowest(extents.size(), 0), highest = lowest;
   Dim offset = contents.offset();
-  if (!same(view.offset(), 0)) {
-    if (!view.offset().is_static() || extents.empty() || !extents.back().is_static()) return {};
-    lowest.back() = highest.back() = view.offset().hint();
-    if (lowest.back() < 0 || highest.back() >= extents.back().hint()) return {};
-    offset = offset + contents.strides().back() * view.offset();
+  if (!view.offset().is_static() || view.offset().hint() < 0) return {};
+  for (int64_t rest = view.offset().hint(), home = std::ssize(extents) - 1; rest > 0;
+       rest /= extents[home--].hint()) {
+    if (home < 0 || !extents[home].is_static() || extents[home].hint() == 0) return {};
+    lowest[home] = highest[home] = rest % extents[home].hint();
+    offset = offset + contents.strides()[home] * lowest[home];
   }
   Dims strides(view.rank(), 0);
   for (int axis = 0; axis < view.rank(); ++axis) {

@@ -53,14 +53,14 @@ Value window_sums(Value x, Value x_zero, Value weights, const Sliding& sliding) 
 }  // namespace
 
 bool follows_from_constants(Value x) {
-  // QuantizeLinear and a recoding, with room to spare.
+  // QuantizeLinear, a recoding and a copy, with room to spare.
   constexpr size_t kMostSteps = 32;
   Values met{x};
   for (size_t i = 0; i < met.size(); ++i) {
     if (met[i].storage().constant) continue;
     const Node* producer = met[i].storage().producer;
-    if (!producer || !producer->as<Map>() || met.size() > kMostSteps) return false;
-    met.insert(met.end(), producer->operands.begin(), producer->operands.end());
+    if (!producer || !(producer->as<Map>() || producer->as<Copy>()) || met.size() > kMostSteps) return false;
+    producer->for_each_read([&](Value source) { met.push_back(source); });
   }
   return true;
 }

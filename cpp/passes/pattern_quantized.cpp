@@ -60,9 +60,31 @@ bool holds_codes(Value zero_point, DType dtype) {
          });
 }
 
+// A Conv's weights that a reshape had to copy, as when ConvTranspose joins its phases to the filters.
+Dequantized copied_filters(Value weights) {
+  const Node* copy = producer_of<Copy>(weights);
+  const Value dense = move_axis(weights, -1, 1);
+  if (!copy || copy->inputs.size() != 1 || !is_whole(copy->outputs[0]) || !is_whole(dense)) return {};
+  const Dequantized source = dequantized(copy->inputs[0]);
+  if (!source || !is_static(dense) || dense.size() == 0 ||
+      !holds_codes(source.zero_point, source.codes.dtype()))
+    return {};
+  const Dim filters = weights.dim(0);
+  const auto by_filter = [&](Value x) {
+    while (x.size() > filters && is_broadcast(x, x.rank() - 1)) x = select(x, -1, 0);
+    if (x.size() != filters) return Value();
+    return broadcast_to(along_axis(reshape(x, {filters}), 0, weights.rank()), weights.shape());
+  };
+  const Value zeros =
+      broadcast_to(cast(unbroadcast(source.zero_point), source.codes.dtype()), source.codes.shape());
+  const Value scale = by_filter(source.scale), zero_point = by_filter(zeros);
+  if (!scale || !zero_point) return {};
+  return {move_axis(reshape(source.codes, dense.shape()), 1, -1), scale, zero_point};
+}
+
 // Integer codes with one scale, or one for each position along `axis`.
 Dequantized as_integers(Value x, int axis) {
-  const Dequantized found = dequantized(x);
+  const Dequantized found = axis == 0 && producer_of<Copy>(x) ? copied_filters(x) : dequantized(x);
   const bool fits = found && is_byte(found.codes.dtype()) && varies_only_along(found.scale, axis) &&
                     varies_only_along(found.zero_point, axis) &&
                     holds_codes(found.zero_point, found.codes.dtype());

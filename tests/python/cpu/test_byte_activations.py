@@ -287,3 +287,47 @@ def test_a_window_in_the_padding_has_no_code():
     x = net.node("DequantizeLinear", "x", np.float32(0.25), np.uint8(5))
     y = net.node("MaxPool", x, kernel_shape=[2], dilations=[3], pads=[1, 1])
     net.check(np.uint8([[[9, 200]]]), y)
+
+
+@pytest.mark.parametrize("weight_zeros", ["none", "one", "each"])
+@pytest.mark.parametrize(
+    ("shape", "attributes"),
+    [
+        ((20, 17, 2, 2), {"strides": [2, 2]}),
+        ((20, 17, 4, 4), {"strides": [2, 2], "pads": [1] * 4}),
+        ((20, 5, 3, 5), {"strides": [2, 3], "pads": [0, 1, 2, 0], "output_padding": [1, 2]}),
+        ((20, 70, 3, 3), {"dilations": [2, 1]}),
+        ((20, 3, 4, 2), {"strides": [2, 3], "group": 4}),
+    ],
+)
+def test_a_transposed_convolution_reads_codes(features, shape, attributes, weight_zeros):
+    for seed, side in enumerate((7, 6, 1)):
+        net = Network(seed, weight_zeros=weight_zeros)
+        y = net.node("ConvTranspose", net.rounded("x"), net.weights(shape, axis=1), **attributes)
+        lines = net.check(net.image(2, 20, side, side), y)
+        if side > 1:
+            assert all(re.search(r" u?int(8|16)\[", line) for line in lines.splitlines() if "] Conv" in line)
+
+
+@pytest.mark.parametrize("axis", range(4))
+def test_copied_weights_are_codes_only_if_each_filter_has_one_scale(axis):
+    net = Network(weight_zeros="each")
+    w = net.node(
+        "Reshape", net.node("Transpose", net.weights((6, 6, 6, 6), axis), perm=[1, 0, 3, 2]), [36, 4, 3, 3]
+    )
+    lines = net.check(net.image(1, 4, 9, 9), net.node("Conv", net.rounded("x"), w))
+    assert ("float32[36, 3, 3, 4]" in lines) == (axis > 1)
+
+
+def test_a_slice_of_weights_keeps_its_own_scales():
+    matched = 0
+    for seed in range(60):
+        net = Network(seed, weight_zeros="each")
+        shape = np.array([7, 5, 4, 4])
+        starts, steps = net.rng.integers(0, shape), net.rng.choice([1, 1, 2, -1, -2], 4)
+        channels = len(range(shape[1])[starts[1] :: steps[1]])
+        w = net.weights(shape, axis=int(net.rng.choice([0, 0, 1, 2])))
+        w = net.node("Slice", w, starts, 99 * np.sign(steps), [0, 1, 2, 3], steps)
+        lines = net.check(net.image(1, channels, 6, 6), net.node("Conv", net.rounded("x"), w))
+        matched += bool(re.search(r"Conv .* uint8\[", lines))
+    assert matched > 20
