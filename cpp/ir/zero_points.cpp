@@ -13,6 +13,7 @@ namespace {
 
 // Fewer filters do not repay a pass for the sums of the windows.
 constexpr int64_t kFewestFilters = 64;
+// Fewer, as in a stem, are no whole step of a product. Taps can join them if they lie next to them.
 constexpr int64_t kFewChannels = 16;
 
 void recode(Value& codes, Value& zero_point, DType dtype) {
@@ -59,7 +60,8 @@ bool follows_from_constants(Value x) {
   for (size_t i = 0; i < met.size(); ++i) {
     if (met[i].storage().constant) continue;
     const Node* producer = met[i].storage().producer;
-    if (!producer || !(producer->as<Map>() || producer->as<Copy>()) || met.size() > kMostSteps) return false;
+    if (!producer || met.size() > kMostSteps) return false;
+    if (!producer->as<Map>() && !(producer->as<Copy>() && producer->inputs.size() == 1)) return false;
     producer->for_each_read([&](Value source) { met.push_back(source); });
   }
   return true;
@@ -106,7 +108,8 @@ Value centred_matmul(Value a, Value a_zero, Value b, Value b_zero) {
 }
 
 // The padding stands for real zeros. So either it is the zero point, whose share of the sums is then taken
-// off, or the input is centred first: int16 holds any difference of two bytes. Likewise for the weights.
+// off, or the input is centred first: int16 holds any difference of two bytes.
+// The weights are centred too, unless the target multiplies bytes and they repay the sums of the windows.
 Value centred_conv(Value x, Value x_zero, Value weights, Value weights_zero, const Sliding& sliding,
                    int64_t groups) {
   const std::optional<ByteTypes> preferred = Builder::current().preferred_bytes();
@@ -124,8 +127,7 @@ Value centred_conv(Value x, Value x_zero, Value weights, Value weights_zero, con
            window_sums(x, x_zero, weights, sliding) * along_axis(reshape(zeros, {zeros.size()}), 1, y.rank());
   }
   weights = centred(weights, weights_zero, DType::Int16);
-  // A stem's few channels are no whole step of a product of codes. Its taps can join them if they lie so.
-  if (groups == 1 && weights.dim(1) < kFewChannels)
+  if (groups == 1 && weights.dim(1) < kFewChannels && weights.dim(-1) > 1)
     weights = move_axis(copy(move_axis(weights, 1, -1)), -1, 1);
   if (preferred) recode(x, x_zero, preferred->a);
   if (is_zero(x_zero)) return conv(x, weights, sliding, groups);

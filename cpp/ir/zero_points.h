@@ -6,7 +6,7 @@
 namespace sardonyx::ir {
 
 constexpr bool is_byte_code(DType dtype) { return dtype == DType::UInt8 || dtype == DType::Int8; }
-// Whether x is a constant, or will be folded to one, as weights are that the model itself quantizes.
+// Whether x is a constant, or is likely to be folded to one, as weights are that the model itself quantizes.
 bool follows_from_constants(Value x);
 // Bytes moved by 128 to the other sign. Codes and their zero point keep their differences.
 Value recoded(Value codes);

@@ -27,7 +27,7 @@ def convolve(weights, attributes, x):
     return results[:3]
 
 
-@pytest.mark.parametrize("share", [0, 0.001, 0.05, 0.2, 1, "one row", "all but the first row"])
+@pytest.mark.parametrize("share", [0, 0.001, 0.05, 0.2, 1, "one row", "all but the sampled rows"])
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_sums_are_exact_however_many_codes_are_large(isa, monkeypatch, name, share):
     monkeypatch.setenv("SARDONYX_FEATURES", "none")
@@ -38,8 +38,8 @@ def test_sums_are_exact_however_many_codes_are_large(isa, monkeypatch, name, sha
     pairs = x.reshape(-1, 2)
     if share == "one row":
         x[1, 4, 5] = 255
-    elif share == "all but the first row":
-        x.reshape(-1, x.shape[-1])[np.arange(198) % 16 > 0] = 255
+    elif share == "all but the sampled rows":
+        x.reshape(-1, x.shape[-1])[np.arange(198) % 13 > 0] = 255
     else:
         loud = rng.random(len(pairs)) < share
         pairs[loud] = rng.choice(

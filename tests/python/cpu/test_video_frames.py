@@ -51,5 +51,5 @@ def test_codes(isa, monkeypatch, name, videos):
     )
     got, want, lines = convolve("ConvInteger", x, w, NEAR_MISSES.get(name, FRAMEWISE))
     np.testing.assert_array_equal(got, want)
-    if videos == 1:
-        assert ("Winograd" in lines) == (name == "framewise")
+    assert ("Winograd" in lines) == (name == "framewise" and videos == 1)
+    assert "Winograd" in lines or "uint8 by int8" in lines or isa not in ("avx2", "avx512")

@@ -40,20 +40,29 @@ int depthwise_group(const ir::Node& node, Isa isa) {
   if (groups == 1 && (weights.dim(0).hint() >= kManyFilters / 2 || conv.strides.back() > 1)) return 0;
   if (weights.dim(-1).is(1)) return weights.dim(0).hint() < kManyFilters * groups ? 1 : 0;
   if (groups == 1) return 0;
-  const int largest = compute_type(weights.dtype()) == DType::Float32
-                          ? loops<DepthwiseLoops>(isa).largest_group
-                      : is_exact_in_float32(node) ? kLargestGroupOfCodes
-                                                  : 0;
+  const int of_floats = loops<DepthwiseLoops>(isa).largest_group;
+  // Codes must be converted for each member, so their largest groups are quicker in an integer product.
+  const int largest = compute_type(weights.dtype()) == DType::Float32 ? of_floats
+                      : is_exact_in_float32(node)                     ? of_floats / 2
+                                                                      : 0;
   for (int group = 2; group <= largest; group *= 2) {
     if (weights.dim(-1).is(group) && weights.dim(0).is(groups * group)) return group;
   }
   return 0;
 }
 
+// Whether Geometry is likely to have two axes, also by taking a video's frames as images.
+bool is_planar(const ir::Node& node) {
+  const Shape x = ir::hints(node.inputs[0].shape()), pitches = ir::hints(node.inputs[0].strides());
+  return x.size() == 4 ||
+         (x.size() == 5 && node.inputs[1].dim(1).is(1) && node.outputs[0].dim(1).hint() == x[1] &&
+          (x[0] == 1 || pitches[0] == x[1] * pitches[1]));
+}
+
 bool suits_integer_winograd(const ir::Node& node, const Machine& machine) {
   const ir::Conv& conv = *node.as<ir::Conv>();
   const Shape ones(conv.strides.size(), 1);
-  if (!conv.allows_transforms || conv.groups != 1 || ones.size() < 2 || conv.strides != ones ||
+  if (!conv.allows_transforms || conv.groups != 1 || !is_planar(node) || conv.strides != ones ||
       conv.dilations != ones)
     return false;
   if (!std::ranges::all_of(node.inputs, is_code) || !static_view(node.inputs[1])) return false;
@@ -62,7 +71,6 @@ bool suits_integer_winograd(const ir::Node& node, const Machine& machine) {
     return false;
   const Shape weights = ir::hints(node.inputs[1].shape()), result = ir::hints(node.outputs[0].shape());
   return weights.end()[-3] == 3 && weights.end()[-2] == 3 &&
-         element_count(weights) == 9 * weights[0] * weights.back() &&
          std::min(weights[0], weights.back()) >= kFewestIntegerChannels &&
          result.end()[-3] * result.end()[-2] >= kFewestIntegerPixels;
 }

@@ -182,11 +182,20 @@ SARDONYX_VECTOR_INLINE Vector<T> load_first(const T* from, int64_t count) {
         _mm256_maskload_ps(reinterpret_cast<const float*>(from), bit_cast<__m256i>(mask)));
   }
 #endif
-  Vector<T> v{};
-  for (int i = 0; i < kLanes<T>; ++i) {
-    if (i < count) v[i] = load_as<T>(from + i);
+  // Word by word. A part of one comes from loads that overlap.
+  Vector<uint64_t> words{};
+  SARDONYX_UNROLLED for (int i = 0; i < kLanes<uint64_t>; ++i) {
+    const auto* const bytes = reinterpret_cast<const uint8_t*>(from) + 8 * i;
+    const int64_t left = count * int64_t{sizeof(T)} - 8 * i;
+    const auto at = [&]<class Piece>(Piece, int64_t offset) {
+      return uint64_t{load_as<Piece>(bytes + offset)} << 8 * offset;
+    };
+    if (left <= 0) break;
+    words[i] = left >= 8   ? at(uint64_t{}, 0)
+               : left >= 4 ? at(uint32_t{}, 0) | at(uint32_t{}, left - 4)
+                           : at(uint8_t{}, 0) | at(uint8_t{}, left / 2) | at(uint8_t{}, left - 1);
   }
-  return v;
+  return bit_cast<Vector<T>>(words);
 #endif
 }
 

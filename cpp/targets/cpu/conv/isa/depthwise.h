@@ -8,8 +8,6 @@ namespace sardonyx::cpu {
 constexpr int64_t kRingMargin = 4;
 // A window slides along so many outputs in registers. Shorter lines are best given several at a time.
 constexpr int kSlidingPixels = 7;
-// Larger ones are as quick in an integer product.
-constexpr int kLargestGroupOfCodes = 4;
 
 // Pitches are in elements.
 struct DepthwiseCall {
@@ -46,7 +44,7 @@ struct DepthwiseCall {
 struct DepthwiseLoops {
   void (*convolve[2][2])(const DepthwiseCall&);     // [is an integer][has 64 bits]
   void (*convolve_codes[2])(const DepthwiseCall&);  // uint8 or int16 by whole float32 weights, to int32
-  int largest_group;                                // of float32
+  int largest_group;                                // of float32; of codes, half that
   int64_t ring_pitch;                               // the widest panel of float32
 };
 

@@ -107,10 +107,15 @@ class Windows {
       }
       for (; channel + kWidth <= channels; channel += kWidth) add_tile<1, false>(first, channel, end, ends);
       if constexpr (kGroup < kWidth) {
-        if (channel < channels) add_tile<1, true>(first, channel, end, ends);
+        if (channel < channels) add_ragged_tile(first, channel, end, ends);
       }
     }
     resumes_ = true;
+  }
+
+  // Apart, since its partial loads would make the whole tiles spill.
+  [[gnu::noinline]] void add_ragged_tile(int64_t first, int64_t channel, const Tap* end, bool ends) const {
+    add_tile<1, true>(first, channel, end, ends);
   }
 
   template <int kVectors, bool kRagged>

@@ -29,7 +29,7 @@ struct WideQuadMath : QuadMath {
 constexpr int16_t kLargestCodePair = INT16_MIN / INT8_MIN;
 // Past one large step in so many, mending them costs more than wide products.
 constexpr int64_t kFewestStepsForEachLarge = 20;
-constexpr int64_t kSampledRows = 16;  // one in so many
+constexpr int64_t kSampledRows = 13;  // one in so many, which seldom divides an image's width
 
 // Calls visit(row, step of B, its codes) for each step of A that has a larger pair.
 template <class Visit>
