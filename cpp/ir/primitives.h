@@ -76,6 +76,9 @@ struct MatMul final : Primitive {
 // sizes: the zeros before each spatial axis; the output's extents imply those after it.
 // outputs[0]: [N, positions..., M].
 struct Conv final : Primitive {
+  // A tap of fewer channels, as in a stem, is too short a loop, so a kernel may join the taps along a line.
+  static constexpr int64_t kFewChannels = 16;
+
   Shape strides;
   Shape dilations;
   int64_t groups = 1;

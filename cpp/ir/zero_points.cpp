@@ -13,8 +13,6 @@ namespace {
 
 // Fewer filters do not repay a pass for the sums of the windows.
 constexpr int64_t kFewestFilters = 64;
-// Fewer, as in a stem, are no whole step of a product. Taps can join them if they lie next to them.
-constexpr int64_t kFewChannels = 16;
 
 void recode(Value& codes, Value& zero_point, DType dtype) {
   if (codes.dtype() == dtype) return;
@@ -127,7 +125,8 @@ Value centred_conv(Value x, Value x_zero, Value weights, Value weights_zero, con
            window_sums(x, x_zero, weights, sliding) * along_axis(reshape(zeros, {zeros.size()}), 1, y.rank());
   }
   weights = centred(weights, weights_zero, DType::Int16);
-  if (groups == 1 && weights.dim(1) < kFewChannels && weights.dim(-1) > 1)
+  // Taps of codes can be joined only if their weights lie next to one another.
+  if (groups == 1 && weights.dim(1) < Conv::kFewChannels && weights.dim(-1) > 1)
     weights = move_axis(copy(move_axis(weights, 1, -1)), -1, 1);
   if (preferred) recode(x, x_zero, preferred->a);
   if (is_zero(x_zero)) return conv(x, weights, sliding, groups);

@@ -94,7 +94,7 @@ GemmTypes types_for(const ir::Node& node, bool is_depthwise, const Machine& mach
 
 // Whether a line of the window can be read as one run, once the image's lines are padded.
 bool has_runs(int64_t groups, int64_t channels, const SlidingAxis& axis) {
-  return groups == 1 && channels < kFewChannels && axis.taps > 1 && axis.dilation == 1 &&
+  return groups == 1 && channels < ir::Conv::kFewChannels && axis.taps > 1 && axis.dilation == 1 &&
          axis.stride <= axis.taps;
 }
 

@@ -41,11 +41,11 @@ Geometry::Geometry(const ir::Conv& conv, const Launch& launch) : Geometry(launch
                            conv.strides[i], conv.dilations[i], launch.sizes[i]};
     // A trailing axis of one pixel, as in a signal held as an image, would leave every line that short.
     const bool trivial = axis.extent == 1 && axis.positions == 1 && axis.taps == 1 && axis.pad == 0;
+    if (trivial) continue;
     // The frames of a video are images, under a kernel that stays within each.
     const bool has_frames = rank == 0 && i + 4 < x.shape.size() && axis.taps == 1 && axis.stride == 1 &&
                             axis.pad == 0 && axis.positions == axis.extent &&
                             (images == 1 || image_pitch == axis.extent * axis.pitch);
-    if (trivial) continue;
     if (has_frames) {
       images *= axis.extent;
       image_pitch = axis.pitch;

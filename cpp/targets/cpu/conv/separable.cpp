@@ -21,8 +21,8 @@ constexpr int64_t kFewestTaskLines = 7;
 constexpr int64_t kRunsPerThread = 4;
 
 // As long as a line of a stem's window, and as the widest panel: four of the widest vectors.
-alignas(kAlignment) constexpr float kZeros[std::max<size_t>(kFewChannels * SeparableConv::kMostStemTaps,
-                                                            4 * kAlignment / sizeof(float))] = {};
+alignas(kAlignment) constexpr float kZeros[std::max<size_t>(
+    ir::Conv::kFewChannels * SeparableConv::kMostStemTaps, 4 * kAlignment / sizeof(float))] = {};
 
 using Input = SeparableConv::Input;
 

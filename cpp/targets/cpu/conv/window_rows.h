@@ -6,9 +6,6 @@
 
 namespace sardonyx::cpu {
 
-// A tap of fewer channels is too short a loop, so the taps along a line are made one.
-constexpr int64_t kFewChannels = 16;
-
 class WindowRows final : public RowSource {
  public:
   WindowRows(const Geometry& geometry, int64_t line_taps, int element_bytes, const std::byte* zeros,

@@ -42,7 +42,7 @@ class Epilogue {
 
   // Whether finished tiles are the result, so that store() has nothing to do.
   bool is_direct() const { return !rest_ && !requantized_; }
-  bool reads_rows() const { return footprint_.count > 1; }  // as of a residual
+  bool reads_rows() const { return footprint_.count > 1; }  // such as a residual's
   const char* describe() const { return requantized_ ? ", requantized" : ""; }
 
   // Where a block's sums belong: in the output if they are the result, or else in the buffer. With a `step`,

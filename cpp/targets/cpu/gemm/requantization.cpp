@@ -24,7 +24,7 @@ std::vector<double> column_constants(const ir::Node& node, const ir::Instruction
   if (step.op != ScalarOp::Load) return {};
   const ir::Value row = node.operands[step.arguments[0]];
   const std::optional<Argument> view = static_view(row, row.rank() - 1);
-  if (!view || element_count(view->shape) != columns || view->shape.back() != columns) return {};
+  if (!view || element_count(view->shape) != columns) return {};
   const Tensor tensor = row.storage().constant->tensor();
   std::vector<double> found(columns);
   for (int64_t i = 0; i < columns; ++i) {

@@ -33,8 +33,9 @@ bool is_stem(const ir::Node& node) {
   const ir::Conv* conv = candidate(node);
   if (!conv || conv->groups != 1 || conv->dilations != Shape{1, 1}) return false;
   const Shape kernel = hints(node.inputs[1].shape());
-  return kernel[3] < kFewChannels && std::max(kernel[1], kernel[2]) <= SeparableConv::kMostStemTaps &&
-         kernel[2] > 1 && conv->strides[1] <= kernel[2];
+  return kernel[3] < ir::Conv::kFewChannels &&
+         std::max(kernel[1], kernel[2]) <= SeparableConv::kMostStemTaps && kernel[2] > 1 &&
+         conv->strides[1] <= kernel[2];
 }
 
 bool is_depthwise(const ir::Node& node) {
