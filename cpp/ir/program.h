@@ -24,7 +24,7 @@ struct Instruction {
 using Program = std::vector<Instruction>;
 
 // Fusion stops at these, so that kernels can keep their registers and cursors in fixed arrays.
-constexpr int kMaxInstructions = 96;
+constexpr int kMaxInstructions = 192;  // A quantized GELU has seven roundings of twenty each.
 constexpr int kMaxOperands = 12;
 
 std::string to_text(const Program& program);  // exact: equal texts mean equal programs

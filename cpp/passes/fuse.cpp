@@ -1,6 +1,6 @@
 // Elementwise fusion. A value that only one program reads is computed inside that program, and a Map that
-// alone reads another primitive's result becomes its epilogue. Nothing is computed twice, unless a
-// target asks for fuse_broadcasts.
+// alone reads another primitive's result becomes its epilogue. Nothing is computed twice, except the
+// dequantizing of bytes and what a target asks for with fuse_broadcasts.
 #include <algorithm>
 
 #include "ir/builder.h"
@@ -100,9 +100,26 @@ bool is_cheap(const Program& program) {
          });
 }
 
+bool starts_dequantizing(const Node& map) {
+  return map.operands.size() == 1 && size_of(map.operands[0].dtype()) == 1 &&
+         is_integer(map.operands[0].dtype()) && is_float(map.outputs[0].dtype());
+}
+
+// The producer of `operand`, if it only dequantizes bytes, which costs each reader less than loading floats.
+const Node* dequantizing_producer(const Node& reader, Value operand) {
+  const Storage& storage = operand.storage();
+  const Node* map = storage.producer;
+  if (!map || !map->as<Map>() || operand.dtype() != storage.dtype || !starts_dequantizing(*map) ||
+      !is_cheap(map->program))
+    return nullptr;
+  const auto is_another_view = [&](Value v) { return &v.storage() == &storage && !same(v, operand); };
+  return std::ranges::none_of(reader.operands, is_another_view) ? map : nullptr;
+}
+
 bool absorb_a_map(Graph& graph, const Node& reader, bool may_repeat) {
   for (const Value operand : Values(reader.operands)) {
-    const Node* first = private_producer(reader, operand);
+    const Node* const own = private_producer(reader, operand);
+    const Node* const first = own ? own : dequantizing_producer(reader, operand);
     if (!first || !first->as<Map>()) continue;
     if (!same(operand.size(), first->outputs[0].size()) && !(may_repeat && is_cheap(first->program)))
       continue;
@@ -112,17 +129,12 @@ bool absorb_a_map(Graph& graph, const Node& reader, bool may_repeat) {
       return loaded ? view_through(operand, loaded) : loaded;
     };
     if (Node merged = reader; transform(operands, through_operand) && join(merged, *first, operands)) {
-      graph.absorb(reader, *first, std::move(merged));
+      own ? graph.absorb(reader, *first, std::move(merged)) : graph.update(reader, std::move(merged));
       return true;
     }
-    if (reader.as<Map>() && is_whole(operand) && absorb_whole(graph, reader, *first)) return true;
+    if (own && reader.as<Map>() && is_whole(operand) && absorb_whole(graph, reader, *first)) return true;
   }
   return false;
-}
-
-bool starts_dequantizing(const Node& map) {
-  return map.operands.size() == 1 && size_of(map.operands[0].dtype()) == 1 &&
-         is_integer(map.operands[0].dtype()) && is_float(map.outputs[0].dtype());
 }
 
 void attach_epilogues(Graph& graph, bool keeps_codes) {
@@ -147,9 +159,11 @@ void attach_epilogues(Graph& graph, bool keeps_codes) {
 // read until those were joined, as in x * sigmoid(x).
 void fuse_elementwise(Graph& graph) {
   attach_epilogues(graph, /*keeps_codes=*/true);
-  graph.sweep_backwards([&](const Node& node) {
-    while (absorb_a_map(graph, node, /*may_repeat=*/false)) continue;
-  });
+  for (int round = 0; round < 2; ++round) {  // The first makes each dequantizing one Map.
+    graph.sweep_backwards([&](const Node& node) {
+      while (absorb_a_map(graph, node, /*may_repeat=*/false)) continue;
+    });
+  }
   attach_epilogues(graph, /*keeps_codes=*/false);
 }
 

@@ -24,7 +24,7 @@ struct Step {
   ConvertLoop convert = nullptr;
   CastMode mode;
   TileLoop apply = nullptr;
-  Chain chain;
+  Chain chain{};
   ChainLoop run_chain = nullptr;
   std::vector<uint8_t> table;
   alignas(8) std::byte constant[8] = {};

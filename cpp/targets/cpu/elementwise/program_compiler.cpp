@@ -1,11 +1,13 @@
 // Turns an ir::Program into steps, and gives them registers.
 #include <cmath>
+#include <map>
 #include <numeric>
 #include <optional>
 #include <utility>
 
 #include "core/error.h"
 #include "ir/epilogue.h"
+#include "targets/cpu/elementwise/codes.h"
 #include "targets/cpu/elementwise/copy.h"
 #include "targets/cpu/elementwise/program_code.h"
 
@@ -90,8 +92,13 @@ class Compiler {
         code_(code),
         stored_(program.size(), -1),
         computed_(program.size(), -1) {
-    for (int i = 0; i < std::ssize(program); ++i)
+    for (int i = 0; i < std::ssize(program); ++i) {
       is_narrow_.push_back(program[i].op < Cast || narrow_loop(i));
+      if (ProgramWalk walk(program, i); const auto how = match_quantizer(walk))
+        quantizers_.try_emplace(walk.value(), i, *how);
+      if (ProgramWalk walk(program, i); const auto how = match_dequantizer(walk))
+        dequantizers_.try_emplace(walk.value(), program[i].arguments[0], *how);
+    }
   }
 
   // The step that holds an instruction's result as a tensor would.
@@ -108,6 +115,10 @@ class Compiler {
     } else if (const auto [byte, cost] = dependences_[index];
                byte >= 0 && cost > kLookUpCost && info(instruction.dtype).bits == 8) {
       step = looked_up(byte, index);
+    } else if (const auto found = quantizers_.find(index); found != quantizers_.end()) {
+      step = narrowed(computed(found->second.first), instruction.dtype, {});
+      code_.steps[step].chain.quantizer = found->second.second;
+      code_.cost += cost_of(Divide);
     } else if (const TileLoop loop = narrow_loop(index)) {
       step = run_loop(
           loop, instruction.op, instruction.dtype,
@@ -115,7 +126,7 @@ class Compiler {
     } else if (is_exact(instruction.op)) {
       step = narrowed(computed(index), instruction.dtype, {.saturate = false});
     } else {
-      step = narrowed(unrounded(instruction), instruction.dtype,
+      step = narrowed(unrounded(index), instruction.dtype,
                       instruction.op == Cast ? instruction.mode : CastMode{.saturate = false});
     }
     return stored_[index] = step;
@@ -176,16 +187,22 @@ class Compiler {
     if (instruction.op == Constant) {
       step = constant(instruction.constant, wide);
     } else if (stored_[index] < 0 && !narrow_loop(index) && (is_exact(instruction.op) || is_logical_not)) {
-      step = unrounded(instruction);
+      step = unrounded(index);
     } else if (const auto rounding = rounding_link(instruction)) {
-      step = link(*rounding, unrounded(instruction), constant({}, wide));
+      step = link(*rounding, unrounded(index), constant({}, wide));
     } else {
       step = widened(stored(index), instruction.dtype);
     }
     return computed_[index] = step;
   }
 
-  int unrounded(const ir::Instruction& instruction) {
+  int unrounded(int index) {
+    if (const auto found = dequantizers_.find(index); found != dequantizers_.end()) {
+      const int codes = found->second.first, step = widened(stored(codes), program_[codes].dtype);
+      code_.steps[step].chain.dequantizers[0] = found->second.second;
+      return step;
+    }
+    const ir::Instruction& instruction = program_[index];
     const ScalarOp op = instruction.op;
     std::array<int, 3> arguments{};
     const ir::Instruction& last = program_[instruction.arguments[arity(op) - 1]];
@@ -228,7 +245,7 @@ class Compiler {
                 .shift = shift_of(DType::Float32),
                 .arity = 2,
                 .arguments = {x, operand},
-                .chain = {1, {kind}}});
+                .chain = Chain{ChainForm{1, {kind}}, {}, {}}});
   }
 
   int apply(ScalarOp op, DType type, std::array<int, 3> arguments, bool takes_number = false) {
@@ -304,6 +321,9 @@ class Compiler {
   std::vector<int> stored_;
   std::vector<int> computed_;
   std::vector<bool> is_narrow_;  // made as it is stored
+  // By the instruction that ends each, with the one that it starts from.
+  std::map<int, std::pair<int, Quantizer>> quantizers_;
+  std::map<int, std::pair<int, Dequantizer>> dequantizers_;
 };
 
 // Has chains widen their own arguments, and appends each link and store to the chain that makes its argument,
@@ -318,6 +338,7 @@ void join_chains(std::vector<Step>& steps) {
       if (const Step& source = steps[step.arguments[k]];
           step.kind == Step::Kind::Chain && is_open(step.arguments[k]) && source.chain.count == 0) {
         step.chain.narrow[k] = source.chain.narrow[0];
+        step.chain.dequantizers[k] = source.chain.dequantizers[0];
         step.arguments[k] = source.arguments[0];
       }
       ++reads[step.arguments[k]];
@@ -337,10 +358,12 @@ void join_chains(std::vector<Step>& steps) {
     if (tail.chain.count == 0) {
       step.shift = tail.shift;
       step.chain.narrow_result = tail.chain.narrow_result;
+      step.chain.quantizer = tail.chain.quantizer;
       continue;
     }
     step.chain.links[step.chain.count++] = *link;
     step.chain.narrow[step.arity] = tail.chain.narrow[1 - side];
+    step.chain.dequantizers[step.arity] = tail.chain.dequantizers[1 - side];
     step.arguments[step.arity++] = tail.arguments[1 - side];
   }
 

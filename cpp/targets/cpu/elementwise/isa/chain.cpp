@@ -2,6 +2,7 @@
 #include "targets/cpu/elementwise/isa/chain.h"
 
 #include "targets/cpu/elementwise/isa/math.h"
+#include "targets/cpu/elementwise/isa/quantize.h"
 #include "targets/cpu/machine/narrow.h"
 
 namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
@@ -55,23 +56,39 @@ SARDONYX_VECTOR_INLINE void sigmoids(Floats (&x)[kVectors]) {
   }
 }
 
+// In size. NaN is not.
+template <int kVectors>
+SARDONYX_VECTOR_INLINE bool are_below(const Floats (&x)[kVectors], float limit) {
+  Floats squares[2] = {};
+  SARDONYX_UNROLLED for (int i = 0; i < kVectors; ++i) squares[i % 2] = fma(x[i], x[i], squares[i % 2]);
+  return !any(!(squares[0] + squares[1] < limit * limit));
+}
+
+// In the low bits, for any x.
+SARDONYX_VECTOR_INLINE UInts codes_of(Floats x, const Quantizer& how) {
+  Floats quotient[] = {x / how.divisor};
+  round_to_codes(quotient, how);
+  return is_nan(x) ? splat<uint32_t>(how.nan_code) : bits_of(quotient[0]) + how.zero_point;
+}
+
 // Vectors that follow one another along a row, or that lie one below the other.
 template <int kVectors, bool kDown>
 class Block {
  public:
   SARDONYX_VECTOR_INLINE Block(int64_t row, int64_t column) : row_(row), column_(column) {}
 
-  SARDONYX_VECTOR_INLINE void start(const TileView& view, DType narrow) {
-    read<(kVectors > 1)>(view, narrow, x_);
+  SARDONYX_VECTOR_INLINE void start(const TileView& view, DType narrow, const Dequantizer& codes = {}) {
+    read<(kVectors > 1)>(view, narrow, codes, x_);
   }
 
-  SARDONYX_VECTOR_INLINE void follow(Link link, const TileView& operand, DType narrow) {
+  SARDONYX_VECTOR_INLINE void follow(Link link, const TileView& operand, DType narrow,
+                                     const Dequantizer& codes = {}) {
     using F = Floats;
     F staged[kVectors];
     Cursor<const std::byte> from = at<4>(operand.data, operand.pitch);
     bool is_number = operand.repeats;
     if (narrow != kWide || (kDown && is_number && operand.pitch != 0)) [[unlikely]] {
-      read<false>(operand, narrow, staged);
+      read<false>(operand, narrow, codes, staged);
       from = {reinterpret_cast<std::byte*>(staged), kVectorBytes};
       is_number = false;
     }
@@ -117,7 +134,8 @@ class Block {
     }
   }
 
-  SARDONYX_VECTOR_INLINE void finish(DType narrow, std::byte* result, int64_t pitch) {
+  SARDONYX_VECTOR_INLINE void finish(DType narrow, std::byte* result, int64_t pitch,
+                                     const Quantizer& codes = {}) {
     const auto write_as = [&](auto encode) __attribute__((always_inline)) {
       const Cursor<std::byte> to = at<sizeof(encode(x_[0])) / kLanes<float>>(result, pitch);
       SARDONYX_UNROLLED for (int i = 0; i < kVectors; ++i) store(to[i], encode(x_[i]));
@@ -125,10 +143,20 @@ class Block {
     if (narrow == kWide) return write_as([](Floats v) { return v; });
     if (narrow == DType::Float16 && kWidensInRegisters)
       return write_as([](Floats v) { return to_float16(v); });
-    if (narrow != DType::BFloat16)
-      return write_as([](Floats v) { return part_of_lanes<uint8_t>(bits_of(v)); });
-    carry_into_bfloat16(x_);
-    write_as([](Floats v) { return part_of_lanes<uint16_t, 1>(bits_of(v)); });
+    if (narrow == DType::BFloat16) {
+      carry_into_bfloat16(x_);
+      return write_as([](Floats v) { return part_of_lanes<uint16_t, 1>(bits_of(v)); });
+    }
+    if (codes.divisor == 0) return write_as([](Floats v) { return part_of_lanes<uint8_t>(bits_of(v)); });
+    if constexpr (kVectors == kBlock) {
+      if (const Quantizer how = codes; are_below(x_, 0x1p30f * how.divisor)) [[likely]] {
+        divide(x_, how);
+        return store_codes < kDown
+                   ? 1
+                   : kVectors > (x_, how, reinterpret_cast<uint8_t*>(at<1>(result, pitch).data), pitch);
+      }
+    }
+    write_as([&](Floats v) { return part_of_lanes<uint8_t>(codes_of(v, codes)); });
   }
 
  private:
@@ -145,7 +173,8 @@ class Block {
   }
 
   template <bool kPrefetches>
-  SARDONYX_VECTOR_INLINE void read(const TileView& view, DType narrow, Floats (&x)[kVectors]) const {
+  SARDONYX_VECTOR_INLINE void read(const TileView& view, DType narrow, const Dequantizer& codes,
+                                   Floats (&x)[kVectors]) const {
     const auto read_as = [&]<class T>(T, auto widen) __attribute__((always_inline)) {
       if (view.repeats) {
         SARDONYX_UNROLLED for (int i = 0; i < kVectors; ++i) {
@@ -165,8 +194,13 @@ class Block {
     if (narrow == DType::BFloat16) return read_as(uint16_t{}, [](auto* from) { return load_bfloat16(from); });
     if (narrow == DType::Float16 && kWidensInRegisters)
       return read_as(uint16_t{}, [](auto* from) { return load_float16(from); });
-    const auto extend = [](auto* from) { return load_extended(from); };
-    narrow == DType::UInt8 ? read_as(uint8_t{}, extend) : read_as(int8_t{}, extend);
+    const auto read_bytes = [&](auto widen) __attribute__((always_inline)) {
+      narrow == DType::UInt8 ? read_as(uint8_t{}, widen) : read_as(int8_t{}, widen);
+    };
+    if (codes.scale == 0) return read_bytes([](auto* from) { return load_extended(from); });
+    read_bytes([codes](auto* from) {
+      return (convert_lanes<float>(load_extended(from)) - codes.zero_point) * codes.scale;
+    });
   }
 
   int64_t row_, column_;
@@ -178,10 +212,10 @@ SARDONYX_VECTOR_INLINE void interpret_block(const Chain& chain, const TileView* 
                                             int64_t pitch, int64_t row, int64_t column) {
   Block<kVectors, kDown> block(row, column);
   const auto given = [](DType narrow) { return kNarrow ? narrow : kWide; };
-  block.start(arguments[0], given(chain.narrow[0]));
+  block.start(arguments[0], given(chain.narrow[0]), chain.dequantizers[0]);
   for (int64_t i = 0; i < chain.count; ++i)
-    block.follow(chain.links[i], arguments[i + 1], given(chain.narrow[i + 1]));
-  block.finish(given(chain.narrow_result), result, pitch);
+    block.follow(chain.links[i], arguments[i + 1], given(chain.narrow[i + 1]), chain.dequantizers[i + 1]);
+  block.finish(given(chain.narrow_result), result, pitch, chain.quantizer);
 }
 
 // Without kNarrow, all its arguments and its result are wide.
@@ -217,7 +251,7 @@ ChainLoop interpreter_for(const Chain& chain) {
 
 // The same code with nothing left to interpret, if just the arguments in the mask `kNumbers` are one number,
 // or those in one of the others.
-template <Chain kChain, unsigned kNumbers = 0, unsigned... kOthers>
+template <ChainForm kChain, unsigned kNumbers = 0, unsigned... kOthers>
 [[gnu::flatten]] void run_known(const Chain& chain, const TileView* arguments, std::byte* result,
                                 int64_t pitch, int64_t rows, int64_t columns) {
   TileView views[1 + kChain.count];
@@ -249,30 +283,31 @@ template <Chain kChain, unsigned kNumbers = 0, unsigned... kOthers>
 }
 
 struct KnownChain {
-  Chain chain;
+  ChainForm chain;
   ChainLoop loop;
 };
-template <Chain kChain, unsigned... kNumbers>
+template <ChainForm kChain, unsigned... kNumbers>
 constexpr KnownChain kKnown{kChain, run_known<kChain, kNumbers...>};
 
 // Those that follow nearly every layer of some kind of model.
 using enum Link;
 constexpr DType kBFloat16 = DType::BFloat16, kFloat16 = DType::Float16;
 constexpr KnownChain kKnownChains[] = {
-    kKnown<Chain{1, {Sigmoid}}, 0b10>,
-    kKnown<Chain{2, {Sigmoid, Multiply}}, 0b010>,                            // SiLU
-    kKnown<Chain{5, {Multiply, Add, AtLeast, AtMost, Multiply}}, 0b011110>,  // HardSwish
-    kKnown<Chain{6, {Divide, Round, Add, AtLeast, AtMost, ToLowBits}, {}, DType::UInt8}, 0b1111110>,
+    kKnown<ChainForm{1, {Sigmoid}}, 0b10>,
+    kKnown<ChainForm{2, {Sigmoid, Multiply}}, 0b010>,                            // SiLU
+    kKnown<ChainForm{5, {Multiply, Add, AtLeast, AtMost, Multiply}}, 0b011110>,  // HardSwish
+    kKnown<ChainForm{6, {Divide, Round, Add, AtLeast, AtMost, ToLowBits}, {}, DType::UInt8}, 0b1111110>,
     // Dequantizing sums by one scale or a row of them, with a bias and with a residual.
-    kKnown<Chain{4, {SubtractIntegers, FromInteger, Multiply, Add}}, 0b01100, 0b00100>,
-    kKnown<Chain{5, {SubtractIntegers, FromInteger, Multiply, Add, Add}}, 0b001100, 0b000100>,
+    kKnown<ChainForm{4, {SubtractIntegers, FromInteger, Multiply, Add}}, 0b01100, 0b00100>,
+    kKnown<ChainForm{5, {SubtractIntegers, FromInteger, Multiply, Add, Add}}, 0b001100, 0b000100>,
     // Rounding: in place, to memory, and with a residual.
-    kKnown<Chain{1, {ToBFloat16}}, 0b10>,
-    kKnown<Chain{1, {ToFloat16}}, 0b10>,
-    kKnown<Chain{0, {}, {}, kBFloat16}>,
-    kKnown<Chain{0, {}, {}, kFloat16}>,
-    kKnown<Chain{4, {ToBFloat16, Add, ToBFloat16, AtLeast}, {kWide, kWide, kBFloat16}, kBFloat16}, 0b11010>,
-    kKnown<Chain{4, {ToFloat16, Add, ToFloat16, AtLeast}, {kWide, kWide, kFloat16}, kFloat16}, 0b11010>,
+    kKnown<ChainForm{1, {ToBFloat16}}, 0b10>,
+    kKnown<ChainForm{1, {ToFloat16}}, 0b10>,
+    kKnown<ChainForm{0, {}, {}, kBFloat16}>,
+    kKnown<ChainForm{0, {}, {}, kFloat16}>,
+    kKnown<ChainForm{4, {ToBFloat16, Add, ToBFloat16, AtLeast}, {kWide, kWide, kBFloat16}, kBFloat16},
+           0b11010>,
+    kKnown<ChainForm{4, {ToFloat16, Add, ToFloat16, AtLeast}, {kWide, kWide, kFloat16}, kFloat16}, 0b11010>,
 };
 
 ChainLoop find_chain(const Chain& chain) {

@@ -28,7 +28,18 @@ enum class Link : uint8_t {
   ToFloat16,    // likewise, where ChainLoops::has_float16
 };
 
-struct Chain {
+// A code is clamp(round(x / divisor), least, most) + zero_point, modulo 256.
+struct Quantizer {
+  float divisor = 0, reciprocal = 0;
+  int least = 0, most = 0, zero_point = 0;
+  int nan_code = 0;
+};
+
+struct Dequantizer {
+  float zero_point = 0, scale = 0;
+};
+
+struct ChainForm {
   static constexpr int kMaxLinks = 11;
 
   int count = 0;
@@ -36,6 +47,12 @@ struct Chain {
   // Where an argument or the result is narrower than 32 bits in memory, its dtype: a byte or a 16-bit float.
   DType narrow[1 + kMaxLinks] = {};
   DType narrow_result = DType::Undefined;
+};
+
+// Where they have a scale or a divisor, bytes stand for floats. Otherwise they are int32s.
+struct Chain : ChainForm {
+  Dequantizer dequantizers[1 + kMaxLinks] = {};
+  Quantizer quantizer;
 };
 
 // As a TileLoop. The first argument is x, and then comes each link's operand.

@@ -1,16 +1,9 @@
 // The usual end of a product in a statically quantized model, in one pass over a block of int32 sums.
 #pragma once
 
-#include <cstdint>
+#include "targets/cpu/elementwise/isa/chain.h"
 
 namespace sardonyx::cpu {
-
-// A code is clamp(round(x / divisor), least, most) + zero_point, modulo 256. The quotient fits an int32.
-struct Quantizer {
-  float divisor, reciprocal;
-  int least, most;
-  uint8_t zero_point;
-};
 
 // Quantizes (sum + offset - row sum * zero point) * scale + bias, where each column has its own parameters.
 // It may then dequantize that, add a dequantized residual, and quantize again. Every step rounds as the
