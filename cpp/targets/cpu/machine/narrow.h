@@ -1,7 +1,8 @@
-// Vectors of 16-bit floats, to and from float32. The rules of simd.h hold here too.
+// Vectors of narrow integers and floats, to and from 32-bit lanes. GCC's own conversions between widths take
+// several shuffles, or go lane by lane. The rules of simd.h hold here too.
 #pragma once
 
-#include "targets/cpu/machine/simd.h"
+#include "targets/cpu/machine/shuffles.h"
 
 namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
 
@@ -9,6 +10,37 @@ using Halves = Vector<uint16_t, kLanes<float>>;
 
 // Whether the processor converts float16. Where it does not, narrow weights are widened when they are packed.
 constexpr bool kWidensInRegisters = kHasFma;
+
+// One vector of integers of 8 or 16 bits, extended to `Wide`.
+template <class Wide = int32_t, class T>
+SARDONYX_VECTOR_INLINE Vector<Wide> load_extended(const T* from) {
+  using Result = Vector<Wide>;
+  [[maybe_unused]] constexpr bool kSigned = std::is_signed_v<T>;
+  [[maybe_unused]] constexpr int kBytes = kLanes<Wide> * sizeof(T);
+#if defined(__x86_64__) || defined(__aarch64__)
+  Vector < long long, kBytes<16 ? 2 : kBytes / 8> v{};
+  if constexpr (kBytes == 4) v = raw(Vector<int32_t, 4>{load_as<int32_t>(from)});
+  if constexpr (kBytes == 8) v[0] = load_as<long long>(from);
+  if constexpr (kBytes >= 16) v = load_as<decltype(v)>(from);
+#endif
+#if defined(SARDONYX_BUILD_AVX)
+  if constexpr (sizeof(Wide) == 2) {
+    return bit_cast<Result>(kSigned ? SARDONYX_X86(cvtepi8_epi16)(v) : SARDONYX_X86(cvtepu8_epi16)(v));
+  } else if constexpr (sizeof(T) == 1) {
+    return bit_cast<Result>(kSigned ? SARDONYX_X86(cvtepi8_epi32)(v) : SARDONYX_X86(cvtepu8_epi32)(v));
+  } else {
+    return bit_cast<Result>(kSigned ? SARDONYX_X86(cvtepi16_epi32)(v) : SARDONYX_X86(cvtepu16_epi32)(v));
+  }
+#elif defined(__x86_64__) || defined(__aarch64__)
+  // Each element is repeated until it fills its lane.
+  auto spread = bit_cast<Vector<T>>(v);
+  for (size_t width = sizeof(T); width < sizeof(Wide); width *= 2) spread = zip<0>(spread, spread);
+  using Lane = std::conditional_t<kSigned, Wide, std::make_unsigned_t<Wide>>;
+  return bit_cast<Result>(bit_cast<Vector<Lane>>(spread) >> 8 * (sizeof(Wide) - sizeof(T)));
+#else
+  return convert_lanes<Wide>(load_as<Vector<T, kLanes<Wide>>>(from));
+#endif
+}
 
 SARDONYX_VECTOR_INLINE Floats load_bfloat16(const void* from) {
 #if defined(SARDONYX_BUILD_AVX2)
@@ -22,10 +54,8 @@ SARDONYX_VECTOR_INLINE Floats load_bfloat16(const void* from) {
 }
 
 SARDONYX_VECTOR_INLINE Floats load_float16([[maybe_unused]] const void* from) {
-#if defined(SARDONYX_BUILD_AVX512)
-  return _mm512_maskz_cvtph_ps(0xffff, load_as<__m256i>(from));
-#elif defined(SARDONYX_BUILD_AVX2)
-  return _mm256_cvtph_ps(load_as<__m128i>(from));
+#if defined(SARDONYX_BUILD_AVX)
+  return SARDONYX_X86(cvtph_ps)(raw(load_as<Halves>(from)));
 #elif defined(__aarch64__)
   return vcvt_f32_f16(load_as<float16x4_t>(from));
 #else
@@ -34,10 +64,8 @@ SARDONYX_VECTOR_INLINE Floats load_float16([[maybe_unused]] const void* from) {
 }
 
 SARDONYX_VECTOR_INLINE Halves to_float16([[maybe_unused]] Floats x) {
-#if defined(SARDONYX_BUILD_AVX512)
-  return bit_cast<Halves>(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
-#elif defined(SARDONYX_BUILD_AVX2)
-  return bit_cast<Halves>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#if defined(SARDONYX_BUILD_AVX)
+  return bit_cast<Halves>(SARDONYX_X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__aarch64__)
   return bit_cast<Halves>(vcvt_f16_f32(x));
 #else
@@ -45,7 +73,31 @@ SARDONYX_VECTOR_INLINE Halves to_float16([[maybe_unused]] Floats x) {
 #endif
 }
 
-// Element `index` of the narrow ones that make up each lane. GCC's own narrowing takes several shuffles.
+// Narrows to int16, int8 or uint8 with saturation. Each piece of the result has that piece of a, and then of
+// b.
+template <class T, class V>
+SARDONYX_VECTOR_INLINE Vector<T> pack(V a, V b) {
+  constexpr bool kSigned = std::is_signed_v<T>;
+#if defined(__x86_64__)
+  return bit_cast<Vector<T>>(sizeof(T) == 2 ? SARDONYX_X86(packs_epi32)(raw(a), raw(b))
+                             : kSigned      ? SARDONYX_X86(packs_epi16)(raw(a), raw(b))
+                                            : SARDONYX_X86(packus_epi16)(raw(a), raw(b)));
+#else
+  constexpr LaneOf<V> kMost = (1 << (8 * sizeof(T) - kSigned)) - 1, kLeast = kSigned ? ~kMost : 0;
+  const auto clamped = [](V v) { return bit_cast<Vector<T>>(min(max(v, splat(kLeast)), splat(kMost))); };
+  return shuffle<[](int lane) { return 2 * lane; }>(clamped(a), clamped(b));
+#endif
+}
+
+// Brings the lanes of so many vectors, which were packed into one, back into their order.
+template <int kVectors, class V>
+SARDONYX_VECTOR_INLINE V in_order(V packed) {
+  constexpr int kPieces = kVectorBytes / 16;
+  const auto parts = bit_cast<Vector<std::conditional_t<kVectors == 2, uint64_t, uint32_t>>>(packed);
+  return bit_cast<V>(shuffle<[](int i) { return i % kPieces * kVectors + i / kPieces; }>(parts, parts));
+}
+
+// Element `index` of the narrow ones that make up each lane.
 template <class T, int kIndex = 0>
 SARDONYX_VECTOR_INLINE Vector<T, kLanes<float>> part_of_lanes(UInts x) {
 #if defined(SARDONYX_BUILD_AVX2)
@@ -60,7 +112,17 @@ SARDONYX_VECTOR_INLINE Vector<T, kLanes<float>> part_of_lanes(UInts x) {
     return bit_cast<Halves>(_mm_unpacklo_epi64(low, high));
   }
 #else
-  return convert_lanes<T>(x >> 8 * kIndex * sizeof(T));
+  x >>= 8 * kIndex * sizeof(T);
+  if constexpr (sizeof(T) == 2) {
+    return convert_lanes<T>(x);
+  } else {
+#ifdef SARDONYX_BUILD_AVX512
+    return bit_cast<Vector<T, 16>>(_mm512_cvtepi32_epi8(raw(x)));
+#else
+    const Shorts low = pack<int16_t>(bit_cast<Ints>(x & 0xff), Ints{});
+    return bit_cast<Vector<T, 4>>(bit_cast<UInts>(pack<uint8_t>(low, low))[0]);
+#endif
+  }
 #endif
 }
 

@@ -14,6 +14,14 @@ SARDONYX_VECTOR_INLINE V shuffle(V a, V b) {
   (std::make_integer_sequence<int, kLanesOf<V>>());
 }
 
+template <int kHalf, class V>
+SARDONYX_VECTOR_INLINE auto half_of(V v) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) __attribute__((always_inline)) {
+    return __builtin_shufflevector(v, v, (kHalf * kLanesOf<V> / 2 + kLane)...);
+  }
+  (std::make_integer_sequence<int, kLanesOf<V> / 2>());
+}
+
 // Combines the lanes that lie a multiple of kApart apart, in a fixed tree. Each gets the result.
 template <int kApart, class V, class Combine, int kDistance = kLanesOf<V> / 2>
 SARDONYX_VECTOR_INLINE V butterfly(V v, Combine combine) {
@@ -70,7 +78,7 @@ SARDONYX_VECTOR_INLINE Vector<T, N> load_pieces(const Place& place, int64_t firs
       return bit_cast<Vector<T, N>>(_mm512_maskz_inserti64x4(
           0xff, _mm512_castsi256_si512(bit_cast<__m256i>(low)), bit_cast<__m256i>(high), 1));
 #endif
-#if defined(SARDONYX_BUILD_AVX512) || defined(SARDONYX_BUILD_AVX2)
+#if defined(SARDONYX_BUILD_AVX)
     if constexpr (sizeof low == 16)
       return bit_cast<Vector<T, N>>(_mm256_inserti128_si256(_mm256_castsi128_si256(bit_cast<__m128i>(low)),
                                                             bit_cast<__m128i>(high), 1));

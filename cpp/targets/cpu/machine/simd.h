@@ -13,19 +13,32 @@
 
 #include "targets/cpu/machine/isa.h"
 
+// SARDONYX_X86(name) is the intrinsic of that name for whole vectors.
 #if defined(SARDONYX_BUILD_AVX512)
 #define SARDONYX_ISA_NAMESPACE avx512
-#include <immintrin.h>
+#define SARDONYX_X86(name) _mm512_##name
 #elif defined(SARDONYX_BUILD_AVX2)
 #define SARDONYX_ISA_NAMESPACE avx2
-#include <immintrin.h>
+#define SARDONYX_X86(name) _mm256_##name
 #else
 #define SARDONYX_ISA_NAMESPACE baseline
-#if defined(__x86_64__)
+#define SARDONYX_X86(name) _mm_##name
+#endif
+
+#if defined(SARDONYX_BUILD_AVX512) || defined(SARDONYX_BUILD_AVX2)
+#define SARDONYX_BUILD_AVX
+// GCC 12 takes the unused operand of an unmasked AVX-512 instruction for a fault.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#elif defined(__x86_64__)
 #include <emmintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
-#endif
 #endif
 
 #define SARDONYX_VECTOR_INLINE [[gnu::always_inline]] inline
@@ -70,7 +83,7 @@ constexpr int kVectorRegisters = 32;
 constexpr int kVectorRegisters = 16;
 #endif
 
-#if defined(SARDONYX_BUILD_AVX512) || defined(SARDONYX_BUILD_AVX2) || defined(__aarch64__)
+#if defined(SARDONYX_BUILD_AVX) || defined(__aarch64__)
 constexpr bool kHasFma = true;
 #else
 constexpr bool kHasFma = false;
@@ -96,12 +109,19 @@ constexpr int kLanesOf = sizeof(V) / sizeof(LaneOf<V>);
 
 using Floats = Vector<float>;
 using Doubles = Vector<double>;
+using Shorts = Vector<int16_t>;
 using Ints = Vector<int32_t>;
 using UInts = Vector<uint32_t>;
 
 template <class To, class From>
 SARDONYX_VECTOR_INLINE To bit_cast(From from) {
   return __builtin_bit_cast(To, from);
+}
+
+// As x86's intrinsics take integers of any width.
+template <class V>
+SARDONYX_VECTOR_INLINE auto raw(V v) {
+  return bit_cast<Vector<long long, sizeof v / sizeof(long long)>>(v);
 }
 
 constexpr uint32_t kSignBit = 0x80000000;
@@ -129,15 +149,9 @@ SARDONYX_VECTOR_INLINE T max(T a, T b) {
 }
 
 // x86 has just these as instructions, but GCC does not find them.
-#if defined(SARDONYX_BUILD_AVX512)
-SARDONYX_VECTOR_INLINE Floats min(Floats a, Floats b) { return _mm512_maskz_min_ps(-1, b, a); }
-SARDONYX_VECTOR_INLINE Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(-1, b, a); }
-#elif defined(SARDONYX_BUILD_AVX2)
-SARDONYX_VECTOR_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(b, a); }
-SARDONYX_VECTOR_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(b, a); }
-#elif defined(__x86_64__)
-SARDONYX_VECTOR_INLINE Floats min(Floats a, Floats b) { return _mm_min_ps(b, a); }
-SARDONYX_VECTOR_INLINE Floats max(Floats a, Floats b) { return _mm_max_ps(b, a); }
+#ifdef __x86_64__
+SARDONYX_VECTOR_INLINE Floats min(Floats a, Floats b) { return SARDONYX_X86(min_ps)(b, a); }
+SARDONYX_VECTOR_INLINE Floats max(Floats a, Floats b) { return SARDONYX_X86(max_ps)(b, a); }
 #endif
 
 // Neither needs alignment.
@@ -218,70 +232,12 @@ SARDONYX_VECTOR_INLINE void store_first(T* to, Vector<T> v, int64_t count) {
 #endif
 }
 
-// One vector of 8- or 16-bit integers, extended to 32 bits. GCC's own widening takes several shuffles.
-template <class T>
-SARDONYX_VECTOR_INLINE Ints load_extended(const T* from) {
-  [[maybe_unused]] constexpr bool kSigned = std::is_signed_v<T>;
-#if defined(SARDONYX_BUILD_AVX512)
-  constexpr __mmask16 kAll = 0xffff;  // the unmasked forms draw a false warning from GCC 12
-  if constexpr (sizeof(T) == 1) {
-    const auto v = load_as<__m128i>(from);
-    return bit_cast<Ints>(kSigned ? _mm512_maskz_cvtepi8_epi32(kAll, v)
-                                  : _mm512_maskz_cvtepu8_epi32(kAll, v));
-  } else {
-    const auto v = load_as<__m256i>(from);
-    return bit_cast<Ints>(kSigned ? _mm512_maskz_cvtepi16_epi32(kAll, v)
-                                  : _mm512_maskz_cvtepu16_epi32(kAll, v));
-  }
-#elif defined(SARDONYX_BUILD_AVX2)
-  if constexpr (sizeof(T) == 1) {
-    const __m128i v = _mm_cvtsi64_si128(load_as<int64_t>(from));
-    return bit_cast<Ints>(kSigned ? _mm256_cvtepi8_epi32(v) : _mm256_cvtepu8_epi32(v));
-  } else {
-    const auto v = load_as<__m128i>(from);
-    return bit_cast<Ints>(kSigned ? _mm256_cvtepi16_epi32(v) : _mm256_cvtepu16_epi32(v));
-  }
-#elif defined(__x86_64__)
-  __m128i v;
-  if constexpr (sizeof(T) == 1) {
-    v = _mm_cvtsi32_si128(load_as<int32_t>(from));
-    v = _mm_unpacklo_epi8(v, v);
-  } else {
-    v = _mm_cvtsi64_si128(load_as<int64_t>(from));
-  }
-  v = _mm_unpacklo_epi16(v, v);
-  constexpr int kShift = 32 - 8 * sizeof(T);
-  return bit_cast<Ints>(kSigned ? _mm_srai_epi32(v, kShift) : _mm_srli_epi32(v, kShift));
-#else
-  return convert_lanes<int32_t>(load_as<Vector<T, kLanes<int32_t>>>(from));
-#endif
-}
-
-// The same for bytes, to 16 bits.
-template <class Byte>
-SARDONYX_VECTOR_INLINE Vector<int16_t> load_shorts(const Byte* from) {
-#if defined(SARDONYX_BUILD_AVX512)
-  const auto v = load_as<__m256i>(from);
-  return bit_cast<Vector<int16_t>>(std::is_signed_v<Byte> ? _mm512_cvtepi8_epi16(v)
-                                                          : _mm512_cvtepu8_epi16(v));
-#elif defined(SARDONYX_BUILD_AVX2)
-  const auto v = load_as<__m128i>(from);
-  return bit_cast<Vector<int16_t>>(std::is_signed_v<Byte> ? _mm256_cvtepi8_epi16(v)
-                                                          : _mm256_cvtepu8_epi16(v));
-#else
-  return convert_lanes<int16_t>(load_as<Vector<Byte, kLanes<int16_t>>>(from));
-#endif
-}
-
 // a * b + c on whole vectors of any type. Floats round once where kHasFma, and twice elsewhere.
 template <class V>
 SARDONYX_VECTOR_INLINE V fma(V a, V b, V c) {
-#if defined(SARDONYX_BUILD_AVX512)
-  if constexpr (std::is_same_v<V, Floats>) return _mm512_fmadd_ps(a, b, c);
-  if constexpr (std::is_same_v<V, Doubles>) return _mm512_fmadd_pd(a, b, c);
-#elif defined(SARDONYX_BUILD_AVX2)
-  if constexpr (std::is_same_v<V, Floats>) return _mm256_fmadd_ps(a, b, c);
-  if constexpr (std::is_same_v<V, Doubles>) return _mm256_fmadd_pd(a, b, c);
+#ifdef SARDONYX_BUILD_AVX
+  if constexpr (std::is_same_v<V, Floats>) return SARDONYX_X86(fmadd_ps)(a, b, c);
+  if constexpr (std::is_same_v<V, Doubles>) return SARDONYX_X86(fmadd_pd)(a, b, c);
 #elif defined(__aarch64__)
   if constexpr (std::is_same_v<V, Floats>) return vfmaq_f32(c, a, b);
   if constexpr (std::is_same_v<V, Doubles>) return vfmaq_f64(c, a, b);

@@ -15,17 +15,19 @@ constexpr DType kWide = DType::Undefined;
 
 // Truncates and clamps. NaN gives 0.
 SARDONYX_VECTOR_INLINE Ints to_integer(Floats x) {
-  const Ints too_large = x >= 0x1p31f;
-#if defined(SARDONYX_BUILD_AVX2)
-  return (bit_cast<Ints>(_mm256_cvttps_epi32(x)) ^ too_large) & ~is_nan(x);
+#if defined(__aarch64__)
+  return vcvtq_s32_f32(x);
+#elif defined(__x86_64__)
+  return (bit_cast<Ints>(SARDONYX_X86(cvttps_epi32)(x)) ^ (x >= 0x1p31f)) & ~is_nan(x);
 #else
-  return convert_lanes<int32_t>(x < 0x1p31f ? max(x, splat(-0x1p31f)) : Floats{}) | (too_large & INT32_MAX);
+  return convert_lanes<int32_t>(x < 0x1p31f ? max(x, splat(-0x1p31f)) : Floats{}) |
+         ((x >= 0x1p31f) & INT32_MAX);
 #endif
 }
 
 SARDONYX_VECTOR_INLINE Ints to_low_bits(Floats x) {
-#if defined(SARDONYX_BUILD_AVX2)
-  return bit_cast<Ints>(_mm256_cvttps_epi32(x));  // NaN sets only the top bit
+#if defined(__x86_64__)
+  return bit_cast<Ints>(SARDONYX_X86(cvttps_epi32)(x));  // NaN sets only the top bit
 #else
   return to_integer(x);
 #endif

@@ -44,39 +44,20 @@ template <class Step>
   }
 }
 
-#if defined(SARDONYX_BUILD_AVX2)
-// Packing works within 128-bit halves, so the pieces of four vectors come out interleaved.
-SARDONYX_VECTOR_INLINE void store_interleaved(void* to, __m256i bytes) {
-  store(to, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+template <class Byte>
+SARDONYX_VECTOR_INLINE Vector<int8_t> pack_four(const Ints (&lanes)[4]) {
+  return bit_cast<Vector<int8_t>>(
+      pack<Byte>(pack<int16_t>(lanes[0], lanes[1]), pack<int16_t>(lanes[2], lanes[3])));
 }
-#endif
 
 // Stores one whole vector of T, from lanes that lie in its unsigned range.
 template <class T>
 SARDONYX_VECTOR_INLINE void store_packed(T* to, const Ints (&lanes)[4 / sizeof(T)]) {
-#if defined(SARDONYX_BUILD_AVX2)
-  const auto pair = [&](int i) {
-    return _mm256_packus_epi32(bit_cast<__m256i>(lanes[i]), bit_cast<__m256i>(lanes[i + 1]));
-  };
   if constexpr (sizeof(T) == 2) {
-    store(to, _mm256_permute4x64_epi64(pair(0), 0b11'01'10'00));
+    store(to, in_order<2>(pack<int16_t>(lanes[0] - 0x8000, lanes[1] - 0x8000) ^ INT16_MIN));
   } else {
-    store_interleaved(to, _mm256_packus_epi16(pair(0), pair(2)));
+    store(to, in_order<4>(pack_four<uint8_t>(lanes)));
   }
-#elif defined(__x86_64__) && !defined(SARDONYX_BUILD_AVX512)
-  const auto pair = [](Ints a, Ints b) {
-    return _mm_packs_epi32(bit_cast<__m128i>(a), bit_cast<__m128i>(b));
-  };
-  if constexpr (sizeof(T) == 2) {
-    // SSE2 packs 32-bit lanes only with signed saturation.
-    store(to, _mm_xor_si128(pair(lanes[0] - 0x8000, lanes[1] - 0x8000), _mm_set1_epi16(-0x8000)));
-  } else {
-    store(to, _mm_packus_epi16(pair(lanes[0], lanes[1]), pair(lanes[2], lanes[3])));
-  }
-#else
-#pragma GCC unroll 4
-  for (size_t i = 0; i < 4 / sizeof(T); ++i) store(to + i * kWidth, convert_lanes<T>(lanes[i]));
-#endif
 }
 
 template <DType D>
@@ -102,7 +83,7 @@ struct ToShorts {
   using To = int16_t;
   static constexpr int kBlock = kLanes<To>;
 
-  static void apply(const From* from, To* to, CastMode /*mode*/) { store(to, load_shorts(from)); }
+  static void apply(const From* from, To* to, CastMode /*mode*/) { store(to, load_extended<int16_t>(from)); }
 };
 
 template <DType D>
@@ -136,7 +117,6 @@ requires(D == DType::Float16 && kWidensInRegisters) struct Encode<D> {
   static void apply(const From* from, To* to, CastMode /*mode*/) { store(to, to_float16(load(from))); }
 };
 
-#if defined(SARDONYX_BUILD_AVX2)
 // Only the rounding needs 32-bit lanes. Signs and NaNs are handled after packing, four times as many at once.
 template <DType D>
 requires(Format<D>::kSignBit == 0x80) struct Encode<D> {
@@ -144,10 +124,6 @@ requires(Format<D>::kSignBit == 0x80) struct Encode<D> {
   using From = float;
   using To = uint8_t;
   static constexpr int kBlock = 4 * kWidth;
-
-  static __m256i pair(const Ints* lanes) {
-    return _mm256_packs_epi32(bit_cast<__m256i>(lanes[0]), bit_cast<__m256i>(lanes[1]));
-  }
 
   static void apply(const From* from, To* to, CastMode mode) {
     Ints bits[4], codes[4], is_nan[4];
@@ -158,17 +134,12 @@ requires(Format<D>::kSignBit == 0x80) struct Encode<D> {
       codes[i] = formats::round_magnitude<F, Floats>(magnitude, mode);
       is_nan[i] = magnitude > formats::kFloatInfinity;
     }
-    using Bytes = Vector<int8_t>;
-    const auto code = bit_cast<Bytes>(_mm256_packus_epi16(pair(codes), pair(codes + 2)));
-    // Signed saturation keeps a lane's sign.
-    const auto signs = bit_cast<Bytes>(_mm256_packs_epi16(pair(bits), pair(bits + 2)));
-    const auto nans = bit_cast<Bytes>(_mm256_packs_epi16(pair(is_nan), pair(is_nan + 2)));
-    const Bytes nan = splat(static_cast<int8_t>(F::kNan));
-    store_interleaved(
-        to, bit_cast<__m256i>(formats::with_sign_and_nan<F>(code, signs & INT8_MIN, nans < 0, nan)));
+    const auto signs = pack_four<int8_t>(bits) & INT8_MIN;  // Signed saturation keeps a lane's sign.
+    store(to, in_order<4>(formats::with_sign_and_nan<F>(pack_four<uint8_t>(codes), signs,
+                                                        pack_four<int8_t>(is_nan) < 0,
+                                                        splat(static_cast<int8_t>(F::kNan)))));
   }
 };
-#endif
 
 // A step between compute types takes as many lanes as one vector of `Widest` has.
 template <class FromType, class ToType,

@@ -7,7 +7,7 @@ namespace {
 
 using Bytes = Vector<uint8_t>;
 
-#if defined(SARDONYX_BUILD_AVX512) || defined(SARDONYX_BUILD_AVX2)
+#if defined(SARDONYX_BUILD_AVX)
 // A shuffle looks among 16 entries, and gives zero for a negative index. So an index that falls by 16 at a
 // time meets every piece up to its own, and the differences between those add up to its entry.
 class Table {
@@ -33,11 +33,7 @@ class Table {
   static constexpr int kPieces = kByteValues / 2 / 16;  // in each half
 
   SARDONYX_VECTOR_INLINE static Bytes pick(Bytes piece, Bytes index) {
-#if defined(SARDONYX_BUILD_AVX512)
-    return bit_cast<Bytes>(_mm512_shuffle_epi8(bit_cast<__m512i>(piece), bit_cast<__m512i>(index)));
-#else
-    return bit_cast<Bytes>(_mm256_shuffle_epi8(bit_cast<__m256i>(piece), bit_cast<__m256i>(index)));
-#endif
+    return bit_cast<Bytes>(SARDONYX_X86(shuffle_epi8)(raw(piece), raw(index)));
   }
 
   Bytes differences_[2 * kPieces];

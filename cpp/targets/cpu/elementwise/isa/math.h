@@ -54,12 +54,8 @@ SARDONYX_VECTOR_INLINE V polynomial(V x, T first, Rest... rest) {
 }
 
 SARDONYX_VECTOR_INLINE Floats sqrt(Floats x) {
-#if defined(SARDONYX_BUILD_AVX512)
-  return _mm512_maskz_sqrt_ps(-1, x);
-#elif defined(SARDONYX_BUILD_AVX2)
-  return _mm256_sqrt_ps(x);
-#elif defined(__x86_64__)
-  return _mm_sqrt_ps(x);
+#if defined(__x86_64__)
+  return SARDONYX_X86(sqrt_ps)(x);
 #elif defined(__aarch64__)
   return vsqrtq_f32(x);
 #else
@@ -70,8 +66,12 @@ SARDONYX_VECTOR_INLINE Floats sqrt(Floats x) {
 
 // To the nearest integer, ties to even.
 SARDONYX_VECTOR_INLINE Floats round(Floats x) {
-#if defined(SARDONYX_BUILD_AVX2)
+#if defined(SARDONYX_BUILD_AVX512)
+  return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#elif defined(SARDONYX_BUILD_AVX2)
   return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#elif defined(__aarch64__)
+  return vrndnq_f32(x);
 #else
   const Floats a = abs(x);
   return a < 0x1p23f ? times_sign((a + 0x1p23f) - 0x1p23f, x) : x;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "targets/cpu/elementwise/isa/chain.h"
-#include "targets/cpu/machine/simd.h"
+#include "targets/cpu/machine/narrow.h"
 
 namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
 
@@ -38,36 +38,56 @@ SARDONYX_VECTOR_INLINE void round_to_codes(Floats (&x)[kCount], const Quantizer&
   each(x, [&](Floats v, int) { return v + kRounder; });
 }
 
+// Cuts a vector of bytes into rows of kLength.
+template <int kLength, class V>
+SARDONYX_VECTOR_INLINE void store_rows(uint8_t* to, int64_t pitch, V bytes) {
+  if constexpr (sizeof bytes == kLength) {
+    store(to, bytes);
+  } else if constexpr (sizeof bytes == 16) {
+    const auto rows =
+        bit_cast<Vector<std::conditional_t<kLength == 4, uint32_t, uint64_t>, 16 / kLength>>(bytes);
+    SARDONYX_UNROLLED for (int r = 0; r < 16 / kLength; ++r) store(to + r * pitch, rows[r]);
+  } else {
+    store_rows<kLength>(to, pitch, half_of<0>(bytes));
+    store_rows<kLength>(to + sizeof bytes / 2 / kLength * pitch, pitch, half_of<1>(bytes));
+  }
+}
+
 // From quotients that fit an int32, in rows of kVectors.
 template <int kVectors, int kCount>
 SARDONYX_VECTOR_INLINE void store_codes(Floats (&x)[kCount], const Quantizer& how, uint8_t* to,
                                         int64_t pitch) {
-  const auto place = [&](int i) { return to + i / kVectors * pitch + i % kVectors * kLanes<float>; };
-#if defined(SARDONYX_BUILD_AVX2)
-  // Counted from the least, the codes are clamped by the packing's saturation and one minimum.
-  each(x, [](Floats v, int) { return bit_cast<Floats>(_mm256_cvtps_epi32(v)); });
-  const auto pair = [&](int i) __attribute__((always_inline)) {
-    return _mm256_subs_epi16(_mm256_packs_epi32(bit_cast<__m256i>(x[i]), bit_cast<__m256i>(x[i + 1])),
-                             _mm256_set1_epi16(static_cast<int16_t>(how.least)));
+  const auto least = static_cast<int16_t>(how.least);
+#ifdef __x86_64__
+  each(x, [](Floats v, int) { return bit_cast<Floats>(SARDONYX_X86(cvtps_epi32)(v)); });
+  const auto from_least = [=](Shorts v) __attribute__((always_inline)) {
+    return bit_cast<Shorts>(SARDONYX_X86(subs_epi16)(raw(v), raw(splat(least))));
   };
-  SARDONYX_UNROLLED for (int i = 0; i < kCount; i += 4) {
-    const auto bytes = min(bit_cast<Vector<uint8_t>>(_mm256_packus_epi16(pair(i), pair(i + 2))),
-                           splat(static_cast<uint8_t>(how.most - how.least))) +
-                       static_cast<uint8_t>(how.least + how.zero_point);
-    // Packing works within halves. A permutation across them has three times this latency on AMD.
-    const __m128i low = _mm256_castsi256_si128(bit_cast<__m256i>(bytes)),
-                  high = _mm256_extracti128_si256(bit_cast<__m256i>(bytes), 1);
-    const __m128i halves[] = {_mm_unpacklo_epi32(low, high), _mm_unpackhi_epi32(low, high)};
-    SARDONYX_UNROLLED for (int r = 0; r < 4; r += min(kVectors, 2)) {
-      kVectors > 1 ? store(place(i + r), halves[r / 2]) : store(place(i + r), halves[r / 2][r % 2]);
-    }
-  }
+  const auto pair = [&](int i) __attribute__((always_inline)) {
+    return from_least(pack<int16_t>(bit_cast<Ints>(x[i]), bit_cast<Ints>(x[i + 1])));
+  };
 #else
   round_to_codes(x, how);
-  SARDONYX_UNROLLED for (int i = 0; i < kCount; ++i) {
-    store(place(i), convert_lanes<uint8_t>(bits_of(x[i])) + static_cast<uint8_t>(how.zero_point));
-  }
+  const auto pair = [&](int i) __attribute__((always_inline)) {
+    return shuffle<[](int lane) { return 2 * lane; }>(bit_cast<Shorts>(x[i]), bit_cast<Shorts>(x[i + 1])) -
+           least;
+  };
 #endif
+  // Counted from the least, the codes are clamped by the packing's saturation and one minimum.
+  SARDONYX_UNROLLED for (int i = 0; i < kCount; i += 4) {
+    const auto bytes =
+        min(pack<uint8_t>(pair(i), pair(i + 2)), splat(static_cast<uint8_t>(how.most - least))) +
+        static_cast<uint8_t>(least + how.zero_point);
+    const auto place = [&](int k) { return to + k / kVectors * pitch + k % kVectors * kLanes<float>; };
+#ifdef SARDONYX_BUILD_AVX2
+    // A permutation across the halves has three times this latency on AMD.
+    const auto low = half_of<0>(bit_cast<UInts>(bytes)), high = half_of<1>(bit_cast<UInts>(bytes));
+    store_rows<kVectors == 1 ? 8 : 16>(place(i), pitch, zip<0>(low, high));
+    store_rows<kVectors == 1 ? 8 : 16>(place(i + 2), pitch, zip<1>(low, high));
+#else
+    store_rows<(kVectors < 4 ? kVectors : 4) * kLanes<float>>(place(i), pitch, in_order<4>(bytes));
+#endif
+  }
 }
 
 }  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE

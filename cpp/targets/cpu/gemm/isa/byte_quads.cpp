@@ -17,7 +17,6 @@ struct QuadMath : PlainMath<uint32_t> {
 // The even bytes and the odd ones as int16, which never saturate.
 struct WideQuadMath : QuadMath {
   SARDONYX_VECTOR_INLINE static void add_product(UInts& sum, UInts a, UInts b) {
-    using Shorts = Vector<int16_t>;
     const auto codes = bit_cast<Vector<uint16_t>>(a), weights = bit_cast<Vector<uint16_t>>(b);
     add_pair_products(sum, bit_cast<UInts>(codes & 255),
                       bit_cast<UInts>(bit_cast<Shorts>(weights << 8) >> 8));

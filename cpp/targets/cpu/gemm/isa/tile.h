@@ -14,7 +14,7 @@ constexpr int kStreamLead = 8;
 
 template <class V>
 SARDONYX_VECTOR_INLINE void multiply_add(V& sum, V a, V b) {
-#if defined(SARDONYX_BUILD_AVX512) || defined(SARDONYX_BUILD_AVX2)
+#if defined(SARDONYX_BUILD_AVX)
   // Left to choose among the instruction's three forms, GCC moves and spills the sums of an unrolled tile.
   if constexpr (std::is_same_v<V, Floats>) {
     asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -50,13 +50,12 @@ struct PlainMath {
 
 // Adds the products of neighbouring int16.
 SARDONYX_VECTOR_INLINE void add_pair_products(UInts& sum, UInts a, UInts b) {
-#if defined(SARDONYX_BUILD_AVX512)
-  sum += bit_cast<UInts>(_mm512_madd_epi16(bit_cast<__m512i>(a), bit_cast<__m512i>(b)));
-#elif defined(SARDONYX_BUILD_AVX2)
-  sum += bit_cast<UInts>(_mm256_madd_epi16(bit_cast<__m256i>(a), bit_cast<__m256i>(b)));
+#if defined(__x86_64__)
+  sum += bit_cast<UInts>(SARDONYX_X86(madd_epi16)(raw(a), raw(b)));
   asm volatile("" : "+v"(sum));  // or the products are all made first, and spilled
-#elif defined(__x86_64__)
-  sum += bit_cast<UInts>(_mm_madd_epi16(bit_cast<__m128i>(a), bit_cast<__m128i>(b)));
+#elif defined(__aarch64__)
+  const auto x = bit_cast<int16x8_t>(a), y = bit_cast<int16x8_t>(b);
+  sum += bit_cast<UInts>(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
 #else
   const auto low = [](UInts x) { return bit_cast<UInts>(bit_cast<Ints>(x << 16) >> 16); };
   const auto high = [](UInts x) { return bit_cast<UInts>(bit_cast<Ints>(x) >> 16); };
@@ -75,17 +74,14 @@ struct Int8PairMath : PairMath {
   using Weight = uint16_t;
   static constexpr bool kAvailable = kWidensInRegisters, kBatches = false;
   SARDONYX_VECTOR_INLINE static UInts load_weights(const void* from) {
-    return bit_cast<UInts>(load_shorts(static_cast<const int8_t*>(from)));
+    return bit_cast<UInts>(load_extended<int16_t>(static_cast<const int8_t*>(from)));
   }
 };
 
 // The sums of the products of neighbouring uint8 and int8, which must fit.
 SARDONYX_VECTOR_INLINE Vector<int16_t> byte_pair_products(UInts a, UInts b) {
-  using Shorts = Vector<int16_t>;
-#if defined(SARDONYX_BUILD_AVX512)
-  return bit_cast<Shorts>(_mm512_maddubs_epi16(bit_cast<__m512i>(a), bit_cast<__m512i>(b)));
-#elif defined(SARDONYX_BUILD_AVX2)
-  return bit_cast<Shorts>(_mm256_maddubs_epi16(bit_cast<__m256i>(a), bit_cast<__m256i>(b)));
+#if defined(SARDONYX_BUILD_AVX)
+  return bit_cast<Shorts>(SARDONYX_X86(maddubs_epi16)(raw(a), raw(b)));
 #else
   return (bit_cast<Shorts>(a) & 255) * (bit_cast<Shorts>(b << 8) >> 8) +
          (bit_cast<Shorts>(a >> 8) & 255) * (bit_cast<Shorts>(b) >> 8);

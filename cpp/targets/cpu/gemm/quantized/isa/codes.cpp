@@ -16,7 +16,6 @@ constexpr int64_t kPrefetchBytes = 1536;
 // The bits of 2^100. Below it, no sum of a block overflows before it is scaled.
 constexpr int32_t kLargestStaged = (127 + 100) << 23;
 
-using Shorts = Vector<int16_t>;
 using Quad = Vector<float, 4>;
 using QuadBits = Vector<int32_t, 4>;
 
