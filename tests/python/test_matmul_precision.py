@@ -74,6 +74,13 @@ def test_products_of_bfloat16_need_no_permission(with_dots, operator, x_shape, w
     assert "bfloat16 by bfloat16" in model.explain({"x": x})
 
 
+def test_a_layer_that_winograd_does_quicker_stays_float32(with_dots):
+    x, w = normal(1, 32, 24, 24), normal(32, 32, 3, 3, seed=1)
+    model = sx.load(product("Conv", x, w, pads=[1] * 4), matmul_precision="bfloat16")
+    assert distance(model(x), exactly("Conv", x, w, pads=[1] * 4)) < 1e-5
+    assert "Winograd" in model.explain({"x": x})
+
+
 @pytest.mark.parametrize("permission", [None, "float32", "tf32"])
 def test_the_cpu_rounds_to_nothing_else(with_dots, permission):
     x, w = normal(37, 51), normal(51, 29, seed=1)

@@ -129,3 +129,27 @@ def test_each_reader_dequantizes_for_itself(isa):
     g.check(
         *results, (g("Sub", x, g("Transpose", x)), want - want.T), (g("ReduceMax", x, keepdims=0), want.max())
     )
+
+
+@pytest.mark.parametrize("dtype", SIGNS)
+@pytest.mark.parametrize("channels", [1, 2, 7, 8, 15, 31, 32, 33, 63, 64, 65, 300])
+def test_the_largest_of_bytes(isa, channels, dtype):
+    """Channels last, alone and with a program after it. The lowest code must win over the padding."""
+    x = np.random.default_rng(channels).integers(0, 256, (2, 9, 11, channels), np.uint8).astype(dtype)
+    x[0, :3, :3] = np.iinfo(dtype).min
+    padded = np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=np.iinfo(dtype).min)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+    for stride in (1, 2):
+        want = windows[:, ::stride, ::stride].max((-2, -1)).transpose(0, 3, 1, 2)
+        g, how = Graph(x=x), (np.float32(0.3), dtype(5))
+        image = g("Transpose", "x", perm=[0, 3, 1, 2])
+        y = g("MaxPool", image, kernel_shape=[3, 3], pads=[1] * 4, strides=[stride] * 2)
+        g.check((y, want))
+        g.check((g("DequantizeLinear", y, *how), dequantize(want, *how)))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64])
+def test_three_colours_of_any_width_are_interleaved(isa, dtype):
+    for pixels in (1, 2, 3, 7, 8, 15, 16, 17, 100):
+        g = Graph(x=np.random.default_rng(pixels).integers(0, 256, (3, pixels)).astype(dtype))
+        g.check((g("Transpose", "x"), g.feeds["x"].T))

@@ -11,9 +11,9 @@ namespace {
 
 // With so many filters for each channel, the lanes are better spent on one channel's filters.
 constexpr int64_t kManyFilters = 8;
-// With fewer channels or filters integer transforms cost more than they save, and with fewer pixels their
-// weights.
-constexpr int64_t kFewestIntegerChannels = 32, kFewestIntegerPixels = 25;
+// With fewer channels or filters transforms save less than narrow factors do, and with fewer pixels the
+// weights' transform costs too much.
+constexpr int64_t kFewestWideChannels = 32, kFewestIntegerPixels = 25, kFewestUnroundedPixels = 400;
 // The zero point after a ReLU, a SiLU or a HardSwish.
 constexpr int kLargestSmallCode = 48;
 // Shorter runs of codes take longer to search for large ones than that saves, and an image's are not small.
@@ -59,20 +59,29 @@ bool is_planar(const ir::Node& node) {
           (x[0] == 1 || pitches[0] == x[1] * pitches[1]));
 }
 
-bool suits_integer_winograd(const ir::Node& node, const Machine& machine) {
+// Whether it is 3x3 at stride 1, with so many channels that transforms can beat a narrower product.
+bool is_wide_square(const ir::Node& node) {
   const ir::Conv& conv = *node.as<ir::Conv>();
-  const Shape ones(conv.strides.size(), 1);
-  if (!conv.allows_transforms || conv.groups != 1 || !is_planar(node) || conv.strides != ones ||
-      conv.dilations != ones)
-    return false;
-  if (!std::ranges::all_of(node.inputs, is_code) || !static_view(node.inputs[1])) return false;
+  const Shape ones(conv.strides.size(), 1), weights = ir::hints(node.inputs[1].shape());
+  return conv.allows_transforms && conv.groups == 1 && is_planar(node) && conv.strides == ones &&
+         conv.dilations == ones && static_view(node.inputs[1]) && weights.end()[-3] == 3 &&
+         weights.end()[-2] == 3 && std::min(weights[0], weights.back()) >= kFewestWideChannels;
+}
+
+// Rounding to bfloat16 halves the multiplications at best, and F(4) does better than that.
+bool suits_float_winograd(const ir::Node& node) {
+  const ir::Value result = node.outputs[0];
+  return node.inputs[0].dtype() == DType::Float32 && result.rank() == 4 && is_wide_square(node) &&
+         result.dim(1).typical() * result.dim(2).typical() >= kFewestUnroundedPixels;
+}
+
+bool suits_integer_winograd(const ir::Node& node, const Machine& machine) {
+  if (!std::ranges::all_of(node.inputs, is_code) || !is_wide_square(node)) return false;
   // Where bytes are multiplied as they are, that is quicker than fewer products of int16.
   if (GemmTypes(node.inputs[0].dtype(), node.inputs[1].dtype(), machine).operand != DType::Int16)
     return false;
-  const Shape weights = ir::hints(node.inputs[1].shape()), result = ir::hints(node.outputs[0].shape());
-  return weights.end()[-3] == 3 && weights.end()[-2] == 3 &&
-         std::min(weights[0], weights.back()) >= kFewestIntegerChannels &&
-         result.end()[-3] * result.end()[-2] >= kFewestIntegerPixels;
+  const Shape result = ir::hints(node.outputs[0].shape());
+  return result.end()[-3] * result.end()[-2] >= kFewestIntegerPixels;
 }
 
 GemmTypes types_for(const ir::Node& node, bool is_depthwise, const Machine& machine) {
@@ -84,8 +93,8 @@ GemmTypes types_for(const ir::Node& node, bool is_depthwise, const Machine& mach
     types.sum = DType::Int32;
     return types;
   }
-  const bool packs_once = static_view(weights) && !suits_integer_winograd(node, machine);
-  if (!packs_once) return {x.dtype(), weights.dtype(), machine};
+  if (!static_view(weights) || suits_integer_winograd(node, machine) || suits_float_winograd(node))
+    return {x.dtype(), weights.dtype(), machine};
   // Codes gather near their zero point.
   const bool has_small_codes =
       node.as<ir::Conv>()->padding <= kLargestSmallCode && weights.dim(-1).hint() >= kFewestScannedChannels;

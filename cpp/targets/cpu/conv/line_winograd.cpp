@@ -16,8 +16,6 @@ constexpr double kLineGain = 72;
 constexpr int kFewestLineOutputs = 3;
 // With fewer filters or tiles the transforms cost more than they save.
 constexpr int64_t kFewestLineFilters = 16, kFewestLineTiles = 32;
-// Fewer channels are transformed no sooner.
-constexpr int64_t kShortestTransform = 8;
 // A block must hold a group.
 constexpr int64_t kLargestDilation = 4 * kRowMultiple;
 // The transformed weights must stay in the last-level cache. This changes results, so it is no machine's own.
@@ -79,11 +77,12 @@ class LineForm final : public WinogradForm {
     const double matrix = static_cast<double>(depth) * filters;
     if (tiles < kFewestLineTiles || kLinePoints * matrix * sizeof(float) > kMostLineWeightBytes)
       return INFINITY;
-    // Making or using one point costs about as much as these many.
-    constexpr double kPiecePoint = 32, kInputPoint = 10, kOutputPoint = 12, kWeightPoint = 12,
+    // Making or using one point costs about as much as these many. A piece's addresses take as long in any
+    // instruction set, so theirs is in vectors.
+    constexpr double kPiecePoint = 4, kInputPoint = 10, kOutputPoint = 12, kWeightPoint = 12,
                      kSlowerProduct = 1.1;
-    const double piece =
-        kPiecePoint + static_cast<double>(round_up(channels_, kShortestTransform)) * kInputPoint;
+    const double piece = kPiecePoint * types.loop->lanes +
+                         static_cast<double>(round_up(channels_, types.loop->lanes)) * kInputPoint;
     return kLinePoints *
            (tiles * (static_cast<double>(lines_ * std::ssize(first_taps_)) * piece + filters * kOutputPoint) +
             (tiles * kSlowerProduct + kWeightPoint) * matrix);

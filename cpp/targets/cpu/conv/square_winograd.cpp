@@ -45,8 +45,9 @@ class SquareForm final : public WinogradForm {
     constexpr double kInputPoint = 7, kOutputPoint = 6, kWeightPoint = 4, kSlowerProduct = 1.1;
     const auto channels = static_cast<double>(depth), tiles = static_cast<double>(tiles_of(geometry).groups);
     const auto filters = static_cast<double>(round_up(geometry.filters, types.loop->lanes));
-    return points * (tiles * (channels * kInputPoint + filters * kOutputPoint) +
-                     (tiles * kSlowerProduct + kWeightPoint) * channels * filters);
+    return points *
+           (tiles * (std::max<double>(channels, types.loop->lanes) * kInputPoint + filters * kOutputPoint) +
+            (tiles * kSlowerProduct + kWeightPoint) * channels * filters);
   }
 
   Tiles tiles_of(const Geometry& geometry) const override {

@@ -143,7 +143,8 @@ void run_tile(const CompiledProgram::Code& code, std::byte* output, std::span<co
   int64_t offsets[1 + ir::kMaxOperands];
   Tile part = tile;
   part.offsets = offsets;
-  const int64_t most_rows = std::max<int64_t>(code.capacity / tile.columns, 1);
+  const int64_t fitting = std::max<int64_t>(code.capacity / tile.columns, 1);
+  const int64_t most_rows = fitting > Chain::kBlock ? round_down(fitting, Chain::kBlock) : fitting;
   for (int64_t row = 0; row < tile.rows; row += most_rows) {
     for (int64_t column = 0; column < tile.columns; column += code.capacity) {
       part.rows = std::min(most_rows, tile.rows - row);

@@ -20,8 +20,7 @@ using enum ScalarOp;
 constexpr int64_t kLargestRegister = 16 << 10;
 // The float32 lanes of the widest vector.
 constexpr int64_t kCapacityUnit = 16;
-// A chain's largest block.
-constexpr int64_t kLongCapacity = 8 * kCapacityUnit;
+constexpr int64_t kLongCapacity = Chain::kBlock * kCapacityUnit;
 // In the units of cost_of.
 constexpr int kLookUpCost = 4;
 

@@ -89,6 +89,9 @@ constexpr bool kHasFma = true;
 constexpr bool kHasFma = false;
 #endif
 
+// Whether a load or a store of some lanes is as quick as a whole one.
+constexpr bool kHasMasks = kIsa == Isa::Avx512;
+
 constexpr int kCacheLine = 64;
 
 template <class T>
@@ -187,6 +190,7 @@ SARDONYX_VECTOR_INLINE Vector<T, N> lane_numbers() {
 template <class T>
 SARDONYX_VECTOR_INLINE Vector<T> load_first(const T* from, int64_t count) {
 #if defined(SARDONYX_BUILD_AVX512)
+  if (__builtin_constant_p(count) && count == kLanes<T>) return load(from);
   return bit_cast<Vector<T>>(_mm512_maskz_loadu_epi8(_bzhi_u64(~0ull, count * sizeof(T)), from));
 #else
 #if defined(SARDONYX_BUILD_AVX2)
@@ -216,6 +220,7 @@ SARDONYX_VECTOR_INLINE Vector<T> load_first(const T* from, int64_t count) {
 template <class T>
 SARDONYX_VECTOR_INLINE void store_first(T* to, Vector<T> v, int64_t count) {
 #if defined(SARDONYX_BUILD_AVX512)
+  if (__builtin_constant_p(count) && count == kLanes<T>) return store(to, v);
   _mm512_mask_storeu_epi8(to, _bzhi_u64(~0ull, count * sizeof(T)), bit_cast<__m512i>(v));
 #else
   // In pieces, because AVX2's masked store is microcoded on AMD.

@@ -1,6 +1,8 @@
 // The Pool kernel. Windows are separable: the input rows under a row of windows are combined into one line,
 // and then each window's stretch of that line.
+#include "ir/epilogue.h"
 #include "ir/primitives.h"
+#include "ir/zero_points.h"
 #include "targets/cpu/elementwise/program.h"
 #include "targets/cpu/reduce/reader.h"
 #include "targets/cpu/reduce/reduction.h"
@@ -25,19 +27,30 @@ struct Stack {
   int64_t position = 0;
 };
 
+// The largest of some bytes needs no wider lanes, if it is to be a byte again. Gives that Cast, or -1.
+int cast_to_bytes(const ir::Node& node) {
+  const DType dtype = node.inputs[0].dtype();
+  if (node.as<ir::Pool>()->op != Reduction::Max || !ir::is_byte_code(dtype)) return -1;
+  const int cast = ir::only_reader(node.program, ir::find_accumulator(node.program));
+  return cast >= 0 && node.program[cast].op == ScalarOp::Cast && node.program[cast].dtype == dtype ? cast
+                                                                                                   : -1;
+}
+
 class PoolKernel final : public Kernel {
  public:
   PoolKernel(const ir::Node& node, const Machine& machine)
       : Kernel(machine),
         pool_(*node.as<ir::Pool>()),
         dtype_(node.inputs[0].dtype()),
-        reader_(dtype_, machine.isa),
+        cast_(cast_to_bytes(node)),
+        lanes_(cast_ < 0 ? compute_type(dtype_) : dtype_),
+        reader_(dtype_, machine.isa, lanes_),
         width_(reader_.width()),
-        combine_(loops<ReduceLoops>(machine.isa).combine(combination_of(pool_.op), compute_type(dtype_))),
+        combine_(loops<ReduceLoops>(machine.isa).combine(combination_of(pool_.op), lanes_)),
         copy_block_(copy_block_for(width_, machine.isa)),
-        program_(node.program, pool_.op == Reduction::ArgMax ? DType::Int64 : compute_type(dtype_),
-                 machine.isa),
-        has_epilogue_(!node.program.empty()) {
+        program_(cast_ < 0 ? node.program : ir::program_after(node.program, cast_, lanes_),
+                 pool_.op == Reduction::ArgMax ? DType::Int64 : lanes_, machine.isa),
+        has_epilogue_(cast_ + 1 < std::ssize(node.program)) {
     store_number(empty_result(pool_.op, dtype_), empty_);
   }
 
@@ -242,6 +255,8 @@ class PoolKernel final : public Kernel {
 
   const ir::Pool& pool_;
   DType dtype_;
+  int cast_;
+  DType lanes_;
   Reader reader_;
   int64_t width_;
   CombineLoops combine_;

@@ -3,8 +3,8 @@
 
 namespace sardonyx::cpu {
 
-Reader::Reader(DType dtype, Isa isa)
-    : widen_(dtype, compute_type(dtype), isa),
+Reader::Reader(DType dtype, Isa isa, DType as)
+    : widen_(dtype, as, isa),
       width_(widen_.to_width()),
       keys_(loops<ReduceLoops>(isa).keys(compute_type(dtype))) {}
 

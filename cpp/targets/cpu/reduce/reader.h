@@ -11,7 +11,8 @@ namespace sardonyx::cpu {
 
 class Reader {
  public:
-  Reader(DType dtype, Isa isa);
+  Reader(DType dtype, Isa isa) : Reader(dtype, isa, compute_type(dtype)) {}
+  Reader(DType dtype, Isa isa, DType as);
 
   int64_t width() const { return width_; }  // of the compute type
   bool widens() const { return widen_.converts(); }

@@ -25,16 +25,16 @@ struct Pixels : RegisterTile<PlainMath<float>, kCount, 1> {
   // The cursor is not a pointer, since it may start in the padding.
   template <class Input, int kGroup, int kMember = 0>
   SARDONYX_VECTOR_INLINE void add_line(uintptr_t start, uintptr_t pitch, int64_t begin, int64_t end,
-                                       Floats padding, const float* weight, int64_t weight_pitch) {
+                                       uintptr_t padding, const float* weight, int64_t weight_pitch) {
     uintptr_t cursor = start;
     if constexpr (kGroup > 1) asm volatile("" : "+r"(cursor));  // loading again is cheaper than spilling
     Floats weights[kTaps];
     SARDONYX_UNROLLED for (int t = 0; t < kTaps; ++t) weights[t] = load(weight + t * kGroup * weight_pitch);
     SARDONYX_UNROLLED for (int x = 0; x < kSpan; ++x, cursor += pitch) {
       const bool outside = (x < kLeading && x < begin) || (x >= kTrailing && x >= end);
-      const Floats value = __builtin_expect(outside, 0)
-                               ? padding
-                               : load_member<kGroup, kMember>(reinterpret_cast<const Input*>(cursor));
+      uintptr_t place = outside ? padding : cursor;
+      asm("" : "+r"(place));  // With a branch, GCC moves all the sums from register to register.
+      const Floats value = load_member<kGroup, kMember>(reinterpret_cast<const Input*>(place));
       SARDONYX_UNROLLED for (int t = 0; t < kTaps; ++t) {
         if (x >= t && (x - t) % kStride == 0 && (x - t) / kStride < kCount) {
           multiply_add(this->sums[(x - t) / kStride][0], value, weights[t]);
@@ -71,8 +71,8 @@ template <class Input, int kTaps, int kStride, int kCount, bool kRing, int kGrou
   const TileEpilogue& epilogue = call.epilogue;
   const bool usual = epilogue.addend_count == 1 && epilogue.addends[0].pitch == 0;
   const int64_t weight_pitch = call.weight_pitch, channels = call.channels;
-  const Floats padding =
-      kIsCode<Input> ? load_member<1, 0>(static_cast<const Input*>(call.padding)) : Floats{};
+  const auto padding = reinterpret_cast<uintptr_t>(call.padding);
+  const int64_t pitch = call.pixel_pitch * sizeof(Input), line_count = call.line_count;
   const std::byte* const* const lines = call.lines + index * call.line_count;
   for (; begin < end; begin += kCount) {
     const int64_t pixel = min(begin, end - kCount);
@@ -95,12 +95,11 @@ template <class Input, int kTaps, int kStride, int kCount, bool kRing, int kGrou
                              weight_pitch);
         }
       } else {
-        for (int64_t y = 0; y < call.line_count; ++y, weight += kTaps * kGroup * weight_pitch) {
+        const int64_t offset = first * pitch + (call.input_channel + channel) * sizeof(Input);
+        for (int64_t y = 0; y < line_count; ++y, weight += kTaps * kGroup * weight_pitch) {
           const auto input = reinterpret_cast<uintptr_t>(lines[y]);
-          tile.template add_line<Input, kGroup>(
-              input ? input + (first * call.pixel_pitch + call.input_channel + channel) * sizeof(Input)
-                    : reinterpret_cast<uintptr_t>(call.padding),
-              input ? call.pixel_pitch * sizeof(Input) : 0, -first, room, padding, weight, weight_pitch);
+          tile.template add_line<Input, kGroup>(input ? input + offset : padding, input ? pitch : 0, -first,
+                                                room, padding, weight, weight_pitch);
         }
       }
 

@@ -10,7 +10,7 @@ namespace {
 
 // A block has too many instructions for the processor to reach the next one's loads in time.
 constexpr int kPrefetchBytes = 2048;
-constexpr int kBlock = 8;  // vectors
+constexpr int kBlock = Chain::kBlock;
 constexpr DType kWide = DType::Undefined;
 
 // Truncates and clamps. NaN gives 0.

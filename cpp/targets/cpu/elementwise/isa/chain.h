@@ -41,6 +41,7 @@ struct Dequantizer {
 
 struct ChainForm {
   static constexpr int kMaxLinks = 11;
+  static constexpr int kBlock = 8;  // vectors that take each link together, along a row or down the rows
 
   int count = 0;
   Link links[kMaxLinks] = {};

@@ -7,7 +7,35 @@ namespace {
 
 using Bytes = Vector<uint8_t>;
 
-#if defined(SARDONYX_BUILD_AVX)
+#if defined(SARDONYX_BUILD_AVX512)
+// A permutation picks among 64 pairs of entries, for the even bytes and then for the odd ones.
+class Table {
+ public:
+  explicit Table(const uint8_t* entries) { __builtin_memcpy(pairs_, entries, kByteValues); }
+
+  SARDONYX_VECTOR_INLINE Bytes operator[](Bytes x) const {
+    const Words both = bit_cast<Words>(x);
+    const auto even = pick(both >> 1, bit_cast<Shorts>(both << 8)),
+               odd = pick(both >> 9, bit_cast<Shorts>(both));
+    const auto merged = [](Words low, Words high) {
+      return _mm512_mask_blend_epi8(~0ull / 3 * 2, raw(low), raw(high));
+    };
+    return (x & 1) != 0 ? bit_cast<Bytes>(merged(even >> 8, odd)) : bit_cast<Bytes>(merged(even, odd << 8));
+  }
+
+ private:
+  using Words = Vector<uint16_t>;
+
+  SARDONYX_VECTOR_INLINE Words pick(Words index, Shorts upper) const {
+    const auto half = [&](int i) {
+      return bit_cast<Words>(_mm512_permutex2var_epi16(pairs_[i], raw(index), pairs_[i + 1]));
+    };
+    return upper < 0 ? half(2) : half(0);
+  }
+
+  __m512i pairs_[kByteValues / kVectorBytes];
+};
+#elif defined(SARDONYX_BUILD_AVX2)
 // A shuffle looks among 16 entries, and gives zero for a negative index. So an index that falls by 16 at a
 // time meets every piece up to its own, and the differences between those add up to its entry.
 class Table {
@@ -26,7 +54,7 @@ class Table {
       low ^= pick(differences_[i], index);
       high ^= pick(differences_[kPieces + i], index);
     }
-    return bit_cast<Vector<int8_t>>(x) < 0 ? high : low;
+    return bit_cast<Vector<int8_t> >(x) < 0 ? high : low;
   }
 
  private:
@@ -61,6 +89,10 @@ void look_up(const uint8_t* entries, const uint8_t* from, int64_t from_pitch, ui
   const Table table{entries};
   for (; rows > 0; --rows, from += from_pitch, to += to_pitch) {
     if (columns < kVectorBytes) {
+      if (kHasMasks) {
+        store_first(to, table[load_first(from, columns)], columns);
+        continue;
+      }
       for (int64_t i = 0; i < columns; ++i) to[i] = entries[from[i]];
       continue;
     }

@@ -72,11 +72,12 @@ void double_each(const T* from, T* to, int64_t count) {
 template <class T, int... kLane>
 void interleave_three(const T* from, int64_t plane, T* to, int64_t count,
                       std::integer_sequence<int, kLane...>) {
-  constexpr int N = kLanes<T>, kThird = N % 3 == 1 ? (2 * N + 1) / 3 : (N + 1) / 3;  // 3 * kThird % N is 1
+  constexpr int N = sizeof...(kLane),
+                kThird = N % 3 == 1 ? (2 * N + 1) / 3 : (N + 1) / 3;  // 3 * kThird % N is 1
   for (int64_t next = 0; next < count; next += N) {
     const int64_t i = min(next, count - N);
     const auto placed = [&]<int kPlane>() {
-      const auto v = load(from + kPlane * plane + i);
+      const auto v = load_as<Vector<T, N>>(from + kPlane * plane + i);
       return __builtin_shufflevector(v, v, ((kLane + N - kPlane) * kThird % N)...);
     };
     const auto a = placed.template operator()<0>(), b = placed.template operator()<1>(),
@@ -145,12 +146,10 @@ void copy_block(const void* from_data, BlockStrides from_strides, void* to_data,
         }
         return fill_rows<T, kLanes<T>>(from, from_strides.row, to, to_strides.row, rows, columns);
       }
-      if constexpr (kWidth == 4) {
-        if (columns == 3 && from_strides.row == 1 && to_strides.row == 3 && rows >= kLanes<T>) {
-          return interleave_three(from, from_strides.column, to, rows,
-                                  std::make_integer_sequence<int, kLanes<T>>());
-        }
-      }
+      constexpr int kPixels = kWidth == 4 ? kLanes<T> : kPieceLanes<T>;  // that one shuffle reaches
+      if (columns == 3 && from_strides.row == 1 && to_strides.row == 3 && rows >= kPixels)
+        return interleave_three(from, from_strides.column, to, rows,
+                                std::make_integer_sequence<int, kPixels>());
       if (from_strides.row == 1 && min(rows, columns) * kWidth >= 16) {
         constexpr int N = (kVectorBytes > 16 ? 32 : 16) / kWidth;
         return transpose<T, N>(from, from_strides.column, to, to_strides.row, rows, columns);

@@ -157,15 +157,24 @@ struct RegisterTile {
     }
   }
 
-  SARDONYX_VECTOR_INLINE void read(const char* from, int64_t pitch) {
+  // Of a row, whose last vector has `last` lanes. Only with kHasMasks may that be fewer than all.
+  SARDONYX_VECTOR_INLINE static Sum load_vector(const void* row, int v, int64_t last) {
+    const Element* const from = static_cast<const Element*>(row) + v * kLanes<Element>;
+    return kHasMasks && v + 1 == kAcross ? load_first(from, last) : load(from);
+  }
+
+  SARDONYX_VECTOR_INLINE void read(const char* from, int64_t pitch, int64_t last = kLanes<Element>) {
     SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r, from += pitch) {
-      SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) sums[r][v] = load_as<Sum>(from + v * kVectorBytes);
+      SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) sums[r][v] = load_vector(from, v, last);
     }
   }
 
-  SARDONYX_VECTOR_INLINE void write(char* to, int64_t pitch) const {
+  SARDONYX_VECTOR_INLINE void write(char* to, int64_t pitch, int64_t last = kLanes<Element>) const {
     SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r, to += pitch) {
-      SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) store(to + v * kVectorBytes, sums[r][v]);
+      SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
+        Element* const place = reinterpret_cast<Element*>(to) + v * kLanes<Element>;
+        kHasMasks&& v + 1 == kAcross ? store_first(place, sums[r][v], last) : store(place, sums[r][v]);
+      }
     }
   }
 
@@ -229,12 +238,13 @@ struct RegisterTile {
     }
   }
 
-  SARDONYX_VECTOR_INLINE void apply(const TileEpilogue& how, int64_t row, int64_t column) {
+  SARDONYX_VECTOR_INLINE void apply(const TileEpilogue& how, int64_t row, int64_t column,
+                                    int64_t last = kLanes<Element>) {
     for (int i = 0; i < how.addend_count; ++i) {
       const int64_t pitch = how.addends[i].pitch;
       const float* addend = how.addends[i].data + row * pitch + column;
       SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r, addend += pitch) {
-        SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) sums[r][v] += load(addend + v * kLanes<float>);
+        SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) sums[r][v] += load_vector(addend, v, last);
       }
     }
     if (!how.clamps) return;

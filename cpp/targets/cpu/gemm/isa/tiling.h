@@ -31,7 +31,7 @@ struct Stack {
   Prefetcher prefetcher;
 };
 
-// A tile whose last vector is not whole goes through a buffer, so that nothing beyond it is touched.
+// Without masks, a tile that is not whole goes through a buffer, so that nothing beyond it is touched.
 template <class T>
 [[gnu::noinline]] void read_ragged(const GemmCall& call, const Stack& stack, int rows, T* tile, int pitch) {
   for (int r = 0; r < rows; ++r) {
@@ -79,7 +79,10 @@ template <class Math, int kRows, int kVectors, int kPanels = 1>
   constexpr int kColumns = Tile::kAcross * kLanes<T>;
   constexpr int kRowBytes = kColumns * sizeof(T);
   alignas(kVectorBytes) T buffer[kRows * kColumns];
-  const bool ragged = stack.columns < kColumns;
+  // A tile that keeps its weights is as wide as the panel, and so may lack more than its last vector.
+  constexpr bool kMasks = kHasMasks && !Math::kKeepsWeights;
+  const bool ragged = !kMasks && stack.columns < kColumns;
+  const int64_t last = kLanes<T> - (kMasks ? kColumns - stack.columns : 0);
   Prefetcher prefetcher = stack.prefetcher;
 
   for (int64_t tiles = stack.tiles; tiles > 0; --tiles, stack.row += kRows) {
@@ -89,7 +92,7 @@ template <class Math, int kRows, int kVectors, int kPanels = 1>
     tile.kept = static_cast<char*>(call.widened);
     if (call.accumulates) {
       if (ragged) read_ragged(call, stack, kRows, buffer, kColumns);
-      tile.read(ragged ? reinterpret_cast<char*>(buffer) : c, ragged ? kRowBytes : call.c_pitch);
+      tile.read(ragged ? reinterpret_cast<char*>(buffer) : c, ragged ? kRowBytes : call.c_pitch, last);
     } else {
       tile.clear();
     }
@@ -121,8 +124,8 @@ template <class Math, int kRows, int kVectors, int kPanels = 1>
       write_ragged(call, stack, kRows, buffer, kColumns);
       continue;
     }
-    if constexpr (std::is_same_v<T, float>) tile.apply(call.epilogue, stack.row, stack.column);
-    tile.write(c, call.c_pitch);
+    if constexpr (std::is_same_v<T, float>) tile.apply(call.epilogue, stack.row, stack.column, last);
+    tile.write(c, call.c_pitch, last);
   }
   stack.prefetcher = prefetcher;
 }

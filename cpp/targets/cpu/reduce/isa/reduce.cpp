@@ -44,6 +44,13 @@ void across(const Rows& rows, int64_t depth, int64_t step, void* result, bool re
       across_vectors<op, 1>(from + r.length - N, depth, step, to + r.length - N, false);
       continue;
     }
+    if (const int64_t count = r.length - j; count > (kHasMasks ? 1 : 7)) {
+      Vector<T> total = load_first((resume ? to : from) + j, count);
+      for (int64_t k = resume ? 0 : 1; k < depth; ++k)
+        total = combine<op>(total, load_first(from + k * step + j, count));
+      store_first(to + j, total, count);
+      continue;
+    }
     for (; j < r.length; ++j) {
       T total = resume ? to[j] : from[j];
       for (int64_t k = resume ? 0 : 1; k < depth; ++k) total = combine<op>(total, from[k * step + j]);
@@ -62,6 +69,8 @@ constexpr CombineLoops combine_loops() {
 }
 
 CombineLoops find_combine(Combination op, DType compute) {
+  if (compute == DType::UInt8) return {nullptr, across<Combination::Max, uint8_t>};
+  if (compute == DType::Int8) return {nullptr, across<Combination::Max, int8_t>};
   return with_compute_type(compute, [op]<class T>() {
     using enum Combination;
     constexpr CombineLoops kLoops[] = {combine_loops<Sum, T>(), combine_loops<Product, T>(),

@@ -50,7 +50,7 @@ struct KeyLoops {
 };
 
 struct ReduceLoops {
-  CombineLoops (*combine)(Combination op, DType compute);
+  CombineLoops (*combine)(Combination op, DType compute);  // bytes have only `across`, for Max
   KeyLoops (*keys)(DType compute);
 };
 
