@@ -60,8 +60,10 @@ class PlanTracer final : public ops::Tracer {
     }
     if (auto known = ir::known_elements(value)) return std::move(*known);
     const ir::Storage& storage = value.storage();
-    if (storage.kind == ir::Storage::Kind::Computed || value.dtype() != storage.dtype) {
-      if (auto derived = importer_.derive(value)) return std::move(*derived);
+    // A place that moves, as with a loop's counter, would become a guard, and each place would take a plan.
+    const bool moves = !value.offset().is_static() && storage.kind != ir::Storage::Kind::Formula;
+    if (moves || storage.kind == ir::Storage::Kind::Computed || value.dtype() != storage.dtype) {
+      if (auto derived = moves ? std::nullopt : importer_.derive(value)) return std::move(*derived);
       const auto identity = [](std::span<const Object> inputs, ops::Run&) { return std::vector{inputs[0]}; };
       return read(step("read", {value}, identity)[0]);
     }

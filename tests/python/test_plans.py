@@ -65,6 +65,33 @@ def test_a_computed_size_is_a_symbol_and_not_a_guard():
     assert model.lowerings == first
 
 
+@pytest.mark.parametrize("constant", [False, True])
+def test_a_bound_that_a_loop_looks_up_is_no_guard(constant):
+    """As in PyTorch's EmbeddingBag."""
+    ends = np.cumsum(RNG.integers(1, 5, 100))
+    proto = parse(
+        f"""g (float[n] x, int64 trips {"" if constant else ", int64[k] ends"}) => (y)
+        <int64[1] zero = {{0}}, bool go = {{1}}> {{
+        y = Loop (trips, go) <body = b (int64 i, bool c) => (bool d, float[1] sum) {{
+            d = Identity (c) end = Gather (ends, i) ends_here = Unsqueeze (end, zero)
+            part = Slice (x, zero, ends_here) sum = ReduceSum (part) }}> }}""",
+        **({"ends": ends} if constant else {}),
+    )
+    model, x = sx.load(proto), normal(400)
+    y = model.run({"x": x, "trips": np.array(100), **({} if constant else {"ends": ends})})["y"]
+    np.testing.assert_allclose(y[:, 0], np.cumsum(x)[ends - 1], atol=1e-4)
+    assert model.lowerings < 12
+
+
+def test_a_bound_at_the_end_of_a_list_is_no_guard():
+    proto = parse("""g (float[n] x, int64[k] ends) => (y) <int64[1] zero = {0}, int64 last = {-1}> {
+        end = Gather (ends, last) ends_here = Unsqueeze (end, zero) y = Slice (x, zero, ends_here) }""")
+    model = sx.load(proto)
+    for count in range(10, 60):
+        agree(proto, model, {"x": normal(100), "ends": np.arange(count)})
+    assert model.lowerings < 8
+
+
 def test_only_the_taken_branch_is_lowered():
     model = sx.load(
         parse("""g (float[n] x) => (y) <int64 two = {2}, int64[2] bad = {5, 5}> { size = Size (x)
