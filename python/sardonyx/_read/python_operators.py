@@ -102,7 +102,7 @@ def _tokenizer(attributes: Mapping[str, Any]) -> Function:
     shortest = max(attributes["mincharnum"], 1)
 
     def tokens(text: str, regexes: Sequence[Any]) -> list[str]:
-        if separators == [""]:
+        if separators == [""] or expression == ".":  # Both mean each character, a newline too.
             return list(text)
         if words:
             return [token for token in words.findall(text) if len(token) >= shortest]

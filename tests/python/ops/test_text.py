@@ -81,6 +81,8 @@ def test_an_image_that_cannot_be_decoded_is_empty(target):
         {"tokenexp": "[^a-c]+", "mincharnum": 1},
         {"tokenexp": "[[:alpha:]]+", "mincharnum": 1},
         {"tokenexp": "[a-b]+|[a-z]+", "mincharnum": 1},
+        {"tokenexp": ".", "mincharnum": 1},
+        {"tokenexp": ".+", "mincharnum": 1},
     ],
     ids=[
         "words",
@@ -92,10 +94,12 @@ def test_an_image_that_cannot_be_decoded_is_empty(target):
         "negated",
         "POSIX",
         "either",
+        "any",
+        "lines",
     ],
 )
 def test_tokenizer_agrees_with_onnx_runtime(target, rule, mark):
-    x = strings("abc, a café_9 Z", "", "é,,xy z", "!").reshape(2, 2)
+    x = strings("abc, a café_9 Z", "", "é,,xy\n\rz🙂", "!").reshape(2, 2)
     model, feeds = one_node("Tokenizer", [x], domain="com.microsoft", mark=mark, pad_value="#", **rule)
     model.opset_import.add(domain="com.microsoft", version=1)
     assert (
