@@ -327,7 +327,9 @@ def test_pairs_become_integer_products(operator, columns, per_channel, activatio
     ("channels", "filters", "pads"), [(32, 32, [1, 1, 1, 1]), (45, 70, [0, 3, 2, 0]), (917, 33, [1, 0, 1, 0])]
 )
 @pytest.mark.parametrize("extreme", [False, True])
-def test_integer_winograd_is_exact(isa, channels, filters, pads, extreme):
+def test_integer_winograd_is_exact(isa, monkeypatch, channels, filters, pads, extreme):
+    monkeypatch.setenv("SARDONYX_FEATURES", "none")  # Dot products of bytes are quicker than the transforms.
+
     def tensor(*shape):
         return np.full(shape, 255, np.uint8) if extreme else codes(*shape)
 

@@ -59,7 +59,7 @@ LAYERS = {
     "dilated": Layer("F(5) along lines", (1, 32, 403), (48, 32, 7), {"pads": [9, 9], "dilations": [3]}),
     "five": Layer("F(4) along lines", (1, 24, 9, 23), (32, 24, 5, 5), {"pads": [2] * 4}),
     "six": Layer("F(3) along lines", (50, 16, 8), (96, 16, 6)),
-    "stem": Layer("F(5) along lines", (1, 3, 9, 79), (80, 3, 7, 7), {"pads": [3] * 4, "strides": [2, 2]}),
+    "stem": Layer("F(5) along lines", (1, 3, 9, 79), (176, 3, 7, 7), {"pads": [3] * 4, "strides": [2, 2]}),
     "strided": Layer("direct", (1, 32, 13, 13), (24, 32, 3, 3), SAME | {"strides": [2, 2]}),
     "depthwise": Layer("depthwise", (1, 32, 12, 12), (32, 1, 3, 3), SAME | {"group": 32}),
     "pointwise": Layer("pointwise", (1, 256, 10, 10), (256, 256, 1, 1)),
