@@ -149,7 +149,14 @@ def test_the_largest_of_bytes(isa, channels, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64])
-def test_three_colours_of_any_width_are_interleaved(isa, dtype):
-    for pixels in (1, 2, 3, 7, 8, 15, 16, 17, 100):
-        g = Graph(x=np.random.default_rng(pixels).integers(0, 256, (3, pixels)).astype(dtype))
-        g.check((g("Transpose", "x"), g.feeds["x"].T))
+@pytest.mark.parametrize("planes", [2, 3, 4])
+def test_a_few_planes_are_interleaved_and_parted(isa, dtype, planes):
+    for pixels in (1, 2, 3, 7, 8, 15, 16, 17, 100, 5000):
+        x = np.random.default_rng(pixels).integers(0, 256, (planes, pixels)).astype(dtype)
+        g = Graph(x=x, y=x.T.copy(), column=x[0, :, None].copy())
+        g.check(
+            (g("Transpose", "x"), x.T),
+            (g("Transpose", "y"), x),
+            (g("Transpose", g("Slice", "y", [1], [planes], [1])), x[1:]),
+            (g("Expand", "column", [pixels, planes]), x[[0] * planes].T),
+        )

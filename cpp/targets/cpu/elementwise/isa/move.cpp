@@ -55,42 +55,51 @@ SARDONYX_VECTOR_INLINE V pick(V a, V b) {
   return shuffle<[](int i) { return kFirst + i * kStep; }>(a, b);
 }
 
-// Each of at least a vector of elements twice over, as nearest upsampling wants them.
+// As many as one shuffle reaches.
 template <class T>
-void double_each(const T* from, T* to, int64_t count) {
-  constexpr int N = kLanes<T>;
-  for (int64_t next = 0; next < count; next += N) {
-    const int64_t i = min(next, count - N);
-    const auto v = load(from + i);
-    store(to + 2 * i, shuffle<[](int k) { return k / 2; }>(v, v));
-    store(to + 2 * i + N, shuffle<[](int k) { return (k + N) / 2; }>(v, v));
+constexpr int kShuffled = sizeof(T) >= 4 ? kLanes<T> : kPieceLanes<T>;
+
+// Lane i is lane source(i) of all the vectors, end to end. Only those of the first kNext vectors are set.
+template <auto source, int kNext, class V, int kCount>
+SARDONYX_VECTOR_INLINE V gather_lanes(const V (&vectors)[kCount]) {
+  constexpr int N = kLanesOf<V>, kLast = kNext - 1;
+  if constexpr (kLast == 1) {
+    return shuffle<[](int i) { return source(i) < 2 * N ? source(i) : -1; }>(vectors[0], vectors[1]);
+  } else {
+    return shuffle<[](int i) { return source(i) / N == kLast ? N + source(i) % N : i; }>(
+        gather_lanes<source, kLast>(vectors), vectors[kLast]);
   }
 }
 
-// Three planes of at least a vector each, as the channels of pixels. Three is prime to the count of lanes, so
-// one shuffle of a plane puts each element in its final lane, whichever vector that is in.
-template <class T, int... kLane>
-void interleave_three(const T* from, int64_t plane, T* to, int64_t count,
-                      std::integer_sequence<int, kLane...>) {
-  constexpr int N = sizeof...(kLane),
-                kThird = N % 3 == 1 ? (2 * N + 1) / 3 : (N + 1) / 3;  // 3 * kThird % N is 1
-  for (int64_t next = 0; next < count; next += N) {
-    const int64_t i = min(next, count - N);
-    const auto placed = [&]<int kPlane>() {
-      const auto v = load_as<Vector<T, N>>(from + kPlane * plane + i);
-      return __builtin_shufflevector(v, v, ((kLane + N - kPlane) * kThird % N)...);
+template <bool kInterleaves, int N, int kPlanes, int kVector>
+constexpr int source_lane(int lane) {
+  const int element = kVector * N + lane;
+  return kInterleaves ? element % kPlanes * N + element / kPlanes : lane * kPlanes + kVector;
+}
+
+// Between a few planes and pixels with so many channels, such as colours. There are at least kShuffled
+// pixels.
+template <bool kInterleaves, class T, int... kPlane>
+void shuffle_planes(const T* from, T* to, int64_t plane, int64_t pixels,
+                    std::integer_sequence<int, kPlane...>) {
+  constexpr int N = kShuffled<T>, kPlanes = sizeof...(kPlane);
+  for (int64_t next = 0; next < pixels; next += N) {
+    const int64_t i = min(next, pixels - N);
+    const auto offset = [&](bool is_planar, int k) {
+      return is_planar ? k * plane + i : kPlanes * i + k * N;
     };
-    const auto a = placed.template operator()<0>(), b = placed.template operator()<1>(),
-               c = placed.template operator()<2>();
-    const auto write = [&]<int kFirst>() {
-      const auto two = __builtin_shufflevector(a, b, (kLane + ((kFirst + kLane) % 3 == 1) * N)...);
-      store(to + 3 * i + kFirst,
-            __builtin_shufflevector(two, c, (kLane + ((kFirst + kLane) % 3 == 2) * N)...));
-    };
-    write.template operator()<0>();
-    write.template operator()<N>();
-    write.template operator()<2 * N>();
+    const Vector<T, N> vectors[] = {load_as<Vector<T, N>>(from + offset(kInterleaves, kPlane))...};
+    (store(to + offset(!kInterleaves, kPlane),
+           gather_lanes<source_lane<kInterleaves, N, kPlanes, kPlane>, kPlanes>(vectors)),
+     ...);
   }
+}
+
+template <bool kInterleaves, class T>
+void shuffle_planes(const T* from, T* to, int64_t plane, int64_t pixels, int64_t planes) {
+  if (planes == 2)
+    return shuffle_planes<kInterleaves>(from, to, plane, pixels, std::make_integer_sequence<int, 2>());
+  shuffle_planes<kInterleaves>(from, to, plane, pixels, std::make_integer_sequence<int, 3>());
 }
 
 template <class T>
@@ -140,16 +149,14 @@ void copy_block(const void* from_data, BlockStrides from_strides, void* to_data,
                        static_cast<char*>(to_data), to_strides.row * kWidth, rows, columns * kWidth);
     }
     if constexpr (kWidth <= 8) {
-      if (from_strides.column == 0) {
-        if (columns == 2 && from_strides.row == 1 && to_strides.row == 2 && rows >= kLanes<T>) {
-          return double_each(from, to, rows);
-        }
+      // Nearest upsampling interleaves a plane with itself.
+      if (from_strides.row == 1 && columns <= 3 && to_strides.row == columns && rows >= kShuffled<T>)
+        return shuffle_planes<true>(from, to, from_strides.column, rows, columns);
+      if (from_strides.row == 1 && (rows == 2 || rows == 3) && from_strides.column == rows &&
+          columns >= kShuffled<T>)
+        return shuffle_planes<false>(from, to, to_strides.row, columns, rows);
+      if (from_strides.column == 0)
         return fill_rows<T, kLanes<T>>(from, from_strides.row, to, to_strides.row, rows, columns);
-      }
-      constexpr int kPixels = kWidth == 4 ? kLanes<T> : kPieceLanes<T>;  // that one shuffle reaches
-      if (columns == 3 && from_strides.row == 1 && to_strides.row == 3 && rows >= kPixels)
-        return interleave_three(from, from_strides.column, to, rows,
-                                std::make_integer_sequence<int, kPixels>());
       if (from_strides.row == 1 && min(rows, columns) * kWidth >= 16) {
         constexpr int N = (kVectorBytes > 16 ? 32 : 16) / kWidth;
         return transpose<T, N>(from, from_strides.column, to, to_strides.row, rows, columns);

@@ -10,7 +10,12 @@ namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
 constexpr bool kIsTwin = false;
 #define SARDONYX_ARM_DOT(instruction) \
   asm(".arch armv8.2-a+dotprod+i8mm+bf16\n" instruction : "+w"(sum) : "w"(a), "w"(b))
+#define SARDONYX_ARM_BY_LANE(Lane, instruction)                                               \
+  SARDONYX_VECTOR_INLINE static void add_by_lane(Vector<Lane>& sum, Lane a, Vector<Lane> b) { \
+    SARDONYX_ARM_DOT(instruction);                                                            \
+  }
 #else
+#define SARDONYX_ARM_BY_LANE(Lane, instruction)
 constexpr bool kIsTwin = kIsa == Isa::Baseline;
 #endif
 
@@ -29,6 +34,7 @@ SARDONYX_VECTOR_INLINE UInts signed_byte(UInts x, int index) {
 }
 
 struct ByteDotMath : DotMath<uint32_t> {
+  SARDONYX_ARM_BY_LANE(uint32_t, "sudot %0.4s, %2.16b, %1.4b[0]")
   SARDONYX_VECTOR_INLINE static void add_product(UInts& sum, UInts a, UInts b) {
 #if defined(SARDONYX_BUILD_AVX512)
     asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -45,6 +51,7 @@ struct ByteDotMath : DotMath<uint32_t> {
 struct SignedByteDotMath : DotMath<uint32_t> {
   static constexpr bool kAvailable = kIsa == Isa::Baseline;
 
+  SARDONYX_ARM_BY_LANE(uint32_t, "sdot %0.4s, %2.16b, %1.4b[0]")
   SARDONYX_VECTOR_INLINE static void add_product(UInts& sum, UInts a, UInts b) {
 #ifdef __aarch64__
     SARDONYX_ARM_DOT("sdot %0.4s, %1.16b, %2.16b");
@@ -57,6 +64,7 @@ struct SignedByteDotMath : DotMath<uint32_t> {
 struct BFloat16DotMath : DotMath<float> {
   static constexpr bool kAvailable = kIsa != Isa::Avx2;
 
+  SARDONYX_ARM_BY_LANE(float, "bfdot %0.4s, %2.8h, %1.2h[0]")
   SARDONYX_VECTOR_INLINE static void add_product(Floats& sum, Floats a, Floats b) {
 #if defined(SARDONYX_BUILD_AVX512)
     asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));

@@ -180,8 +180,19 @@ struct RegisterTile {
 
   // A step may be several narrow elements, at any address, whose bits no arithmetic may touch.
   SARDONYX_VECTOR_INLINE static Sum broadcast(const Element* from) {
+#ifdef __aarch64__
+    if constexpr (std::is_same_v<Element, float>)
+      return vdupq_n_f32(load_as<float>(from));  // which joins its product
+#endif
     using Bits = std::conditional_t<sizeof(Element) == 4, uint32_t, uint64_t>;
     return bit_cast<Sum>(splat(load_as<Bits>(from)));
+  }
+
+  // Arm's dot products can take one lane of A, which saves the broadcast.
+  SARDONYX_VECTOR_INLINE static void add_product(Sum& sum, Sum elements, Sum weights) {
+    if constexpr (requires { Math::add_by_lane(sum, elements[0], weights); })
+      return Math::add_by_lane(sum, elements[0], weights);
+    Math::add_product(sum, elements, weights);
   }
 
   SARDONYX_VECTOR_INLINE void step(const Element* const (&a)[kRows], int64_t k, const char* b,
@@ -194,7 +205,7 @@ struct RegisterTile {
           const Sum weights = Math::load_weights(b + p * panel_pitch + v * kPitch);
           SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
             if (p == 0 && v == 0) elements[r] = broadcast(a[r] + k);
-            Math::add_product(sums[r][p * kVectors + v], elements[r], weights);
+            add_product(sums[r][p * kVectors + v], elements[r], weights);
           }
         }
       } else {
@@ -206,7 +217,7 @@ struct RegisterTile {
         SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
           elements[r] = broadcast(a[r] + k);
           SARDONYX_UNROLLED for (int v = 0; v < kVectors; ++v) {
-            Math::add_product(sums[r][v], elements[r], weights[v]);
+            add_product(sums[r][v], elements[r], weights[v]);
           }
         }
       }
