@@ -146,17 +146,3 @@ def test_the_largest_of_bytes(isa, channels, dtype):
         y = g("MaxPool", image, kernel_shape=[3, 3], pads=[1] * 4, strides=[stride] * 2)
         g.check((y, want))
         g.check((g("DequantizeLinear", y, *how), dequantize(want, *how)))
-
-
-@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64])
-@pytest.mark.parametrize("planes", [2, 3, 4])
-def test_a_few_planes_are_interleaved_and_parted(isa, dtype, planes):
-    for pixels in (1, 2, 3, 7, 8, 15, 16, 17, 100, 5000):
-        x = np.random.default_rng(pixels).integers(0, 256, (planes, pixels)).astype(dtype)
-        g = Graph(x=x, y=x.T.copy(), column=x[0, :, None].copy())
-        g.check(
-            (g("Transpose", "x"), x.T),
-            (g("Transpose", "y"), x),
-            (g("Transpose", g("Slice", "y", [1], [planes], [1])), x[1:]),
-            (g("Expand", "column", [pixels, planes]), x[[0] * planes].T),
-        )

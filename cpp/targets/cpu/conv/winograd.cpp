@@ -4,7 +4,6 @@ namespace sardonyx::cpu {
 namespace {
 
 constexpr int64_t kStep = sizeof(float);
-constexpr int kMostPoints = 36;
 // Keeps arrays that are walked together out of each other's cache sets.
 constexpr int64_t kSkew = kAlignment / kStep;
 // Sharing the transformed weights pays when there are several blocks of tiles.
@@ -93,6 +92,18 @@ Winograd::Winograd(const WinogradForm& form, const Geometry& geometry, const std
   transformed_ = layout.add<int64_t>(1, threads);
   passed_ = layout.add<bool>(tiles_.groups);
   own_passed_ = layout.add<bool>(groups, threads);
+
+  // A product fetches the transformed weights of the next batch, or else a share of one tap of the next
+  // chunk.
+  const Panels& packed = form.weights;
+  const int64_t taps = packed.panel_bytes / packed.segment_bytes,
+                shares = std::max<int64_t>(form.points / taps, 1);
+  upcoming_bytes_ = blocking_.shares_weights ? weight_pitch_ * kStep : chunk_ * packed.step_bytes / shares;
+  for (int64_t point = 0; point < form.points; ++point) {
+    upcoming_offsets_.push_back(blocking_.shares_weights ? point % form.batch * upcoming_bytes_
+                                                         : point / shares % taps * packed.segment_bytes +
+                                                               point % shares * upcoming_bytes_);
+  }
 }
 
 std::span<const RowRun> Winograd::run(const ScratchMemory& scratch) {
@@ -144,7 +155,6 @@ void Winograd::run_by_blocks(const ScratchMemory& scratch) const {
     if (slice == 0) std::copy_n(passed, block.end - block.first, passed_.in(scratch) + block.first);
     if (std::count(passed, passed + block.end - block.first, true) == 0) return;
 
-    const std::byte* upcoming[kMostPoints];
     for (int64_t first = panels * slice / slices, end = 0; first < end_panel; first = end) {
       end = std::min(first + span_, end_panel);
       const auto at = [&](int64_t index, int point) {
@@ -156,10 +166,8 @@ void Winograd::run_by_blocks(const ScratchMemory& scratch) const {
           const float* next = index + 1 < end * chunks_            ? at(index + 1, point)
                               : point + form_.batch < form_.points ? at(first * chunks_, point + form_.batch)
                                                                    : at(index + 1, 0);
-          for (int i = 0; i < form_.batch; ++i)
-            upcoming[i] = reinterpret_cast<const std::byte*>(next + i * weight_pitch_);
           multiply(block, inputs, index / chunks_, index % chunks_, point, at(index, point),
-                   sums + (index / chunks_ - first) * form_.weights.width, upcoming, weight_pitch_ * kStep);
+                   sums + (index / chunks_ - first) * form_.weights.width, next);
         }
       }
       finish(block, sums, first, end, results_.in(scratch, thread));
@@ -178,29 +186,20 @@ void Winograd::run_by_panels(const ScratchMemory& scratch, Block block) const {
   if (std::count(passed, passed + block.end - block.first, true) == 0) return;
 
   const Panels& packed = form_.weights;
-  const int64_t slices = blocking_.slices, taps = packed.panel_bytes / packed.segment_bytes;
-  // Each point's product fetches a share of one tap of the next chunk.
-  const int64_t shares = form_.points / taps, share_bytes = chunk_ * packed.step_bytes / shares;
+  const int64_t slices = blocking_.slices;
   const int part_points = form_.points / form_.parts;
   pool_.run(blocking_.tasks, [&](int64_t task, int thread) {
     const int64_t panel = task / slices;
     float *const weights = weights_.in(scratch, thread), *const sums =
                                                              sums_.in(scratch, slices == 1 ? thread : panel);
-    const std::byte* upcoming[kMostPoints];
     for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
       const std::byte* next = chunk + 1 < chunks_
                                   ? packed.at(0, panel) + (chunk + 1) * chunk_ * packed.step_bytes
                                   : packed.at(0, panel + 1);
-      std::fill_n(upcoming, form_.points, next);
-      for (int64_t tap = 0; tap < taps; ++tap) {
-        for (int64_t i = 0; i < shares; ++i)
-          upcoming[tap * shares + i] += tap * packed.segment_bytes + i * share_bytes;
-      }
       for (auto part = static_cast<int>(task % slices); part < form_.parts; part += slices) {
         transform_part(panel, chunk, part, weights);
         for (int i = 0, point = part * part_points; i < part_points; i += form_.batch, point += form_.batch)
-          multiply(block, inputs, panel, chunk, point, weights + i * weight_pitch_, sums, upcoming + point,
-                   share_bytes);
+          multiply(block, inputs, panel, chunk, point, weights + i * weight_pitch_, sums, next);
       }
     }
     if (slices == 1) finish(block, sums, panel, panel + 1, results_.in(scratch, thread));
@@ -211,25 +210,26 @@ void Winograd::run_by_panels(const ScratchMemory& scratch, Block block) const {
 }
 
 void Winograd::multiply(Block block, const float* inputs, int64_t panel, int64_t chunk, int first_point,
-                        const float* weights, float* sums, const std::byte* const* upcoming,
-                        int64_t upcoming_bytes) const {
-  const auto matrices = [](const float* data, int64_t pitch, int64_t step) {
-    return GemmBatch::Matrices{reinterpret_cast<std::byte*>(const_cast<float*>(data)), pitch * kStep,
-                               step * kStep};
-  };
-  const int64_t width = form_.weights.width, columns = std::min(width, geometry_.filters - panel * width);
-  GemmBatch batch{
-      .a = matrices(inputs + (chunk * form_.points + first_point) * input_pitch_, row_pitch_, input_pitch_),
-      .b = matrices(weights, width, weight_pitch_),
-      .c = matrices(sums + first_point * sum_pitch_, span_ * width, sum_pitch_),
-      .count = form_.batch,
-      .rows = (block.end - block.first) * tiles_.per_group,
-      .depth = std::min(chunk_, form_.depth - chunk * chunk_),
-      .vectors = static_cast<int>(divide_up(columns, form_.types.loop->lanes)),
-      .accumulates = chunk > 0,
-      .upcoming = upcoming,
-      .upcoming_bytes = upcoming_bytes};
-  form_.types.loop->multiply_batch(batch);
+                        const float* weights, float* sums, const void* upcoming) const {
+  const int64_t width = form_.weights.width, lanes = form_.types.loop->lanes;
+  form_.types.loop->multiply({.a = inputs + (chunk * form_.points + first_point) * input_pitch_,
+                              .a_pitch = row_pitch_ * kStep,
+                              .b = weights,
+                              .b_pitch = width * kStep,
+                              .panel_vectors = static_cast<int>(width / lanes),
+                              .c = sums + first_point * sum_pitch_,
+                              .c_pitch = span_ * width * kStep,
+                              .rows = (block.end - block.first) * tiles_.per_group,
+                              .columns = std::min(width, round_up(geometry_.filters, lanes) - panel * width),
+                              .depth = std::min(chunk_, form_.depth - chunk * chunk_),
+                              .accumulates = chunk > 0,
+                              .upcoming = upcoming,
+                              .upcoming_bytes = upcoming_bytes_,
+                              .products = form_.batch,
+                              .a_step = input_pitch_ * kStep,
+                              .b_step = weight_pitch_ * kStep,
+                              .c_step = sum_pitch_ * kStep,
+                              .upcoming_offsets = &upcoming_offsets_[first_point]});
 }
 
 void Winograd::finish(Block block, float* sums, int64_t panel, int64_t end_panel, float* buffer) const {

@@ -110,8 +110,7 @@ class Winograd {
   void run_by_blocks(const ScratchMemory& scratch) const;
   void run_by_panels(const ScratchMemory& scratch, Block block) const;
   void multiply(Block block, const float* inputs, int64_t panel, int64_t chunk, int first_point,
-                const float* weights, float* sums, const std::byte* const* upcoming,
-                int64_t upcoming_bytes) const;
+                const float* weights, float* sums, const void* upcoming) const;
   void finish(Block block, float* sums, int64_t panel, int64_t end_panel, float* buffer) const;
   PointMatrices inputs_at(float* data) const;
 
@@ -129,6 +128,8 @@ class Winograd {
   Scratch<const std::byte*> lines_;
   Scratch<int64_t> transformed_;  // the block whose inputs a thread has
   Scratch<bool> passed_, own_passed_;
+  std::vector<int64_t> upcoming_offsets_;  // of the weights that each point's product fetches
+  int64_t upcoming_bytes_;
   std::vector<RowRun> failed_;
 };
 

@@ -76,24 +76,11 @@ struct GemmCall {
   const void* upcoming = nullptr;
   int64_t upcoming_bytes = 0;
   Footprint footprint;
-};
 
-// Several small products of one shape, each of one panel, with nothing to spare for a GemmCall's generality.
-struct GemmBatch {
-  struct Matrices {
-    std::byte* data;
-    int64_t pitch;  // from row to row
-    int64_t step;   // from product to product
-  };
-  Matrices a, b, c;
-  int64_t count;
-  int64_t rows;
-  int64_t depth;
-  int vectors;
-  bool accumulates;
-  // For each product, where memory that is wanted soon begins.
-  const std::byte* const* upcoming;
-  int64_t upcoming_bytes;
+  // Products that are too short to pay for a call each. They have whole vectors, and no table or epilogue.
+  int64_t products = 1;
+  int64_t a_step = 0, b_step = 0, c_step = 0;  // from one to the next
+  const int64_t* upcoming_offsets = nullptr;   // of each
 };
 
 // A microkernel's build for one instruction set.
@@ -101,7 +88,6 @@ struct MicrokernelLoops {
   void (*multiply)(const GemmCall&);  // null if it has none
   // The same, when B's columns are dense and panel_pitch apart. It does not accumulate. May be null.
   void (*dots)(const GemmCall&);
-  void (*multiply_batch)(const GemmBatch&);  // may be null
   int lanes;
   int max_panel_vectors;
 };

@@ -274,6 +274,40 @@ TEST_CASE("linear quantisation rounds ties to even and clamps, with a scale per 
   expect(result, [&](int64_t i) { return interpret(program, operands, i); });
 }
 
+TEST_CASE("codes are loaded and stored with constant scales, also beside floats that no code holds",
+          "[cpu]") {
+  const Isa isa = GENERATE(from_range(instruction_sets()));
+  const auto dtype = GENERATE(DType::UInt8, DType::Int8);
+  const bool has_specials = GENERATE(false, true);
+  constexpr DType kFloat = DType::Float32;
+  Source source(7);
+  const double lowest = dtype == DType::Int8 ? -128 : 0;
+  ir::Program program{{Load, kFloat, {1}}, {Load, dtype, {0}}, {Cast, kFloat, {1}}};
+  const auto last = [&] { return static_cast<int>(program.size()) - 1; };
+  const auto apply = [&](ScalarOp op, double number) {
+    program.push_back({Constant, kFloat, {}, convert(Number::of(number), kFloat)});
+    program.push_back({op, kFloat, {last() - 1, last()}});
+  };
+  apply(Subtract, 9);
+  apply(Multiply, 0.35);
+  program.push_back({Add, kFloat, {last(), 0}});
+  apply(Divide, 0.1);
+  program.push_back({Round, kFloat, {last()}});
+  apply(Add, 3);
+  apply(Maximum, lowest);
+  apply(Minimum, lowest + 255);
+  program.push_back({Cast, dtype, {last()}});
+  for (const int64_t columns : {3, 20, 300}) {
+    const Shape shape{19, columns};
+    const std::vector<Tensor> operands{
+        source.tensor(dtype, shape, [&] { return Number::of(source.between(0, 255)); }),
+        source.small_integers(kFloat, shape, has_specials)};
+    const Tensor result = Tensor::empty(dtype, shape);
+    run({std::make_shared<ir::Map>(), {}, {result}, program, operands}, isa);
+    expect(result, [&](int64_t i) { return interpret(program, operands, i); });
+  }
+}
+
 TEST_CASE("an index operand is its own offset", "[cpu]") {
   Source source(2);
   for (int trial = 0; trial < 60; ++trial) {
@@ -334,14 +368,24 @@ TEST_CASE("Copy moves elements of every width between any strides", "[cpu]") {
     expect(to, [&](int64_t i) { return get(from, i); });
   }
 
-  for (int64_t pixels = 1; pixels < 40; ++pixels) {
-    Tensor planes = Tensor::empty(DType::Int32, {pixels, 3});
-    std::iota(reinterpret_cast<int32_t*>(planes.data), reinterpret_cast<int32_t*>(planes.data) + 3 * pixels,
-              0);
-    planes.strides = {1, pixels};
-    const Tensor interleaved = Tensor::empty(DType::Int32, planes.shape);
-    run({std::make_shared<ir::Copy>(), {planes}, {interleaved}}, isa);
-    expect(interleaved, [&](int64_t i) { return get(planes, i); });
+  // A few planes to pixels and back, and one plane repeated.
+  for (const DType dtype : {DType::UInt8, DType::Int16, DType::Int32, DType::Int64}) {
+    for (int trial = 0; trial < 3 * 40; ++trial) {
+      const int64_t planes = 2 + trial % 3, pixels = 1 + trial / 3;
+      const Tensor data = Tensor::empty(dtype, {planes * pixels});
+      std::iota(reinterpret_cast<uint8_t*>(data.data), reinterpret_cast<uint8_t*>(data.data) + data.bytes(),
+                0);
+      for (const auto& [shape, strides] : {std::pair<Shape, Shape>{{pixels, planes}, {1, pixels}},
+                                           {{pixels, planes}, {1, 0}},
+                                           {{planes, pixels}, {1, planes}}}) {
+        Tensor from = data;
+        from.shape = shape;
+        from.strides = strides;
+        const Tensor to = Tensor::empty(dtype, shape);
+        run({std::make_shared<ir::Copy>(), {from}, {to}}, isa);
+        expect(to, [&](int64_t i) { return get(from, i); });
+      }
+    }
   }
 
   Tensor pairs = Tensor::of<double>(DType::Complex128, {2, 2}, {0, 1, 2, 3, 4, 5, 6, 7});

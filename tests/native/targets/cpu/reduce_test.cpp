@@ -235,9 +235,11 @@ TEST_CASE("Pool slides any window, even off the edge", "[cpu]") {
     const Tensor x = source.small_integers(dtype, from, true);
     const DType accumulator = pool->op == Reduction::ArgMax ? DType::Int64 : compute_type(dtype);
     ir::Program program;
-    if (trial % 4 == 0)
-      program = {{ScalarOp::Accumulator, accumulator}, {ScalarOp::Cast, DType::Float64, {0}}};
-    const Tensor y = Tensor::empty(program.empty() ? accumulator : DType::Float64, to);
+    const bool stays_narrow = dtype == DType::Int8 && pool->op == Reduction::Max && trial % 4 != 1;
+    const DType result = stays_narrow ? dtype : trial % 4 == 0 ? DType::Float64 : accumulator;
+    if (stays_narrow || trial % 4 == 0)
+      program = {{ScalarOp::Accumulator, accumulator}, {ScalarOp::Cast, result, {0}}};
+    const Tensor y = Tensor::empty(result, to);
     INFO(cat(name_of(isa), " trial ", trial, ": ", pool->attributes(), " of ", x, " with strides ",
              x.strides));
     run({pool, {x}, {y}, program, {}, pads}, isa);

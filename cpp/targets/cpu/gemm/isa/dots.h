@@ -22,7 +22,7 @@ constexpr bool kIsTwin = kIsa == Isa::Baseline;
 template <class Sum>
 struct DotMath : PlainMath<Sum> {
   using Weight = uint32_t;
-  static constexpr bool kFused = true, kBatches = false;
+  static constexpr bool kFused = true;
   static constexpr int kMaxVectors = kVectorRegisters > 16 ? 4 : 2;
   static constexpr int kMaxRows = kIsTwin ? 2 : kMaxTileRows;
   static constexpr int kUnroll = kIsTwin ? 1 : 2;

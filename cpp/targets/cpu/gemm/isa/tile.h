@@ -40,7 +40,6 @@ struct PlainMath {
   static constexpr bool kKeepsWeights = false;
   static constexpr int kMaxRows = kMaxTileRows;
   static constexpr bool kAvailable = true;
-  static constexpr bool kBatches = std::is_same_v<T, float>;  // for Winograd
 
   SARDONYX_VECTOR_INLINE static Vector<T> load_weights(const void* from) { return load_as<Vector<T>>(from); }
   SARDONYX_VECTOR_INLINE static void add_product(Vector<T>& sum, Vector<T> a, Vector<T> b) {
@@ -64,7 +63,6 @@ SARDONYX_VECTOR_INLINE void add_pair_products(UInts& sum, UInts a, UInts b) {
 }
 
 struct PairMath : PlainMath<uint32_t> {
-  static constexpr bool kBatches = true;
   SARDONYX_VECTOR_INLINE static void add_product(UInts& sum, UInts a, UInts b) {
     add_pair_products(sum, a, b);
   }
@@ -72,7 +70,7 @@ struct PairMath : PlainMath<uint32_t> {
 
 struct Int8PairMath : PairMath {
   using Weight = uint16_t;
-  static constexpr bool kAvailable = kWidensInRegisters, kBatches = false;
+  static constexpr bool kAvailable = kWidensInRegisters;
   SARDONYX_VECTOR_INLINE static UInts load_weights(const void* from) {
     return bit_cast<UInts>(load_extended<int16_t>(static_cast<const int8_t*>(from)));
   }
@@ -91,7 +89,7 @@ SARDONYX_VECTOR_INLINE Vector<int16_t> byte_pair_products(UInts a, UInts b) {
 struct BFloat16Math : PlainMath<float> {
   using Weight = uint16_t;
   static constexpr int kUnroll = 2;
-  static constexpr bool kAvailable = kWidensInRegisters, kBatches = false;
+  static constexpr bool kAvailable = kWidensInRegisters;
 
   SARDONYX_VECTOR_INLINE static Floats load_weights(const void* from) { return load_bfloat16(from); }
 };

@@ -72,8 +72,10 @@ template <int kColumns>
   return count == 0;
 }
 
-template <class Math, int kRows, int kVectors, int kPanels = 1>
-[[gnu::noinline]] void run_stack(const GemmCall& call, Stack& stack) {
+// The stack's tiles in one of the call's products.
+template <class Math, int kRows, int kVectors, int kPanels>
+SARDONYX_VECTOR_INLINE void run_tiles(const GemmCall& call, Stack& stack, int64_t product,
+                                      Prefetcher& prefetcher) {
   using Tile = RegisterTile<Math, kRows, kVectors, kPanels>;
   using T = typename Math::Element;
   constexpr int kColumns = Tile::kAcross * kLanes<T>;
@@ -83,10 +85,12 @@ template <class Math, int kRows, int kVectors, int kPanels = 1>
   constexpr bool kMasks = kHasMasks && !Math::kKeepsWeights;
   const bool ragged = !kMasks && stack.columns < kColumns;
   const int64_t last = kLanes<T> - (kMasks ? kColumns - stack.columns : 0);
-  Prefetcher prefetcher = stack.prefetcher;
+  const char* a = static_cast<const char*>(call.a) + product * call.a_step + stack.row * call.a_pitch;
+  const char* const panel = stack.b + product * call.b_step;
+  char* c = static_cast<char*>(call.c) + product * call.c_step + stack.row * call.c_pitch +
+            stack.column * sizeof(T);
 
-  for (int64_t tiles = stack.tiles; tiles > 0; --tiles, stack.row += kRows) {
-    char* const c = static_cast<char*>(call.c) + stack.row * call.c_pitch + stack.column * sizeof(T);
+  for (int64_t tiles = stack.tiles; tiles > 0; --tiles, stack.row += kRows, c += kRows * call.c_pitch) {
     if (call.footprint.count > 0) prefetch_tile<kColumns>(call.footprint, stack, kRows);
     Tile tile;
     tile.kept = static_cast<char*>(call.widened);
@@ -97,7 +101,7 @@ template <class Math, int kRows, int kVectors, int kPanels = 1>
       tile.clear();
     }
 
-    const char* b = stack.b;
+    const char* b = panel;
     int64_t segment = 0;
     do {
       const T* ends[kRows];
@@ -111,9 +115,8 @@ template <class Math, int kRows, int kVectors, int kPanels = 1>
           ends[r] = reinterpret_cast<const T*>(starts[r] + call.table_offset) + call.depth;
         }
       } else {
-        const char* start = static_cast<const char*>(call.a) + stack.row * call.a_pitch;
-        SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r, start += call.a_pitch) {
-          ends[r] = reinterpret_cast<const T*>(start) + call.depth;
+        SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r, a += call.a_pitch) {
+          ends[r] = reinterpret_cast<const T*>(a) + call.depth;
         }
       }
       tile.add_segment(ends, call.depth, b, call.b_pitch, call.panel_pitch, prefetcher);
@@ -127,7 +130,19 @@ template <class Math, int kRows, int kVectors, int kPanels = 1>
     if constexpr (std::is_same_v<T, float>) tile.apply(call.epilogue, stack.row, stack.column, last);
     tile.write(c, call.c_pitch, last);
   }
-  stack.prefetcher = prefetcher;
+}
+
+template <class Math, int kRows, int kVectors, int kPanels = 1>
+[[gnu::noinline]] void run_stack(const GemmCall& call, Stack& stack) {
+  const int64_t row = stack.row;
+  const Prefetcher first = stack.prefetcher;
+  for (int64_t product = 0; product < call.products; ++product) {
+    const int64_t offset = call.upcoming_offsets ? call.upcoming_offsets[product] : 0;
+    Prefetcher prefetcher{first.next + offset, first.step};
+    stack.row = row;
+    run_tiles<Math, kRows, kVectors, kPanels>(call, stack, product, prefetcher);
+    stack.prefetcher.next = prefetcher.next - offset;
+  }
 }
 
 template <class Math, int kVectors>
@@ -148,18 +163,19 @@ SARDONYX_VECTOR_INLINE void run_panel(const GemmCall& call, Stack& stack) {
   }
   constexpr int kHeight = tile_rows<Math>(kVectors);
   const int64_t rows = call.rows - stack.row, tiles = (rows + kHeight - 1) / kHeight;
+  if (rows <= 0) return;
   if (call.upcoming_bytes > 0) {
     // In floating point, where division is several times quicker.
     const auto steps = static_cast<float>(tiles * call.segments * call.depth + 1);
     const float step = static_cast<float>(call.upcoming_bytes) * min(Math::kUnroll, 2) / steps;
     stack.prefetcher.step = min<int64_t>(static_cast<int64_t>(step) + 1, kCacheLine);
   }
-  // A low tile has too few sums to hide their latency, so the last two tiles share their rows evenly.
-  const int64_t whole = rows % kHeight == 0 ? tiles : max<int64_t>(tiles - 2, 0);
-  run_stack_of_height<Math, kVectors>(call, stack, kHeight, whole);
-  for (int64_t left = tiles - whole; left > 0; --left) {
-    run_stack_of_height<Math, kVectors>(call, stack, (call.rows - stack.row) >> (left - 1), 1);
-  }
+  // A low tile has too few sums to hide their latency, so heights differ by one at most.
+  int64_t height = kHeight;
+  while (tiles * (height - 1) >= rows) --height;
+  const int64_t low = tiles * height - rows;
+  run_stack_of_height<Math, kVectors>(call, stack, height, tiles - low);
+  run_stack_of_height<Math, kVectors>(call, stack, height - 1, low);
 }
 
 // One or two rows by several panels at once. Returns how many panels it did.
@@ -271,61 +287,12 @@ void dots(const GemmCall& call) {
   dot_tiles<Math, 2, 4>(call);
 }
 
-// `count` tiles from row `first` on, in each product of a batch.
-template <class Math, int kRows, int kVectors>
-[[gnu::noinline]] void run_batch(const GemmBatch& batch, int64_t first, int64_t count, int64_t prefetched,
-                                 int64_t prefetch_step) {
-  using T = typename Math::Element;
-  const int64_t c_pitch = batch.c.pitch;
-  for (int64_t index = 0; index < batch.count; ++index) {
-    Prefetcher prefetcher{reinterpret_cast<const char*>(batch.upcoming[index]) + prefetched, prefetch_step};
-    const std::byte* end =
-        batch.a.data + index * batch.a.step + first * batch.a.pitch + batch.depth * sizeof(T);
-    char* sums = reinterpret_cast<char*>(batch.c.data + index * batch.c.step + first * c_pitch);
-    for (int64_t i = 0; i < count; ++i, sums += kRows * c_pitch) {
-      RegisterTile<Math, kRows, kVectors> tile;
-      if (batch.accumulates) {
-        tile.read(sums, c_pitch);
-      } else {
-        tile.clear();
-      }
-      const T* ends[kRows];
-      SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r, end += batch.a.pitch) ends[r] =
-          reinterpret_cast<const T*>(end);
-      const char* b = reinterpret_cast<const char*>(batch.b.data + index * batch.b.step);
-      tile.add_segment(ends, batch.depth, b, batch.b.pitch, 0, prefetcher);
-      tile.write(sums, c_pitch);
-    }
-  }
-}
-
-template <class Math>
-void multiply_batch(const GemmBatch& batch) {
-  with_constant<Math::kMaxVectors>(batch.vectors, [&]<int kVectors>() {
-    // Tiles of two heights that differ by one.
-    constexpr int kHeight = tile_rows<Math>(kVectors);
-    const auto rows = static_cast<uint32_t>(batch.rows);
-    const uint32_t count = (rows + kHeight - 1) / kHeight, low = rows / count, tall = rows % count;
-    const auto touches = static_cast<uint32_t>(batch.depth / min(Math::kUnroll, 2));
-    const int64_t step =
-        min<int64_t>(static_cast<uint32_t>(batch.upcoming_bytes) / (count * touches + 1) + 1, kCacheLine);
-    const auto run = [&](int64_t height, int64_t first, int64_t tiles, int64_t prefetched) {
-      with_constant<kHeight>(height, [&]<int kRows>() {
-        run_batch<Math, kRows, kVectors>(batch, first, tiles, prefetched, step);
-      });
-    };
-    if (tall > 0) run(low + 1, 0, tall, 0);
-    run(low, tall * (low + 1), count - tall, tall * touches * step);
-  });
-}
-
 template <class Math>
 constexpr MicrokernelLoops loops_for() {
   MicrokernelLoops loops{.lanes = kLanes<typename Math::Element>, .max_panel_vectors = Math::kMaxVectors};
   if constexpr (Math::kAvailable) loops.multiply = multiply<Math>;
   if constexpr (Math::kAvailable && std::is_same_v<typename Math::Weight, typename Math::Element>)
     loops.dots = dots<Math>;
-  if constexpr (Math::kBatches) loops.multiply_batch = multiply_batch<Math>;
   return loops;
 }
 
