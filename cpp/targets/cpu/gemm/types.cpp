@@ -16,6 +16,7 @@ constexpr Microkernel kMicrokernels[] = {
     {DType::Int8, DType::Int8, 4, loops_of<struct SignedByteDots>, kSignedByteDots},
     {DType::UInt8, DType::Int8, 4, loops_of<struct ByteQuads>, 0, &kUnsaturatedPairs},
     {DType::UInt8, DType::Int8, 4, loops_of<struct MendedQuads>, 0, nullptr, /*wants_small_codes=*/true},
+    {DType::Int16, DType::Int16, 2, loops_of<struct ShortDots>, kByteDots},
     {DType::Int16, DType::Int8, 2, loops_of<struct Int8Weights>},
     {DType::Int16, DType::Int16, 2, loops_of<struct Int16Pairs>},
     {DType::Int32, DType::Int32, 1, loops_of<struct Int32Gemm>},

@@ -48,6 +48,21 @@ struct ByteDotMath : DotMath<uint32_t> {
   }
 };
 
+// VNNI has the same for pairs of int16.
+struct ShortDotMath : DotMath<uint32_t> {
+  static constexpr bool kAvailable = kIsa != Isa::Baseline;
+
+  SARDONYX_VECTOR_INLINE static void add_product(UInts& sum, UInts a, UInts b) {
+#if defined(SARDONYX_BUILD_AVX512)
+    asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif defined(SARDONYX_BUILD_AVX2)
+    asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+    add_pair_products(sum, a, b);
+#endif
+  }
+};
+
 struct SignedByteDotMath : DotMath<uint32_t> {
   static constexpr bool kAvailable = kIsa == Isa::Baseline;
 
