@@ -31,6 +31,7 @@ class BlockConverter {
   void operator()(const std::byte* from, BlockStrides from_strides, std::byte* to, BlockStrides to_strides,
                   int64_t rows, int64_t columns) const;
   bool converts() const { return converts_; }
+  CopyBlock gather() const { return gather_; }  // without converting
   int from_width() const { return from_width_; }
   int to_width() const { return to_width_; }
 

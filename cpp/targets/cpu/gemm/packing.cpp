@@ -41,24 +41,28 @@ void for_each_block(const MatrixLayout& layout, const Panels& panels, int kr, Th
   });
 }
 
-// The loop's bounds are fixed, so that it is vectorized.
-template <class T, int kStep>
-void pack_steps(const BlockConverter& converter, const std::byte* from, BlockStrides strides, int64_t depth,
-                int64_t columns, std::byte* to, int64_t width) {
-  constexpr int kRows = 32, kWidest = 64;
-  T rows[kRows][kWidest], step[kWidest][kStep];
-  for (int64_t first = 0; first < depth; first += kRows) {
-    const int64_t count = std::min<int64_t>(kRows, depth - first);
-    if (columns < kWidest || count < kRows) std::memset(rows, 0, round_up(count, kStep) * sizeof rows[0]);
-    converter(from + first * strides.row * converter.from_width(), strides,
-              reinterpret_cast<std::byte*>(rows), {kWidest, 1}, count, columns);
-    for (int64_t row = 0; row < count; row += kStep, to += width * sizeof step[0]) {
-      for (int column = 0; column < kWidest; ++column) {
-#pragma GCC unroll 4
-        for (int k = 0; k < kStep; ++k) step[column][k] = rows[row + k][column];
-      }
-      std::memcpy(to, step, width * sizeof step[0]);
+// Gathers each of a step's `kr` rows into a plane, so that interleaving and converting are one long run each.
+void pack_steps(const BlockConverter& converter, int kr, const std::byte* from, BlockStrides strides,
+                int64_t depth, int64_t columns, std::byte* to, int64_t width) {
+  constexpr int64_t kBytes = 8 << 10, kWholeRows = 16;  // for a transposition
+  alignas(kAlignment) std::byte planes[kBytes], rows[kBytes];
+  const int64_t size = converter.from_width(), most = round_down(kBytes / (width * size), kWholeRows);
+  const CopyBlock copy = converter.gather();
+  for (int64_t first = 0; first < depth; first += most, to += most * width * converter.to_width()) {
+    const int64_t count = std::min(most, depth - first), plane = divide_up(count, kr) * width;
+    const std::byte* source = from + first * strides.row * size;
+    int64_t pitch = strides.row;
+    if (strides.column != 1) {
+      copy(source, strides, rows, {width, 1}, count, columns);
+      source = rows;
+      pitch = width;
     }
+    if (columns < width || count % kr != 0) std::memset(planes, 0, kr * plane * size);
+    for (int k = 0; k < kr; ++k)
+      copy(source + k * pitch * size, {kr * pitch, 1}, planes + k * plane * size, {width, 1},
+           divide_up(count - k, kr), columns);
+    copy(planes, {1, plane}, converter.converts() ? rows : to, {kr, 1}, plane, kr);
+    if (converter.converts()) converter(rows, {0, 1}, to, {0, 1}, 1, kr * plane);
   }
 }
 
@@ -117,12 +121,7 @@ Panels::Panels(const MatrixLayout& layout, const GemmTypes& types, int64_t width
 
 void pack_block(const BlockConverter& converter, int kr, const std::byte* from, BlockStrides strides,
                 int64_t depth, int64_t columns, std::byte* to, int64_t width) {
-  if (kr > 1) {
-    const auto steps = kr == 4                     ? pack_steps<uint8_t, 4>
-                       : converter.to_width() == 1 ? pack_steps<uint8_t, 2>
-                                                   : pack_steps<uint16_t, 2>;
-    return steps(converter, from, strides, depth, columns, to, width);
-  }
+  if (kr > 1) return pack_steps(converter, kr, from, strides, depth, columns, to, width);
   if (columns < width) std::memset(to, 0, depth * width * converter.to_width());
   converter(from, strides, to, {width, 1}, depth, columns);
 }

@@ -59,6 +59,10 @@ SARDONYX_VECTOR_INLINE V pick(V a, V b) {
 template <class T>
 constexpr int kShuffled = sizeof(T) >= 4 ? kLanes<T> : kPieceLanes<T>;
 
+// Four wider elements can be transposed.
+template <class T>
+constexpr int kMostPlanes = sizeof(T) < 4 ? 4 : 3;
+
 // Lane i is lane source(i) of all the vectors, end to end. Only those of the first kNext vectors are set.
 template <auto source, int kNext, class V, int kCount>
 SARDONYX_VECTOR_INLINE V gather_lanes(const V (&vectors)[kCount]) {
@@ -99,6 +103,10 @@ template <bool kInterleaves, class T>
 void shuffle_planes(const T* from, T* to, int64_t plane, int64_t pixels, int64_t planes) {
   if (planes == 2)
     return shuffle_planes<kInterleaves>(from, to, plane, pixels, std::make_integer_sequence<int, 2>());
+  if constexpr (kMostPlanes<T> == 4) {
+    if (planes == 4)
+      return shuffle_planes<kInterleaves>(from, to, plane, pixels, std::make_integer_sequence<int, 4>());
+  }
   shuffle_planes<kInterleaves>(from, to, plane, pixels, std::make_integer_sequence<int, 3>());
 }
 
@@ -150,9 +158,10 @@ void copy_block(const void* from_data, BlockStrides from_strides, void* to_data,
     }
     if constexpr (kWidth <= 8) {
       // Nearest upsampling interleaves a plane with itself.
-      if (from_strides.row == 1 && columns <= 3 && to_strides.row == columns && rows >= kShuffled<T>)
+      if (from_strides.row == 1 && columns <= kMostPlanes<T> && to_strides.row == columns &&
+          rows >= kShuffled<T>)
         return shuffle_planes<true>(from, to, from_strides.column, rows, columns);
-      if (from_strides.row == 1 && (rows == 2 || rows == 3) && from_strides.column == rows &&
+      if (from_strides.row == 1 && rows > 1 && rows <= kMostPlanes<T> && from_strides.column == rows &&
           columns >= kShuffled<T>)
         return shuffle_planes<false>(from, to, to_strides.row, columns, rows);
       if (from_strides.column == 0)
