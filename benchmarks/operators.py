@@ -61,6 +61,10 @@ def indices(*shape, below):
     return Random(shape, "int64", 0, below)
 
 
+def codes(*shape):
+    return x(*shape, dtype="uint8", low=0, high=255)
+
+
 def case(operator, *inputs, note="", outputs=1, **attributes):
     return f"{operator} {note}".strip(), operator, inputs, outputs, attributes
 
@@ -81,7 +85,7 @@ CASES = [
     case("Mul", x(*IMAGE), x(1, 64, 1, 1), note="per channel"),
     case("Div", x(*TOKENS), positive(4, 128, 1), note="per row"),
     case("Max", x(*TOKENS), x(*TOKENS)),
-    case("Max", *[x(256, 1024, dtype="uint8", low=0, high=255)] * 2, note="uint8"),
+    case("Max", *[codes(256, 1024)] * 2, note="uint8"),
     case("Pow", x(*TOKENS), f32(2), note="square"),
     case("Pow", positive(*TOKENS), f32(1.7)),
     case("Greater", x(*TOKENS), x(*TOKENS)),
@@ -90,9 +94,9 @@ CASES = [
     case("Not", x(*SCORES, dtype="bool")),
     case("Where", x(4, 1, 128, 128, dtype="bool"), x(*SCORES), f32(-1e4)),
     case("Cast", x(*TOKENS), to=onnx.TensorProto.FLOAT16, note="to float16"),
-    case("Cast", x(*IMAGE, dtype="uint8", low=0, high=255), to=onnx.TensorProto.FLOAT, note="from uint8"),
+    case("Cast", codes(*IMAGE), to=onnx.TensorProto.FLOAT, note="from uint8"),
     case("QuantizeLinear", x(*IMAGE), f32(0.03), np.uint8(128)),
-    case("DequantizeLinear", x(*IMAGE, dtype="uint8", low=0, high=255), f32(0.03), np.uint8(128)),
+    case("DequantizeLinear", codes(*IMAGE), f32(0.03), np.uint8(128)),
     case("Softmax", x(*SCORES)),
     case("Softmax", x(1, 21, 128, 128), axis=1, note="channels"),
     case("Softmax", x(8192, 10), note="10 classes"),
@@ -150,6 +154,8 @@ SLOW_SPOTS = [
     case("Col2Im", x(1, 288, 3136), [56, 56], [3, 3], pads=[2] * 4, dilations=[2, 2], note="dilated"),
     case("CumSum", x(256, 1024), np.int64(0), note="outer axis"),
     case("Tanh", x(256, 1024, dtype="float64"), note="float64"),
+    case("MatMulInteger", codes(12, 128, 64), codes(12, 64, 128), np.uint8(3), np.uint8(7)),
+    case("MatMulInteger", codes(12, 1, 64), codes(12, 64, 500), np.uint8(3), np.uint8(7), note="one row"),
     case("MatMul", x(1024, 3), x(3, 1024), note="depth 3"),
     case("Conv", x(1, 96, 28, 28), weight(96, 3, 3, 3), group=32, note="groups of 3"),
     case("Conv", x(1, 1, 48000), weight(512, 1, 10), strides=[5], note="large result"),
