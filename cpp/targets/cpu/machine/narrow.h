@@ -18,7 +18,8 @@ SARDONYX_VECTOR_INLINE Vector<Wide> load_extended(const T* from) {
   [[maybe_unused]] constexpr bool kSigned = std::is_signed_v<T>;
   [[maybe_unused]] constexpr int kBytes = kLanes<Wide> * sizeof(T);
 #if defined(__x86_64__) || defined(__aarch64__)
-  Vector < long long, kBytes<16 ? 2 : kBytes / 8> v{};
+  constexpr int kWords = kBytes >= 16 ? kBytes / 8 : 2;
+  Vector<long long, kWords> v{};
   if constexpr (kBytes == 4) v = raw(Vector<int32_t, 4>{load_as<int32_t>(from)});
   if constexpr (kBytes == 8) v[0] = load_as<long long>(from);
   if constexpr (kBytes >= 16) v = load_as<decltype(v)>(from);
@@ -73,10 +74,9 @@ SARDONYX_VECTOR_INLINE Halves to_float16([[maybe_unused]] Floats x) {
 #endif
 }
 
-// Narrows to int16, int8 or uint8 with saturation. Each piece of the result has that piece of a, and then of
-// b.
+// To int16, int8 or uint8. Each piece of the result has that piece of a, and then that of b.
 template <class T, class V>
-SARDONYX_VECTOR_INLINE Vector<T> pack(V a, V b) {
+SARDONYX_VECTOR_INLINE Vector<T> saturate(V a, V b) {
   constexpr bool kSigned = std::is_signed_v<T>;
 #if defined(__x86_64__)
   return bit_cast<Vector<T>>(sizeof(T) == 2 ? SARDONYX_X86(packs_epi32)(raw(a), raw(b))
@@ -89,7 +89,7 @@ SARDONYX_VECTOR_INLINE Vector<T> pack(V a, V b) {
 #endif
 }
 
-// Brings the lanes of so many vectors, which were packed into one, back into their order.
+// Brings the lanes of so many vectors, which `saturate` made into one, back into their order.
 template <int kVectors, class V>
 SARDONYX_VECTOR_INLINE V in_order(V packed) {
   constexpr int kPieces = kVectorBytes / 16;
@@ -119,8 +119,8 @@ SARDONYX_VECTOR_INLINE Vector<T, kLanes<float>> part_of_lanes(UInts x) {
 #ifdef SARDONYX_BUILD_AVX512
     return bit_cast<Vector<T, 16>>(_mm512_cvtepi32_epi8(raw(x)));
 #else
-    const Shorts low = pack<int16_t>(bit_cast<Ints>(x & 0xff), Ints{});
-    return bit_cast<Vector<T, 4>>(bit_cast<UInts>(pack<uint8_t>(low, low))[0]);
+    const Shorts low = saturate<int16_t>(bit_cast<Ints>(x & 0xff), Ints{});
+    return bit_cast<Vector<T, 4>>(bit_cast<UInts>(saturate<uint8_t>(low, low))[0]);
 #endif
   }
 #endif

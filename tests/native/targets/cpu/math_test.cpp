@@ -53,7 +53,7 @@ std::vector<float> compute(Isa isa, ScalarOp op, const std::vector<float>& a, co
                                 {reinterpret_cast<const std::byte*>(b.data())}};
   std::vector<float> result(a.size());
   auto* const to = reinterpret_cast<std::byte*>(result.data());
-  if (const Chain chain{1, {Link::Sigmoid}}; op == Sigmoid) {
+  if (const Chain chain{ChainForm{1, {Link::Sigmoid}}, {}, {}}; op == Sigmoid) {
     loops<ChainLoops>(isa).find(chain)(chain, arguments, to, 0, 1, std::ssize(a));
   } else {
     loops<ElementwiseLoops>(isa).find(op, DType::Float32)(arguments, to, 0, 1, std::ssize(a));

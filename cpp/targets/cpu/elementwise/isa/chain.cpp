@@ -153,9 +153,8 @@ class Block {
     if constexpr (kVectors == kBlock) {
       if (const Quantizer how = codes; are_below(x_, 0x1p30f * how.divisor)) [[likely]] {
         divide(x_, how);
-        return store_codes < kDown
-                   ? 1
-                   : kVectors > (x_, how, reinterpret_cast<uint8_t*>(at<1>(result, pitch).data), pitch);
+        constexpr int kAcross = kDown ? 1 : kVectors;
+        return store_codes<kAcross>(x_, how, reinterpret_cast<uint8_t*>(at<1>(result, pitch).data), pitch);
       }
     }
     write_as([&](Floats v) { return part_of_lanes<uint8_t>(codes_of(v, codes)); });

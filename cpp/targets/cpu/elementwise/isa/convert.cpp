@@ -45,18 +45,18 @@ template <class Step>
 }
 
 template <class Byte>
-SARDONYX_VECTOR_INLINE Vector<int8_t> pack_four(const Ints (&lanes)[4]) {
+SARDONYX_VECTOR_INLINE Vector<int8_t> saturate_four(const Ints (&lanes)[4]) {
   return bit_cast<Vector<int8_t>>(
-      pack<Byte>(pack<int16_t>(lanes[0], lanes[1]), pack<int16_t>(lanes[2], lanes[3])));
+      saturate<Byte>(saturate<int16_t>(lanes[0], lanes[1]), saturate<int16_t>(lanes[2], lanes[3])));
 }
 
 // Stores one whole vector of T, from lanes that lie in its unsigned range.
 template <class T>
 SARDONYX_VECTOR_INLINE void store_packed(T* to, const Ints (&lanes)[4 / sizeof(T)]) {
   if constexpr (sizeof(T) == 2) {
-    store(to, in_order<2>(pack<int16_t>(lanes[0] - 0x8000, lanes[1] - 0x8000) ^ INT16_MIN));
+    store(to, in_order<2>(saturate<int16_t>(lanes[0] - 0x8000, lanes[1] - 0x8000) ^ INT16_MIN));
   } else {
-    store(to, in_order<4>(pack_four<uint8_t>(lanes)));
+    store(to, in_order<4>(saturate_four<uint8_t>(lanes)));
   }
 }
 
@@ -134,9 +134,9 @@ requires(Format<D>::kSignBit == 0x80) struct Encode<D> {
       codes[i] = formats::round_magnitude<F, Floats>(magnitude, mode);
       is_nan[i] = magnitude > formats::kFloatInfinity;
     }
-    const auto signs = pack_four<int8_t>(bits) & INT8_MIN;  // Signed saturation keeps a lane's sign.
-    store(to, in_order<4>(formats::with_sign_and_nan<F>(pack_four<uint8_t>(codes), signs,
-                                                        pack_four<int8_t>(is_nan) < 0,
+    const auto signs = saturate_four<int8_t>(bits) & INT8_MIN;  // Signed saturation keeps a lane's sign.
+    store(to, in_order<4>(formats::with_sign_and_nan<F>(saturate_four<uint8_t>(codes), signs,
+                                                        saturate_four<int8_t>(is_nan) < 0,
                                                         splat(static_cast<int8_t>(F::kNan)))));
   }
 };

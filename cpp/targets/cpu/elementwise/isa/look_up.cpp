@@ -54,7 +54,7 @@ class Table {
       low ^= pick(differences_[i], index);
       high ^= pick(differences_[kPieces + i], index);
     }
-    return bit_cast<Vector<int8_t> >(x) < 0 ? high : low;
+    return bit_cast<Vector<int8_t>>(x) < 0 ? high : low;
   }
 
  private:

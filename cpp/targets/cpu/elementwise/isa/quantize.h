@@ -64,7 +64,7 @@ SARDONYX_VECTOR_INLINE void store_codes(Floats (&x)[kCount], const Quantizer& ho
     return bit_cast<Shorts>(SARDONYX_X86(subs_epi16)(raw(v), raw(splat(least))));
   };
   const auto pair = [&](int i) __attribute__((always_inline)) {
-    return from_least(pack<int16_t>(bit_cast<Ints>(x[i]), bit_cast<Ints>(x[i + 1])));
+    return from_least(saturate<int16_t>(bit_cast<Ints>(x[i]), bit_cast<Ints>(x[i + 1])));
   };
 #else
   round_to_codes(x, how);
@@ -73,10 +73,10 @@ SARDONYX_VECTOR_INLINE void store_codes(Floats (&x)[kCount], const Quantizer& ho
            least;
   };
 #endif
-  // Counted from the least, the codes are clamped by the packing's saturation and one minimum.
+  // Counted from the least, the codes are clamped by saturation and one minimum.
   SARDONYX_UNROLLED for (int i = 0; i < kCount; i += 4) {
     const auto bytes =
-        min(pack<uint8_t>(pair(i), pair(i + 2)), splat(static_cast<uint8_t>(how.most - least))) +
+        min(saturate<uint8_t>(pair(i), pair(i + 2)), splat(static_cast<uint8_t>(how.most - least))) +
         static_cast<uint8_t>(least + how.zero_point);
     const auto place = [&](int k) { return to + k / kVectors * pitch + k % kVectors * kLanes<float>; };
 #ifdef SARDONYX_BUILD_AVX2

@@ -155,10 +155,12 @@ struct RegisterTile {
     }
   }
 
-  // Of a row, whose last vector has `last` lanes. Only with kHasMasks may that be fewer than all.
+  // The last vector of a row has `last` lanes, which only a mask can make fewer than all.
+  static constexpr bool is_masked(int v) { return kHasMasks && v + 1 == kAcross; }
+
   SARDONYX_VECTOR_INLINE static Sum load_vector(const void* row, int v, int64_t last) {
     const Element* const from = static_cast<const Element*>(row) + v * kLanes<Element>;
-    return kHasMasks && v + 1 == kAcross ? load_first(from, last) : load(from);
+    return is_masked(v) ? load_first(from, last) : load(from);
   }
 
   SARDONYX_VECTOR_INLINE void read(const char* from, int64_t pitch, int64_t last = kLanes<Element>) {
@@ -171,7 +173,7 @@ struct RegisterTile {
     SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r, to += pitch) {
       SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
         Element* const place = reinterpret_cast<Element*>(to) + v * kLanes<Element>;
-        kHasMasks&& v + 1 == kAcross ? store_first(place, sums[r][v], last) : store(place, sums[r][v]);
+        is_masked(v) ? store_first(place, sums[r][v], last) : store(place, sums[r][v]);
       }
     }
   }
