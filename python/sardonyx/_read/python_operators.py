@@ -100,9 +100,12 @@ def _tokenizer(attributes: Mapping[str, Any]) -> Function:
     compiled = [_regex(pattern, longest_match=True) for pattern in separators or [expression]]
     words = re.compile(expression, re.ASCII) if expression and _ASCII_WORD.fullmatch(expression) else None
     shortest = max(attributes["mincharnum"], 1)
+    by_character = separators == [""] or expression == "."  # A newline is one too.
+    if by_character and shortest > 1:
+        raise ModelError(f"mincharnum must be 1 where each character is a token, got {shortest}")
 
     def tokens(text: str, regexes: Sequence[Any]) -> list[str]:
-        if separators == [""] or expression == ".":  # Both mean each character, a newline too.
+        if by_character:
             return list(text)
         if words:
             return [token for token in words.findall(text) if len(token) >= shortest]

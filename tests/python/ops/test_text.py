@@ -105,3 +105,11 @@ def test_tokenizer_agrees_with_onnx_runtime(target, rule, mark):
     assert (
         target.run(model, feeds)["y0"].tolist() == get_target("onnxruntime").run(model, feeds)["y0"].tolist()
     )
+
+
+@pytest.mark.parametrize("rule", [{"tokenexp": "."}, {"separators": [""]}], ids=["any", "no_separator"])
+def test_tokenizer_refuses_a_least_length_that_no_character_has(target, rule):
+    model, feeds = one_node("Tokenizer", [strings("abc")], domain="com.microsoft", mincharnum=2, **rule)
+    model.opset_import.add(domain="com.microsoft", version=1)
+    with pytest.raises(sx.ModelError, match=r"mincharnum must be 1 .* got 2"):
+        target.run(model, feeds)

@@ -57,13 +57,10 @@ void add_excesses(const Panels& panels, int64_t panel, int64_t step, const GemmC
     for (const Panels::Excess& excess : panels.excesses[panel++]) {
       const int64_t position = excess.position - 4 * step;
       if (position < 0 || position >= call.segments * segment_bytes) continue;
-      const int64_t segment = position / segment_bytes, offset = call.table_offset + position % segment_bytes;
+      const int64_t segment = position / segment_bytes, offset = position % segment_bytes;
       auto* sum = static_cast<uint32_t*>(call.c) + column + excess.column;
-      for (int64_t row = 0; row < call.rows; ++row, sum += call.c_pitch / 4) {
-        const std::byte* start = call.table ? call.table[segment * call.table_pitch + row]
-                                            : static_cast<const std::byte*>(call.a) + row * call.a_pitch;
-        *sum += static_cast<uint32_t>(excess.weight * static_cast<int>(start[offset]));
-      }
+      for (int64_t row = 0; row < call.rows; ++row, sum += call.c_pitch / 4)
+        *sum += excess.weight * static_cast<const uint8_t*>(start_of(call, segment, row))[offset];
     }
   }
 }

@@ -83,6 +83,12 @@ struct GemmCall {
   const int64_t* upcoming_offsets = nullptr;   // of each
 };
 
+// Where a segment of a row of A begins. Static, so that each instruction set has its own.
+static inline const void* start_of(const GemmCall& call, int64_t segment, int64_t row) {
+  if (call.table) return call.table[segment * call.table_pitch + row] + call.table_offset;
+  return static_cast<const char*>(call.a) + row * call.a_pitch;
+}
+
 // A microkernel's build for one instruction set.
 struct MicrokernelLoops {
   void (*multiply)(const GemmCall&);  // null if it has none

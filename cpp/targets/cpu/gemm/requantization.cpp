@@ -57,22 +57,19 @@ bool take_quantizer(ProgramWalk& walk, double largest, Quantizer& how) {
   return how.divisor > 0 && largest / how.divisor <= kLargestQuotient;
 }
 
-// (Cast(bytes) - zero point) * scale, backwards. Gives the operand, or -1.
-int match_residual(const ir::Node& node, const ir::Instruction* step, RequantizedBlock& how) {
-  const auto peel = [&](ScalarOp op, float& number) {
-    if (step->op != op || node.program[step->arguments[1]].op != ScalarOp::Constant) return;
-    number = static_cast<float>(node.program[step->arguments[1]].constant.real());
-    step = &node.program[step->arguments[0]];
-  };
-  peel(ScalarOp::Multiply, how.residual_scale);
-  peel(ScalarOp::Subtract, how.residual_zero_point);
-  if (step->op != ScalarOp::Cast || !is_moderate(how.residual_scale) ||
-      std::abs(how.residual_zero_point) > 256)
+// The operand whose codes `addend` dequantizes, or -1.
+int match_residual(const ir::Node& node, const ir::Instruction* addend, RequantizedBlock& how) {
+  const ir::Instruction* cast = addend;
+  while (arity(cast->op) == 2) cast = &node.program[cast->arguments[0]];
+  ProgramWalk walk(node.program, static_cast<int>(cast - node.program.data()));
+  const std::optional<Dequantizer> found = match_dequantizer(walk);
+  if (!found || &node.program[walk.value()] != addend || !is_moderate(found->scale) ||
+      !(std::abs(found->zero_point) <= 256))
     return -1;
-  const ir::Instruction& codes = node.program[step->arguments[0]];
-  if (codes.op != ScalarOp::Load || !ir::is_byte_code(codes.dtype)) return -1;
+  const ir::Instruction& codes = node.program[cast->arguments[0]];
+  if (codes.op != ScalarOp::Load) return -1;
   how.residual_sign = codes.dtype == DType::Int8 ? 0x80 : 0;
-  how.residual_zero_point += static_cast<float>(how.residual_sign);
+  how.of_residual = {found->zero_point + static_cast<float>(how.residual_sign), found->scale};
   return node.operands[codes.arguments[0]].strides().back().is(1) ? codes.arguments[0] : -1;
 }
 
@@ -92,13 +89,12 @@ bool match_row_sums(const ir::Node& node, const ir::Instruction* step, Requantiz
 // Extends it, if its codes are dequantized, added to a residual and quantized again.
 void match_addition(const ir::Node& node, ProgramWalk& walk, Requantization& found) {
   RequantizedBlock how = found.numbers;
-  if (!walk.step(ScalarOp::Cast) || walk.dtype() != DType::Float32 ||
-      walk.number(ScalarOp::Subtract).value_or(0) != how.first.zero_point)
-    return;
-  how.own_scale = static_cast<float>(walk.number(ScalarOp::Multiply).value_or(1));
+  const std::optional<Dequantizer> own = walk.step(ScalarOp::Cast) ? match_dequantizer(walk) : std::nullopt;
+  if (!own || own->zero_point != static_cast<float>(how.first.zero_point)) return;
+  how.own_scale = own->scale;
   const ir::Instruction* addend = take_argument(walk, ScalarOp::Add);
   const int residual = addend ? match_residual(node, addend, how) : -1;
-  const double largest = kLargestCode * (std::abs(how.own_scale) + std::abs(how.residual_scale));
+  const double largest = kLargestCode * (std::abs(how.own_scale) + std::abs(how.of_residual.scale));
   if (residual < 0 || !is_moderate(how.own_scale) || !take_quantizer(walk, largest, how.second)) return;
   found.numbers = how;
   found.residual = residual;

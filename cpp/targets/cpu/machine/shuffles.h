@@ -75,8 +75,8 @@ SARDONYX_VECTOR_INLINE Vector<T, N> load_pieces(const Place& place, int64_t firs
     const auto high = load_pieces<T, N / 2>(place, first + N / 2 / kPieceLanes<T> * step, step);
 #if defined(SARDONYX_BUILD_AVX512)
     if constexpr (sizeof low == 32)
-      return bit_cast<Vector<T, N>>(_mm512_maskz_inserti64x4(
-          0xff, _mm512_castsi256_si512(bit_cast<__m256i>(low)), bit_cast<__m256i>(high), 1));
+      return bit_cast<Vector<T, N>>(
+          _mm512_inserti64x4(_mm512_castsi256_si512(bit_cast<__m256i>(low)), bit_cast<__m256i>(high), 1));
 #endif
 #if defined(SARDONYX_BUILD_AVX)
     if constexpr (sizeof low == 16)

@@ -50,7 +50,7 @@ struct ByteDotMath : DotMath<uint32_t> {
 
 // VNNI has the same for pairs of int16.
 struct ShortDotMath : DotMath<uint32_t> {
-  static constexpr bool kAvailable = kIsa != Isa::Baseline;
+  static constexpr bool kAvailable = kIsa != Isa::Baseline || kIsTwin;
 
   SARDONYX_VECTOR_INLINE static void add_product(UInts& sum, UInts a, UInts b) {
 #if defined(SARDONYX_BUILD_AVX512)

@@ -33,8 +33,8 @@ SARDONYX_VECTOR_INLINE void store_tile(const RequantizedBlock& block, int64_t ro
     each(x, [&](Floats v, int i) {
       const Ints codes = load_extended(block.residual + offset_of(i, block.residual_pitch));
       return v * block.own_scale +
-             (convert_lanes<float>(codes ^ block.residual_sign) - block.residual_zero_point) *
-                 block.residual_scale;
+             (convert_lanes<float>(codes ^ block.residual_sign) - block.of_residual.zero_point) *
+                 block.of_residual.scale;
     });
     divide(x, block.second);
   }

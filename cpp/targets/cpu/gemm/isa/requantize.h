@@ -22,7 +22,7 @@ struct RequantizedBlock {
   const uint8_t* residual = nullptr;
   int64_t residual_pitch = 0;
   uint8_t residual_sign = 0;  // the bit whose flipping makes its codes unsigned
-  float residual_zero_point = 0, residual_scale = 1;
+  Dequantizer of_residual;
   float own_scale = 1;
   Quantizer second;
 

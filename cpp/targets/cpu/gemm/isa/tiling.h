@@ -228,12 +228,6 @@ void multiply(const GemmCall& call) {
   }
 }
 
-// Where a segment of a row of A begins.
-SARDONYX_VECTOR_INLINE const void* start_of(const GemmCall& call, int64_t segment, int64_t row) {
-  if (call.table) return call.table[segment * call.table_pitch + row] + call.table_offset;
-  return static_cast<const char*>(call.a) + row * call.a_pitch;
-}
-
 // The rows and columns past the product's last repeat it, and are dropped.
 template <class Math, int kRows, int kColumns>
 void dot_tiles(const GemmCall& call) {

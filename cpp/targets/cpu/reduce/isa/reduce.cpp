@@ -7,6 +7,9 @@
 namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE {
 namespace {
 
+// Fewer are quicker one by one. Without masks, a part of a vector is loaded in pieces.
+constexpr int64_t kFewestPartialLanes = kHasMasks ? 2 : 8;
+
 template <Combination op, class T>
 void along(const Rows& rows, void* result) {
   const Rows r = rows;
@@ -44,7 +47,7 @@ void across(const Rows& rows, int64_t depth, int64_t step, void* result, bool re
       across_vectors<op, 1>(from + r.length - N, depth, step, to + r.length - N, false);
       continue;
     }
-    if (const int64_t count = r.length - j; count > (kHasMasks ? 1 : 7)) {
+    if (const int64_t count = r.length - j; count >= kFewestPartialLanes) {
       Vector<T> total = load_first((resume ? to : from) + j, count);
       for (int64_t k = resume ? 0 : 1; k < depth; ++k)
         total = combine<op>(total, load_first(from + k * step + j, count));
@@ -69,10 +72,10 @@ constexpr CombineLoops combine_loops() {
 }
 
 CombineLoops find_combine(Combination op, DType compute) {
-  if (compute == DType::UInt8) return {nullptr, across<Combination::Max, uint8_t>};
-  if (compute == DType::Int8) return {nullptr, across<Combination::Max, int8_t>};
+  using enum Combination;
+  if (op == Max && compute == DType::UInt8) return {nullptr, across<Max, uint8_t>};
+  if (op == Max && compute == DType::Int8) return {nullptr, across<Max, int8_t>};
   return with_compute_type(compute, [op]<class T>() {
-    using enum Combination;
     constexpr CombineLoops kLoops[] = {combine_loops<Sum, T>(), combine_loops<Product, T>(),
                                        combine_loops<Max, T>(), combine_loops<Min, T>()};
     return kLoops[static_cast<int>(op)];
