@@ -81,6 +81,7 @@ enum class ScalarOp : unsigned char {
   Acosh,
   Atanh,
   Erf,
+  Denominator,  // of the first convergent of x that is the same float32; 0 if that is far off
   Sigmoid,
   Gelu,  // x/2 * (1 + erf(x / sqrt 2))
   // Two arguments. Integers wrap, and dividing one by zero gives 0.

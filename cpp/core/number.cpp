@@ -10,13 +10,13 @@ namespace {
 
 // In the order of ScalarOp.
 constexpr std::string_view kNames[] = {
-    "load",       "constant", "accumulator", "cast",     "negate",     "abs",         "sign",    "not",
-    "floor",      "ceil",     "round",       "truncate", "sqrt",       "exp",         "expm1",   "log",
-    "log1p",      "sin",      "cos",         "tan",      "asin",       "acos",        "atan",    "sinh",
-    "cosh",       "tanh",     "asinh",       "acosh",    "atanh",      "erf",         "sigmoid", "gelu",
-    "add",        "subtract", "multiply",    "divide",   "remainder",  "modulo",      "power",   "minimum",
-    "maximum",    "and",      "or",          "xor",      "shift_left", "shift_right", "equal",   "less",
-    "less_equal", "random",   "select",
+    "load",    "constant",   "accumulator", "cast",     "negate", "abs",        "sign",        "not",
+    "floor",   "ceil",       "round",       "truncate", "sqrt",   "exp",        "expm1",       "log",
+    "log1p",   "sin",        "cos",         "tan",      "asin",   "acos",       "atan",        "sinh",
+    "cosh",    "tanh",       "asinh",       "acosh",    "atanh",  "erf",        "denominator", "sigmoid",
+    "gelu",    "add",        "subtract",    "multiply", "divide", "remainder",  "modulo",      "power",
+    "minimum", "maximum",    "and",         "or",       "xor",    "shift_left", "shift_right", "equal",
+    "less",    "less_equal", "random",      "select",
 };
 constexpr int kOpCount = static_cast<int>(ScalarOp::Select) + 1;
 static_assert(std::size(kNames) == kOpCount);

@@ -104,6 +104,28 @@ static inline T gelu(T x) {
   return x * (T(0.5) * SARDONYX_MATH(erfc, x * T(-0.70710678118654752440)));
 }
 
+// By Euclid's algorithm, whose remainders are exact in a double.
+template <class T>
+static inline T denominator(T x) {
+  // Denominators grow at least as the Fibonacci numbers do, so this reaches all those up to 2,584. Much
+  // further, float32 no longer tells one fraction from the next.
+  constexpr int kMostTerms = 18;
+  T dividend = x, divisor = 1, above = 1, below = 0, last_above = 0, last_below = 1;
+  const auto advance = [](T& last, T& now, T factor) {
+    const T next = factor * now + last;
+    last = now;
+    now = next;
+  };
+  for (int step = 0; step < kMostTerms; ++step) {
+    const T term = SARDONYX_MATH(floor, dividend / divisor);
+    advance(dividend, divisor, -term);
+    advance(last_above, above, term);
+    advance(last_below, below, term);
+    if (static_cast<float>(above / below) == static_cast<float>(x)) return below;
+  }
+  return 0;
+}
+
 // SplitMix64's finaliser: a bijection in which each input bit moves about half of the output bits.
 static inline formats::UInt64 mix(formats::UInt64 x) {
   x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ull;
@@ -162,6 +184,7 @@ static inline T apply_scalar(T x) {
     if constexpr (op == Op::Acosh) return SARDONYX_MATH(acosh, x);
     if constexpr (op == Op::Atanh) return SARDONYX_MATH(atanh, x);
     if constexpr (op == Op::Erf) return SARDONYX_MATH(erf, x);
+    if constexpr (op == Op::Denominator) return T(denominator<double>(x));
     if constexpr (op == Op::Sigmoid) return sigmoid(x);
     if constexpr (op == Op::Gelu) return gelu(x);
   } else {

@@ -13,6 +13,8 @@ constexpr int64_t kGatherTile = 2048;
 constexpr int64_t kGatherGrain = 8 << 10;
 // Up to here, a run of elements under one index is quicker to move singly than by a call.
 constexpr int64_t kShortRun = 4;
+// Rows lie at random in a table, so the first lines of one are fetched this many rows early.
+constexpr int64_t kRowsAhead = 8, kBytesAhead = 256;
 
 template <class T>
 void pick(const std::byte* from, const int64_t* offsets, std::byte* to, int64_t to_stride, int64_t count) {
@@ -74,7 +76,10 @@ class GatherKernel final : public Kernel {
       std::byte* to = launch.outputs[0].data + start[0] * width_;
       if (moves_runs && columns > kShortRun) {
         indexing.resolve(start, down, rows, offsets);
+        const int64_t fetched = along[1] == 1 ? std::min(columns * width_, kBytesAhead) : 0;
         for (int64_t row = 0; row < rows; ++row) {
+          for (int64_t i = 0; i < fetched && row + kRowsAhead < rows; i += kAlignment)
+            __builtin_prefetch(data + offsets[row + kRowsAhead] * width_ + i);
           copy_block_(data + offsets[row] * width_, {0, along[1]}, to + row * down[0] * width_, {0, along[0]},
                       1, columns);
         }

@@ -2,6 +2,7 @@
 #include "ir/fused/resample.h"
 
 #include <limits>
+#include <tuple>
 #include <utility>
 
 #include "targets/cpu/kernel.h"
@@ -17,7 +18,9 @@ constexpr int kMaxAxes = 3;
 constexpr int kResult = 1 + 2 * kMaxAxes;
 using Points = Nest<kResult + 1>;
 // A shorter row, such as an image's colours, does not repay finding its taps.
-constexpr int64_t kShortestBlend = 8;
+constexpr int64_t kShortestRow = 16;
+// The terms of a run of points stay in L1, and a run has at least a vector of points.
+constexpr int64_t kRunTerms = 4096, kMostPointTerms = 256;
 // Rows that are blended in one pass: a bicubic sample's.
 constexpr int kMaxTerms = 16;
 // Products that are worth handing to another thread.
@@ -34,6 +37,13 @@ struct TapTable {
   int64_t data_stride;
 };
 
+bool shares_taps(const Points::Axis& axis) {
+  return std::all_of(axis.strides + 1, axis.strides + kResult, [](int64_t stride) { return stride == 0; });
+}
+
+// Vectors lie along dense rows that share their taps, as the channels of a pixel do. Without such rows they
+// lie along a run of points, whose terms are listed once for all the planes that share them. Both ways add
+// the same terms in the same order.
 template <class T, bool kMax>
 class Resampler {
  public:
@@ -50,23 +60,26 @@ class Resampler {
                        positions.shape.back(),
                        static_cast<uint64_t>(launch.inputs[0].shape[shape.size() + axis]),
                        launch.inputs[0].strides[shape.size() + axis]};
+      terms_ = std::min(terms_ * std::min(tables_[axis].taps, kResampleGrain), kResampleGrain);
     }
+    Points points;
     for (size_t axis = 0; axis < shape.size(); ++axis) {
       Points::Axis next{shape[axis]};
       for (size_t i = 0; i < launch.inputs.size(); ++i) next.strides[i] = launch.inputs[i].strides[axis];
       next.strides[kResult] = launch.outputs[0].strides[axis];
-      rows_.push(next);
+      points.push(next);
     }
-    for (int i = 1; rows_.rank > 0 && i <= 2 * axes_; ++i)
-      shares_taps_ &= rows_.axes[rows_.rank - 1].strides[i] == 0;
-    if (axes_ == 1 && rows_.rank > 1 && rows_.axes[rows_.rank - 1].extent < kShortestBlend) {
-      shares_taps_ = false;
-      row_ = rows_.take(rows_.rank - 2);
-    } else if (shares_taps_ || axes_ == 1) {
-      row_ = rows_.take_last();
-    } else {
-      shares_taps_ = true;  // each point is a row
-    }
+    rows_ = points;
+    if (rows_.rank > 0 && shares_taps(rows_.axes[rows_.rank - 1])) row_ = rows_.take_last();
+    if (kMax || (row_.extent >= kShortestRow && row_.strides[0] == 1) || terms_ == 0 ||
+        terms_ > kMostPointTerms || element_count(launch.inputs[0].shape) == 0)
+      return;
+    rows_.rank = 0;
+    for (const Points::Axis& axis : std::span(points.axes, points.rank))
+      (shares_taps(axis) ? planes_ : rows_).push(axis);
+    const bool is_short = rows_.rank > 0 && rows_.axes[rows_.rank - 1].extent < kShortestRow;
+    row_ = is_short ? rows_.take(rows_.longest_axis()) : rows_.take_last();
+    run_ = std::min(round_down(kRunTerms / terms_, kLanes), round_up(row_.extent, kLanes));
   }
 
   void run(ThreadPool& pool) {
@@ -76,30 +89,23 @@ class Resampler {
       tables_[axis].positions = reinterpret_cast<const int64_t*>(launch_.inputs[1 + 2 * axis].data);
       tables_[axis].weights = reinterpret_cast<const T*>(launch_.inputs[2 + 2 * axis].data);
     }
-    int64_t work = row_.extent;
-    for (int axis = 0; axis < axes_; ++axis)
-      work = std::min(work * std::clamp<int64_t>(tables_[axis].taps, 1, kMaxTerms), kResampleGrain);
-    pool.split(rows_.size(), kResampleGrain / work, [&](int64_t begin, int64_t end, int) {
+    if (run_ > 0) return run_by_points(output, pool);
+    const int64_t work = std::max<int64_t>(row_.extent * terms_, 1);
+    pool.split(rows_.size(), divide_up(kResampleGrain, work), [&](int64_t begin, int64_t end, int) {
       Points::Cursor cursor(rows_, begin);
       for (; begin < end; ++begin, cursor.advance()) {
-        T* const out = output + cursor[kResult];
-        if (shares_taps_) {
-          Blend blend{out};
-          collect<0>(blend, cursor.offsets(), data_ + cursor[0], 1);
-          flush(blend);
-          for (int64_t i = 0; kMax && blend.has_zero_term && i < row_.extent; ++i)
-            out[i] = combine(out[i], T{0});
-        } else if (tables_[0].taps == 2) {
-          interpolate_row<2>(out, cursor.offsets());
-        } else {
-          interpolate_row<0>(out, cursor.offsets());
-        }
+        Blend blend(output + cursor[kResult]);
+        collect<0>(blend, cursor.offsets(), data_ + cursor[0], 1);
+        flush(blend);
+        for (int64_t i = 0; kMax && blend.has_zero_term && i < row_.extent; ++i)
+          blend.out[i] = combine(blend.out[i], T{0});
       }
     });
   }
 
  private:
   static constexpr T kNothing = kMax ? -std::numeric_limits<T>::infinity() : 0;
+  static constexpr int kLanes = baseline::kLanes<T>;
 
   // Weighted rows of the data that are still to be combined into a row of the output.
   struct Blend {
@@ -147,7 +153,6 @@ class Resampler {
 
   void flush(Blend& blend) const {
     using baseline::load;
-    constexpr int kLanes = baseline::kLanes<T>;
     constexpr int kVectors = 4;  // independent sums, which hide an addition's latency
     const int64_t stride = row_.strides[0];
     const int64_t extent = row_.extent;
@@ -177,25 +182,93 @@ class Resampler {
     }
   }
 
-  // Along the one axis that is resampled, where each point has taps of its own. kTaps is their count, or 0.
-  template <int kTaps>
-  void interpolate_row(T* out, const int64_t* offsets) const {
-    const TapTable<T> table = tables_[0];
-    const Points::Axis row = row_;
-    const T* source = data_ + offsets[0];
-    const int64_t* positions = table.positions + offsets[1];
-    const T* weights = table.weights + offsets[2];
-    for (int64_t i = 0; i < row.extent; ++i) {
-      T total = kNothing;
-#pragma GCC unroll 2
-      for (int64_t tap = 0; tap < (kTaps ? kTaps : table.taps); ++tap) {
-        const int64_t position = positions[i * row.strides[1] + tap * table.position_stride];
-        if (static_cast<uint64_t>(position) >= table.extent) continue;
-        const T weight = weights[i * row.strides[2] + tap * table.weight_stride];
-        total = combine(total,
-                        weight == 0 ? 0 : source[i * row.strides[0] + position * table.data_stride] * weight);
+  // [term][point]. One that takes no part has a weight of zero.
+  struct Terms {
+    int64_t offsets[kRunTerms];
+    T weights[kRunTerms];
+    int64_t end;
+  };
+
+  void run_by_points(T* output, ThreadPool& pool) const {
+    const int64_t runs = divide_up(row_.extent, run_), planes = planes_.size();
+    const int64_t count = rows_.size() * runs * planes;
+    pool.split(count, divide_up(kResampleGrain, run_ * terms_), [&](int64_t begin, int64_t end, int) {
+      Terms terms;
+      while (begin < end) {
+        const Points::Cursor row(rows_, begin / planes / runs);
+        const int64_t first = begin / planes % runs * run_, points = std::min(run_, row_.extent - first);
+        list_terms(row.offsets(), first, points, terms);
+        Points::Cursor plane(planes_, begin % planes);
+        for (const int64_t stop = std::min(end, round_up(begin + 1, planes)); begin < stop;
+             ++begin, plane.advance()) {
+          add_terms(terms, data_ + row[0] + plane[0], points,
+                    output + row[kResult] + plane[kResult] + first * row_.strides[kResult]);
+        }
       }
-      out[i * row.strides[kResult]] = total;
+    });
+  }
+
+  template <int kAxes = kMaxAxes>
+  [[gnu::noinline]] void list_terms(const int64_t* origin, int64_t first, int64_t points,
+                                    Terms& terms) const {
+    if constexpr (kAxes > 1) {
+      if (axes_ < kAxes) return list_terms<kAxes - 1>(origin, first, points, terms);
+    }
+    const Points::Axis row = row_;  // which no store can then change
+    terms.end = 0;
+    for (int64_t term = 0; term < terms_; ++term) {
+      TapTable<T> taps[kAxes];
+#pragma GCC unroll 3
+      for (int64_t axis = kAxes - 1, rest = term; axis >= 0; --axis) {
+        TapTable<T>& table = taps[axis] = tables_[axis];
+        const int64_t tap = std::exchange(rest, rest / table.taps) % table.taps, array = 1 + 2 * axis;
+        table.positions += origin[array] + first * row.strides[array] + tap * table.position_stride;
+        table.weights += origin[array + 1] + first * row.strides[array + 1] + tap * table.weight_stride;
+      }
+      int64_t* const offsets = terms.offsets + terms.end;
+      T* const weights = terms.weights + terms.end;
+      for (int64_t i = 0; i < points; ++i) {
+        int64_t offset = (first + i) * row.strides[0];
+        T weight = 1;
+        bool is_inside = true;
+#pragma GCC unroll 3
+        for (int axis = 0; axis < kAxes; ++axis) {
+          const uint64_t position = taps[axis].positions[i * row.strides[1 + 2 * axis]];
+          is_inside &= position < taps[axis].extent;
+          offset +=
+              static_cast<int64_t>(position < taps[axis].extent ? position : 0) * taps[axis].data_stride;
+          weight *= taps[axis].weights[i * row.strides[2 + 2 * axis]];
+        }
+        offsets[i] = offset;
+        weights[i] = is_inside ? weight : 0;
+      }
+      for (int64_t i = points; i % kLanes != 0; ++i)
+        std::tie(offsets[i], weights[i]) = std::pair(offsets[0], T{0});
+      // RoiAlign gives small regions as many taps as the largest.
+      if (std::any_of(weights, weights + points, [](T weight) { return weight != 0; })) terms.end += run_;
+    }
+  }
+
+  [[gnu::noinline]] void add_terms(const Terms& terms, const T* plane, int64_t points, T* out) const {
+    using Vector = baseline::Vector<T>;
+    const int64_t run = run_, end = terms.end, stride = row_.strides[kResult];
+    for (int64_t i = 0; i < points; i += kLanes, out += kLanes * stride) {
+      Vector total{};
+      for (int64_t at = i; at < end; at += run) {
+        const auto gather = [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+          return Vector{plane[terms.offsets[at + kLane]]...};
+        };
+        const Vector weights = baseline::load(terms.weights + at);
+        total += weights == 0 ? Vector{} : gather(std::make_integer_sequence<int, kLanes>()) * weights;
+      }
+      if (stride == 1 && i + kLanes <= points) {
+        baseline::store(out, total);
+        continue;
+      }
+#pragma GCC unroll 4
+      for (int lane = 0; lane < kLanes; ++lane) {
+        if (i + lane < points) out[lane * stride] = total[lane];
+      }
     }
   }
 
@@ -203,9 +276,10 @@ class Resampler {
   const T* data_ = nullptr;
   int axes_;
   TapTable<T> tables_[kMaxAxes];
-  Points rows_;
+  int64_t terms_ = 1;  // of a point, up to kResampleGrain
+  Points rows_, planes_;
   Points::Axis row_;
-  bool shares_taps_ = true;
+  int64_t run_ = 0;  // points, if vectors lie along those
 };
 
 template <class T, bool kMax>

@@ -21,14 +21,15 @@ constexpr int64_t kShortRow = 16;
 constexpr int64_t kReduceGrain = 32 << 10;
 constexpr int64_t kEnoughTasks = 64;
 
-// A group is some outputs along one kept axis. It is reduced a block at a time, `depth` elements of the
-// innermost reduced axis each, and its blocks may be shared among several tasks, its chunks.
+// A group is some outputs along one kept axis. It is reduced a block at a time, `depth` elements of one
+// reduced axis each, and its blocks may be shared among several tasks, its chunks.
 struct Plan {
   Nest<2> groups;  // input, output
   Nest<2>::Axis kept;
   Nest<1> lines;
   Nest<1>::Axis reduced;
-  bool across;  // whether vectors lie along the kept axis
+  bool alternates;  // whether the lines take turns, a block each, since they share cache lines
+  bool across;      // whether vectors lie along the kept axis
   int64_t group;
   int64_t depth;
   int64_t groups_per_axis;
@@ -45,7 +46,11 @@ struct Plan {
     lines.push_in_memory_order(axes, [&](int i) {
       return Nest<1>::Axis{x.shape[first + i], {x.strides[first + i]}};
     });
-    reduced = lines.take_last();
+    // A short innermost axis, such as an image's colours, would make tiny blocks.
+    const int last = lines.rank - 1, longest = lines.longest_axis();
+    alternates =
+        longest != last && lines.axes[last].extent < kShortRow && lines.axes[longest].extent >= kShortRow;
+    reduced = lines.take(alternates ? longest : last);
   }
 
   void cut(bool direct) {
@@ -201,8 +206,9 @@ class ReduceKernel final : public Kernel {
                            Buffers& buffers) const {
     const int64_t begin = plan.blocks() * chunk / plan.chunks,
                   end = plan.blocks() * (chunk + 1) / plan.chunks;
-    Nest<1>::Cursor line(plan.lines, begin / plan.blocks_per_line);
-    int64_t position = begin % plan.blocks_per_line * plan.depth;
+    const int64_t lines = plan.lines.size();
+    Nest<1>::Cursor line(plan.lines, plan.alternates ? begin % lines : begin / plan.blocks_per_line);
+    int64_t position = (plan.alternates ? begin / lines : begin % plan.blocks_per_line) * plan.depth;
     Cascade cascade(combine_, group.count, buffers.cascade);
     if (finds_position_) std::fill_n(buffers.leaders, group.count, Leader());
 
@@ -229,9 +235,13 @@ class ReduceKernel final : public Kernel {
         if (end - begin == 1) return buffers.partial;
         cascade.add(buffers.partial, 1, 0);
       }
-      if ((position += depth) < plan.reduced.extent) continue;
-      position = 0;
-      line.advance();
+      if (plan.alternates) {
+        line.advance();
+        if ((block + 1) % lines == 0) position += depth;
+      } else if ((position += depth) == plan.reduced.extent) {
+        line.advance();
+        position = 0;
+      }
     }
     return finds_position_ ? static_cast<const void*>(buffers.leaders) : cascade.total();
   }

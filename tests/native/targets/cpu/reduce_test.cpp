@@ -77,6 +77,25 @@ TEST_CASE("Reduce combines any axes of any strides", "[cpu]") {
   }
 }
 
+TEST_CASE("Reduce takes each element once where the innermost axis is short", "[cpu]") {
+  const int64_t colours = GENERATE(2, 3, 15), pixels = GENERATE(16, 4097, 70001), step = GENERATE(1, -1);
+  CAPTURE(colours, pixels, step);
+  // Two images of two planes, without the last pixel and the last colour of each.
+  const int64_t pitch = colours + 1, plane = (pixels + 1) * pitch;
+  std::vector<int32_t> elements(4 * plane);
+  for (size_t i = 0; i < elements.size(); ++i) elements[i] = static_cast<int32_t>(i * i % 1009);
+  Tensor x = Tensor::of(DType::Int32, {4 * plane}, elements);
+  x.shape = {2, 2, pixels, colours};
+  x.strides = {2 * plane, plane, pitch, step};
+  if (step < 0) x.data += (colours - 1) * sizeof(int32_t);
+  expect(reduce(best_isa(), Reduction::Sum, x, 3), [&](int64_t image) {
+    int64_t total = 0;
+    for (int64_t i = 0; i < 2 * plane; ++i)
+      total += i % plane < pixels * pitch && i % pitch < colours ? elements[image * 2 * plane + i] : 0;
+    return Number{DType::Int32, total};
+  });
+}
+
 TEST_CASE("an empty reduction gives the identity of the input's dtype", "[cpu]") {
   const struct {
     Reduction op;

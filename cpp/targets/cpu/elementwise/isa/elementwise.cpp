@@ -16,7 +16,7 @@ constexpr bool is_comparison(ScalarOp op) { return op >= Equal && op <= LessEqua
 
 template <ScalarOp op, class T>
 constexpr bool has_vector_form() {
-  if (op == Remainder || op == Modulo || op == Random) return false;
+  if (op == Remainder || op == Modulo || op == Random || op == Denominator) return false;
   if (std::is_same_v<T, float>) return true;
   if (op == Sqrt) return true;
   if (op == Divide) return std::is_same_v<T, double> || std::is_same_v<T, int32_t>;
