@@ -58,6 +58,7 @@ LAYERS = {
     "causal": Layer("F(6) along lines", (1, 35, 400), (48, 35, 3), {"pads": [2, 0]}),
     "dilated": Layer("F(5) along lines", (1, 32, 403), (48, 32, 7), {"pads": [9, 9], "dilations": [3]}),
     "five": Layer("F(4) along lines", (1, 24, 9, 23), (32, 24, 5, 5), {"pads": [2] * 4}),
+    "columns": Layer("along lines", (1, 32, 61, 7), (48, 32, 7, 1), {"pads": [3, 0, 2, 0]}),
     "six": Layer("F(3) along lines", (50, 16, 8), (96, 16, 6)),
     "stem": Layer("F(5) along lines", (1, 3, 9, 79), (176, 3, 7, 7), {"pads": [3] * 4, "strides": [2, 2]}),
     "strided": Layer("direct", (1, 32, 13, 13), (24, 32, 3, 3), SAME | {"strides": [2, 2]}),

@@ -67,3 +67,20 @@ def test_a_scattered_mean_of_the_largest_floats_is_finite(target, dtype):
 )
 def test_non_zero(target, x):
     assert_array_equal(run_node(target, "NonZero", [x]), np.argwhere(x).T, strict=True)
+
+
+@pytest.mark.parametrize("width", [2, 3, 7, 8])
+def test_short_rows_that_meet_are_scattered_in_order(target, width):
+    """Sums of such different sizes show their order."""
+    rng = np.random.default_rng(width)
+    updates = np.float32(rng.standard_normal((1100, width)) * 10.0 ** rng.integers(0, 7, (1100, width)))
+    rows, places = rng.integers(0, 5, (1100, 1)), rng.integers(0, 2, (1100, width))
+    blank = np.zeros((5, width), np.float32)
+    by_rows, by_elements, within_rows = blank.copy(), blank.copy(), np.zeros((1100, 2), np.float32)
+    np.add.at(by_rows, rows[:, 0], updates)
+    np.add.at(by_elements, (places, np.arange(width)), updates)
+    np.add.at(within_rows, (np.arange(1100)[:, None], places), updates)
+    assert_array_equal(run_node(target, "ScatterND", [blank, rows, updates], reduction="add"), by_rows)
+    for axis, want in enumerate([by_elements, within_rows]):
+        inputs = [np.zeros_like(want), places, updates]
+        assert_array_equal(run_node(target, "ScatterElements", inputs, axis=axis, reduction="add"), want)

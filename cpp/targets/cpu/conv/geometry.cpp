@@ -39,16 +39,21 @@ Geometry::Geometry(const ir::Conv& conv, const Launch& launch) : Geometry(launch
   for (size_t i = 0; i + 2 < x.shape.size(); ++i) {
     const SlidingAxis axis{x.shape[i + 1],  x.strides[i + 1],  result[i + 1],  kernel[i + 1],
                            conv.strides[i], conv.dilations[i], launch.sizes[i]};
+    const bool stays = axis.taps == 1 && axis.pad == 0 && axis.positions == axis.extent &&
+                       (axis.stride == 1 || axis.extent == 1);
     // A trailing axis of one pixel, as in a signal held as an image, would leave every line that short.
-    const bool trivial = axis.extent == 1 && axis.positions == 1 && axis.taps == 1 && axis.pad == 0;
-    if (trivial) continue;
-    // The frames of a video are images, under a kernel that stays within each.
-    const bool has_frames = rank == 0 && i + 4 < x.shape.size() && axis.taps == 1 && axis.stride == 1 &&
-                            axis.pad == 0 && axis.positions == axis.extent &&
-                            (images == 1 || image_pitch == axis.extent * axis.pitch);
-    if (has_frames) {
+    if (stays && axis.extent == 1) continue;
+    const int64_t span = axis.extent * axis.pitch;
+    if (stays && rank == 0 && i + 4 < x.shape.size() && (images == 1 || image_pitch == span)) {
+      // The frames of a video are images, under a kernel that stays within each.
       images *= axis.extent;
       image_pitch = axis.pitch;
+    } else if (stays && rank > 0 && last().stride == 1 && last().pitch == span) {
+      // A kernel down the columns is a dilated one along the whole plane.
+      SlidingAxis& joined = axes[rank - 1];
+      for (int64_t* size : {&joined.extent, &joined.positions, &joined.dilation, &joined.pad})
+        *size *= axis.extent;
+      joined.pitch = axis.pitch;
     } else {
       axes[rank++] = axis;
     }
@@ -133,6 +138,9 @@ void Staging::copy(const Geometry& geometry, const BlockConverter& converter, st
     if (gaps) std::memset(place(low), 0, place(high) - place(low));
     fill_padding(place(high), (end - high) * pixel, to_width, geometry.padding);
     const int64_t origin = Nest<1>::Cursor(lines, line)[0] + (low - shift) * last.pitch;
+    if (repeats > 1 && !gaps && geometry.channel_pitch == 1 && last.pitch == run && low < high)
+      return converter(geometry.data + origin * from_width, {1, 0}, place(low), {repeats, 1},
+                       (high - low) * run, repeats);
     for (int64_t r = 0; r < runs && low < high; ++r) {
       for (int64_t copy = 0; copy < repeats; ++copy) {
         converter(geometry.data + (origin + r * run * geometry.channel_pitch) * from_width,

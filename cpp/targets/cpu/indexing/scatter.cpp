@@ -103,6 +103,10 @@ class ScatterKernel final : public Kernel {
         (op_ == Reduction::Replace || (is_real(dtype_) && line.strides[0] == 1 && line.strides[1] == 1))) {
       run = line;
       line = nest.take_last();
+    } else if (line.extent < kLongRun && line.strides[1] != 0 && nest.rank > 0 &&
+               nest.axes[nest.rank - 1].extent > line.extent) {
+      // Updates at different places of one of the result's own axes never meet, so it can move outward.
+      std::swap(line, nest.axes[nest.rank - 1]);
     }
     return make_command({}, [=, this, &launch](const ScratchMemory&) {
       copy(launch.inputs[0].data, launch.outputs[0].data);

@@ -58,7 +58,10 @@ struct Plan {
     const bool long_rows = reduced.extent >= kShortRow;
     across =
         unit >= 0 && groups.axes[unit].extent >= kShortRow / 2 && !(reduced.strides[0] == 1 && long_rows);
-    kept = unit >= 0 && (across || long_rows) ? groups.take(unit) : groups.take_last();
+    const bool ends_short = groups.rank > 0 && groups.axes[groups.rank - 1].extent < kShortRow / 2;
+    kept = groups.take(unit >= 0 && (across || long_rows) ? unit
+                       : ends_short                       ? groups.longest_axis()
+                                                          : groups.rank - 1);
     across |= !long_rows && kept.extent > reduced.extent;
     if (across) {
       // Read in place, few rows at a time keep the prefetcher's streams few and long.
