@@ -57,4 +57,30 @@ bool is_known_finite(Value x) {
   return std::isfinite(load_number(sum.dtype, sum.data).real());
 }
 
+bool is_known_within(Value x, double least, double most) {
+  const Storage& storage = x.storage();
+  if (storage.kind == Storage::Kind::Formula) {
+    return std::ranges::all_of(storage.elements, [&](Scalar element) {
+      const Scalar size = apply(ScalarOp::Abs, {cast(element, DType::Float64)});
+      const auto is_ordered = [](Scalar a, Scalar b) {
+        return apply(ScalarOp::LessEqual, {a, b}).pin().bits != 0;
+      };
+      return is_ordered(Number::of(least), size) ? is_ordered(size, Number::of(most))
+                                                 : is_ordered(size, Number::of(0.0));
+    });
+  }
+  int nodes = 0;
+  if (!storage.constant && !(storage.producer && Builder::current().evaluator() && can_be_computed(x, nodes)))
+    return false;
+  const Tensor tensor = storage.constant ? storage.constant->tensor() : compute(*storage.producer);
+  const DType dtype = x.dtype();
+  for (int64_t i = 0, count = tensor.size(); i < count; ++i) {
+    const double size =
+        std::abs(dtype == DType::Float32 ? reinterpret_cast<const float*>(tensor.data)[i]
+                                         : load_number(dtype, tensor.data + i * size_of(dtype)).real());
+    if (!(size >= least && size <= most) && size != 0) return false;
+  }
+  return true;
+}
+
 }  // namespace sardonyx::ir

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ir/builder.h"
+#include "ir/finite.h"
 #include "passes/matching.h"
 #include "passes/passes.h"
 
@@ -15,6 +16,10 @@ namespace {
 // Moved inside a sum, zero and infinity would change which elements are NaN, and factors that come near them
 // could take the weights out of range.
 constexpr double kSmallestScale = 0x1p-48, kLargestScale = 0x1p24;
+// Of scaled weights, which must stay normal.
+constexpr double kSmallestWeight = 0x1p-126, kLargestWeight = 0x1p127;
+// A larger addend drops so many digits that a model may count on it, as in rounding by adding 1.5 * 2^23.
+constexpr double kLargestShift = 0x1p12;
 
 // conv * scale + shift, as `result` holds it.
 struct Affine {
@@ -56,6 +61,7 @@ Affine extended(const Affine& chain) {
     for (size_t i = 0; i < offsets.size(); ++i) {
       const double number = element(tensor, vector.dtype(), offsets[i]);
       if (op == ScalarOp::Multiply) next.scales[i] *= std::abs(number);
+      if (op == ScalarOp::Add && std::abs(number) > kLargestShift) return {};
       if (!std::isfinite(number) || next.scales[i] < kSmallestScale || next.scales[i] > kLargestScale)
         return {};
     }
@@ -99,6 +105,8 @@ void fold_channel_scales(Graph& graph) {
     Affine chain{.result = sums, .origins = node.origins};
     while (Affine next = extended(chain)) chain = std::move(next);
     if (!chain.scale || has_whole_filter(weights)) return;
+    const auto [least, most] = std::ranges::minmax(chain.scales);
+    if (!is_known_within(weights, kSmallestWeight / least, kLargestWeight / most)) return;
     Builder& builder = Builder::current();
     builder.origins = chain.origins;
     const Value scaled =

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ir/builder.h"
+#include "ir/finite.h"
 #include "ir/fused/attention.h"
 #include "ir/fused/rows.h"
 #include "passes/matching.h"
@@ -16,7 +17,7 @@ namespace {
 
 constexpr double kLargestCap = 1 << 16;
 // Beyond this or its reciprocal, the scales' product may overflow or vanish where no step of the model does.
-constexpr double kLargestScoreScale = 0x1p40;
+constexpr double kLargestScoreScale = 0x1p40, kLargestFactorScale = 0x1p20;
 
 // Looks past an operator's own rounding to `stored`, the dtype of the attention's tensors: the primitive
 // rounds once, at its end. Any other cast is part of the model's result.
@@ -46,6 +47,14 @@ Value unscaled(Value x, Value& scale) {
     return tensor;
   });
   return rest ? rest : x;
+}
+
+// The same for the queries or the keys, which keep a scale that may be extreme.
+Value unscaled_factor(Value x, Value& scale) {
+  Value own = scalar(1, scale.dtype());
+  unscaled(x, own);
+  if (!is_known_within(own, 1 / kLargestFactorScale, kLargestFactorScale)) return x;
+  return unscaled(x, scale);
 }
 
 // The node of type P whose result x is, with at most the batch axes regrouped.
@@ -154,8 +163,8 @@ Value match_attention(const Node& node) {
   const Dims batch = {logits.rank() == 4 ? logits.dim(0) : 1, logits.dim(-3)};
   if (batch[1] == 0) return {};
   const auto batched = [&](Value x) { return reshape(x, {batch[0], batch[1], x.dim(-2), x.dim(-1)}); };
-  const Value query = batched(unscaled(scores.product->inputs[0], scores.scale));
-  Value key = swap_axes(batched(unscaled(scores.product->inputs[1], scores.scale)), 2, 3);
+  const Value query = batched(unscaled_factor(scores.product->inputs[0], scores.scale));
+  Value key = swap_axes(batched(unscaled_factor(scores.product->inputs[1], scores.scale)), 2, 3);
   Value value = batched(node.inputs[1]);
   const Value shared_key = unrepeated(key);
   const Value shared_value = unrepeated(value);

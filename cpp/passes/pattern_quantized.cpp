@@ -17,6 +17,8 @@ namespace {
 constexpr int64_t kMostFoldedCodes = 4096;
 // So many products of two centred bytes cannot overflow an int32.
 constexpr int64_t kDeepestIntegerSum = INT32_MAX / (255 * 255);
+// The product of two scales up to this, and down to its reciprocal, is a normal float32.
+constexpr double kModerateScale = 0x1p60;
 
 // DequantizeLinear computes in float32, and then rounds to its result's type.
 Value before_narrowing(Value x) { return is_narrow_float(x.dtype()) ? before_cast(x) : x; }
@@ -116,12 +118,15 @@ Value match_integers(const Node& node, int column_axis, Dim depth) {
   const Dequantized x = as_integers(node.inputs[0], -1);
   const Dequantized weights = x ? as_integers(node.inputs[1], column_axis) : Dequantized();
   if (!weights || x.codes.size() == 0 || weights.codes.size() == 0) return {};
-  const Value columns = unbroadcast(weights.scale);
-  const Value scales =
-      cast(unbroadcast(x.scale), DType::Float32) * cast(reshape(columns, {columns.size()}), DType::Float32);
-  // Scales whose product overflows would turn a sum of zero into NaN.
-  if (follows_from_constants(scales) && !is_known_finite(scales)) return {};
-  return cast(integer_sums(node, x, weights), DType::Float32) * scales;
+  const Value scale = unbroadcast(x.scale);
+  const Value columns = reshape(unbroadcast(weights.scale), {unbroadcast(weights.scale).size()});
+  const auto is_moderate = [](Value y) { return is_known_within(y, 1 / kModerateScale, kModerateScale); };
+  // No step may overflow or vanish where the result does not.
+  const bool fits = is_moderate(columns);
+  const DType dtype = fits ? DType::Float32 : DType::Float64;
+  const Value sums = cast(integer_sums(node, x, weights), dtype);
+  if (fits && is_moderate(scale)) return sums * (cast(scale, dtype) * cast(columns, dtype));
+  return cast(sums * cast(columns, dtype) * cast(scale, dtype), DType::Float32);
 }
 
 // The product of 8-bit floats themselves, with their scales taken out of the sums.
@@ -154,6 +159,10 @@ Value match_weights(const Node& node) {
   b = swap_axes(b, 0, 1);
   const Dequantized weights = in_blocks(b, 1);
   if (!weights) return {};
+  // Kernels make signed codes unsigned, which would round a fraction off their zero point.
+  if (is_signed_integer(weights.codes.dtype()) && !is_integer(weights.zero_point.dtype()) &&
+      !holds_codes(weights.zero_point, weights.codes.dtype()))
+    return {};
   const Value codes = try_reshape(weights.codes, b.shape());
   QuantizedMatMul how;
   how.block = weights.codes.dim(2).hint();

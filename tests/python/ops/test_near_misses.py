@@ -283,18 +283,65 @@ def test_a_table_whose_codes_are_the_same_in_every_row(target):
     np.testing.assert_array_equal(y, codes * scales[[2, 0], None])
 
 
-@pytest.mark.parametrize("scale", [1e20, 1e-25])
-def test_scales_of_attention_whose_product_leaves_the_range(target, scale):
+@pytest.mark.parametrize("is_fed", [False, True])
+@pytest.mark.parametrize("scale", [1e20, 1e-25, 3])
+def test_scales_of_attention_whose_product_leaves_the_range(target, scale, is_fed):
     body = "a = Mul (q, c) b = Mul (k, c) s = MatMul (a, b) p = Softmax (s) y = MatMul (p, v)"
     q, k, v = normal(1, 2, 4, 8), normal(1, 2, 8, 5), normal(1, 2, 5, 8)
-    y, _, _ = both_ways(target, body, {"q": q / F32(scale), "k": k / F32(scale), "v": v}, c=F32(scale))
+    feeds, constants = {"q": q / F32(scale), "k": k / F32(scale), "v": v}, {}
+    (feeds if is_fed else constants)["c"] = np.array(scale, F32)
+    y, _, kernels = both_ways(target, body, feeds, **constants)
     weights = np.exp(q @ k)
     np.testing.assert_allclose(y, weights / weights.sum(-1, keepdims=True) @ v, atol=1e-5)
+    assert "Attention" in kernels
 
 
-@pytest.mark.parametrize("scales", [F32(1e20), F32([1] * 99 + [1e30])])
-def test_scales_of_codes_whose_product_overflows(target, scales):
+@pytest.mark.parametrize("fed", ["", "s", "t", "st"])
+@pytest.mark.parametrize(
+    ("code", "first", "second"),
+    [
+        (0, 1e20, 1e20),
+        (0, 1e20, [1, 1e30]),
+        (0, 1e30, 1e15),
+        (255, 2e-23, 2e-23),
+        (255, 1e-30, 1e-15),
+        (255, 1e-36, 1e35),
+    ],
+)
+def test_scales_of_codes_whose_product_leaves_the_range(target, code, first, second, fed):
     body = "a = DequantizeLinear (x, s) b = DequantizeLinear (w, t) y = MatMul (a, b)"
-    feeds, weights = {"x": np.zeros((1, 16), np.uint8)}, np.ones((16, 100), np.int8)
-    y, _, _ = both_ways(target, body, feeds, s=F32(1e20), t=scales, w=weights)
-    np.testing.assert_array_equal(y, np.zeros((1, 100)))
+    scales, depth = {"s": np.array(first, F32), "t": np.array(second, F32)}, 4096
+    want = depth * code * 127 * scales["s"].astype(float) * scales["t"].astype(float)
+    feeds = {"x": np.full((1, depth), code, np.uint8)} | {name: scales.pop(name) for name in fed}
+    y, _, _ = both_ways(target, body, feeds, w=np.full((depth, 2), 127, np.int8), **scales)
+    np.testing.assert_allclose(y, np.broadcast_to(want, (1, 2)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize(("code", "zero"), [(0, 1e-6), (3, 3.001), (3, 2)])
+def test_a_zero_point_keeps_its_fraction(target, code, zero, dtype):
+    body = "f = Cast <to = 1> (w) c = Sub (f, zero) b = Mul (c, half) y = MatMul (x, b)"
+    constants = {"w": np.full((128, 64), code, dtype), "zero": F32(zero), "half": F32(0.5)}
+    y, _, _ = both_ways(target, body, {"x": np.ones((1, 128), F32)}, **constants)
+    np.testing.assert_allclose(y, np.full((1, 64), 64 * (code - float(F32(zero)))), rtol=1e-5)
+
+
+def test_a_scaled_convolution_is_rounded_by_adding_a_large_number(target):
+    body = "c = Conv (x, w) m = Mul (c, s) a = Add (m, up) y = Add (a, down)"
+    constants = {
+        "w": F32([[[0.5]]] * 2),
+        "s": F32(20),
+        "up": F32(3 << 22),
+        "down": F32(-3 << 22),
+    }
+    y, _, _ = both_ways(target, body, {"x": F32([[[0.123, 0.267, -0.449]]])}, **constants)
+    assert y.ravel().tolist() == [1, 3, -4] * 2
+
+
+@pytest.mark.parametrize(("weight", "scale"), [(1.5e-32, 1e-14), (1.5e33, 1e6)])
+def test_a_scale_that_would_take_weights_out_of_range_stays_outside(target, weight, scale):
+    feeds = {"x": F32([[[0.25 / weight], [0]]])}
+    y, _, _ = both_ways(
+        target, "c = Conv (x, w) y = Mul (c, s)", feeds, w=F32([[[weight], [0.5]]]), s=F32(scale)
+    )
+    np.testing.assert_allclose(y.item(), 0.25 * scale, rtol=1e-6)
