@@ -1,9 +1,9 @@
 #include "ops/host/unique.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <map>
-#include <numeric>
 
 #include "core/number.h"
 #include "core/strings.h"
@@ -50,30 +50,31 @@ Groups group_rows(const Tensor& rows, bool sorted) {
   const int64_t count = rows.shape[0];
   const std::vector<uint64_t> keys = order_keys(rows);
   const int64_t width = count == 0 ? 0 : std::ssize(keys) / count;
-  const auto precedes = [&](int64_t a, int64_t b) {
-    const uint64_t *left = keys.data() + a * width, *right = keys.data() + b * width;
-    return std::lexicographical_compare(left, left + width, right, right + width);
+  const auto bytes_of = [&](int64_t row) {
+    return std::string_view(reinterpret_cast<const char*>(keys.data() + row * width),
+                            width * sizeof(uint64_t));
   };
-  std::vector<int64_t> order(count);
-  std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(), precedes);
-
-  std::vector<int64_t> leader(count);
-  for (int64_t i = 0; i < count; ++i) {
-    leader[order[i]] = i > 0 && !precedes(order[i - 1], order[i]) ? leader[order[i - 1]] : order[i];
-  }
-  // In either order, a group's first row is met before its others.
-  std::vector<int64_t> first_rows, group_of_row(count), sizes;
-  for (int64_t i = 0; i < count; ++i) {
-    const int64_t row = sorted ? order[i] : i;
-    if (leader[row] == row) {
-      group_of_row[row] = std::ssize(first_rows);
+  // Open addressing, since a node for each group would take longer than sorting all the rows.
+  std::vector<int64_t> slots(std::bit_ceil<uint64_t>(2 * count), -1), first_rows, group_of_row(count);
+  for (int64_t row = 0; row < count; ++row) {
+    size_t slot = std::hash<std::string_view>()(bytes_of(row));
+    while (slots[slot &= slots.size() - 1] >= 0 && bytes_of(first_rows[slots[slot]]) != bytes_of(row)) ++slot;
+    if (slots[slot] < 0) {
+      slots[slot] = std::ssize(first_rows);
       first_rows.push_back(row);
-      sizes.push_back(0);
     }
-    group_of_row[row] = group_of_row[leader[row]];
-    ++sizes[group_of_row[row]];
+    group_of_row[row] = slots[slot];
   }
+  std::vector<int64_t> places(first_rows.size()), sizes(first_rows.size());
+  if (sorted) {
+    std::ranges::stable_sort(first_rows, [&](int64_t a, int64_t b) {
+      const uint64_t *left = keys.data() + a * width, *right = keys.data() + b * width;
+      return std::lexicographical_compare(left, left + width, right, right + width);
+    });
+  }
+  for (int64_t place = 0; place < std::ssize(first_rows); ++place)
+    places[group_of_row[first_rows[place]]] = place;
+  for (int64_t& group : group_of_row) ++sizes[group = places[group]];
   return {vector_of(first_rows), vector_of(group_of_row), vector_of(sizes)};
 }
 

@@ -1,9 +1,9 @@
 // The Scatter kernel. Updates may meet, so they are applied in order, on one thread.
+#include <array>
 #include <cstring>
 
 #include "core/scalar.h"
 #include "ir/primitives.h"
-#include "targets/cpu/compute_types.h"
 #include "targets/cpu/elementwise/copy.h"
 #include "targets/cpu/indexing/indexing.h"
 #include "targets/cpu/reduce/reader.h"
@@ -29,46 +29,40 @@ void replace(const std::byte* from, int64_t from_stride, std::byte* to, const in
     std::memcpy(to + offsets[i] * kWidth, from + i * from_stride * kWidth, kWidth);
 }
 
-template <ScalarOp op, class T>
+template <ScalarOp op, DType D>
 void combine(const std::byte* from, int64_t from_stride, std::byte* to, const int64_t* offsets,
              int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
-    T& element = reinterpret_cast<T*>(to)[offsets[i]];
-    element = apply_scalar<op>(element, reinterpret_cast<const T*>(from)[i * from_stride]);
+    if constexpr (D == DType::Complex64 || D == DType::Complex128) {
+      using T = std::conditional_t<D == DType::Complex64, float, double>;
+      T* element = reinterpret_cast<T*>(to) + 2 * offsets[i];
+      const T* update = reinterpret_cast<const T*>(from) + 2 * i * from_stride;
+      const T a = element[0], b = element[1], c = update[0], d = update[1];
+      element[0] = op == ScalarOp::Add ? a + c : a * c - b * d;
+      element[1] = op == ScalarOp::Add ? b + d : a * d + b * c;
+    } else if constexpr (D != DType::Undefined) {
+      using Stored = typename Format<D>::Stored;
+      Stored& element = reinterpret_cast<Stored*>(to)[offsets[i]];
+      const auto update = widen_element<D>(reinterpret_cast<const Stored*>(from)[i * from_stride]);
+      element = narrow_element<D>(apply_scalar<op>(widen_element<D>(element), update), {.saturate = false});
+    }
   }
 }
 
-template <Reduction op, class T>
-void combine_complex(const std::byte* from, int64_t from_stride, std::byte* to, const int64_t* offsets,
-                     int64_t count) {
-  for (int64_t i = 0; i < count; ++i) {
-    T* element = reinterpret_cast<T*>(to) + 2 * offsets[i];
-    const T* update = reinterpret_cast<const T*>(from) + 2 * i * from_stride;
-    const T a = element[0], b = element[1], c = update[0], d = update[1];
-    element[0] = op == Reduction::Sum ? a + c : a * c - b * d;
-    element[1] = op == Reduction::Sum ? b + d : a * d + b * c;
-  }
+template <ScalarOp op, int... kCodes>
+Update combiner(DType dtype, std::integer_sequence<int, kCodes...>) {
+  return std::array{combine<op, static_cast<DType>(kCodes)>...}[static_cast<int>(dtype)];
 }
 
 Update find_update(Reduction op, DType dtype) {
-  if (op == Reduction::Replace)
-    return with_width(size_of(dtype), []<class T>() -> Update { return replace<T>; });
-  if (dtype == DType::Complex64) {
-    return op == Reduction::Sum ? combine_complex<Reduction::Sum, float>
-                                : combine_complex<Reduction::Product, float>;
+  constexpr std::make_integer_sequence<int, kDTypeCount> kCodes;
+  switch (op) {
+    case Reduction::Sum: return combiner<ScalarOp::Add>(dtype, kCodes);
+    case Reduction::Product: return combiner<ScalarOp::Multiply>(dtype, kCodes);
+    case Reduction::Max: return combiner<ScalarOp::Maximum>(dtype, kCodes);
+    case Reduction::Min: return combiner<ScalarOp::Minimum>(dtype, kCodes);
+    default: return with_width(size_of(dtype), []<class T>() -> Update { return replace<T>; });
   }
-  if (dtype == DType::Complex128) {
-    return op == Reduction::Sum ? combine_complex<Reduction::Sum, double>
-                                : combine_complex<Reduction::Product, double>;
-  }
-  return with_compute_type(compute_type(dtype), [op]<class T>() -> Update {
-    switch (op) {
-      case Reduction::Sum: return combine<ScalarOp::Add, T>;
-      case Reduction::Product: return combine<ScalarOp::Multiply, T>;
-      case Reduction::Max: return combine<ScalarOp::Maximum, T>;
-      default: return combine<ScalarOp::Minimum, T>;
-    }
-  });
 }
 
 class ScatterKernel final : public Kernel {
@@ -127,7 +121,7 @@ class ScatterKernel final : public Kernel {
         for (int i = 0; i < std::ssize(launch.inputs); ++i) start[i] = cursor[i] + first * line.strides[i];
         indexing.resolve(start, line.strides, count, offsets);
         const std::byte* from = launch.inputs[1].data + start[0] * width_;
-        if (run.extent == 1 && !widen_) {
+        if (run.extent == 1) {
           update_(from, line.strides[0], to, offsets, count);
           continue;
         }
