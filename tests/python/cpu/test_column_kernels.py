@@ -1,11 +1,13 @@
-"""An axis along which the kernel stays joins the one before it."""
+"""An axis along which the window stays joins the one before it."""
 
 import numpy as np
 import pytest
 from support.one_node import freeze
+from support.peers import assert_agrees, normal
 from support.text_models import text_model
 
 import sardonyx as sx
+from sardonyx.testing import get_target
 from sardonyx.testing._matrix.formulas import windows
 
 # The kernel, and attributes. All but the first three are near misses.
@@ -65,3 +67,12 @@ def test_every_window_gives_the_plain_sum(layer, view, op_type):
         got = sx.load(model, threads=2)(fed.copy())
         np.testing.assert_allclose(got, want, rtol=0, atol=0.5, err_msg=text)
         np.testing.assert_array_equal(got[want == 0], 0, err_msg=text)
+
+
+@pytest.mark.parametrize(("taps", "before", "after"), [(1, 0, 0), (2, 0, 1), (2, 1, 0), (3, 1, 1), (2, 1, 1)])
+@pytest.mark.parametrize("channels", [1, 9])
+def test_a_signal_held_as_an_image_is_pooled(channels, taps, before, after):
+    x = normal(2, channels, 37, 1)
+    window = {"kernel_shape": [3, taps], "strides": [2, 1], "pads": [1, before, 1, after]}
+    assert_agrees(get_target("cpu"), "onnxruntime", "MaxPool", [x], outputs=2, **window)
+    assert_agrees(get_target("cpu"), "onnxruntime", "AveragePool", [x], count_include_pad=1, **window)

@@ -71,7 +71,9 @@ class PoolKernel final : public Kernel {
   std::unique_ptr<runtime::Command> prepare(const Launch& launch) const override {
     const Argument& x = launch.inputs[0];
     const Argument& y = launch.outputs[0];
-    const int axes = static_cast<int>(pool_.kernel.size());
+    int axes = static_cast<int>(pool_.kernel.size());
+    // A trailing axis of one pixel, as in a signal held as an image, would leave every line that short.
+    while (axes > 1 && x.shape[axes] == 1 && y.shape[axes] == 1 && launch.sizes[axes - 1] == 0) --axes;
     Geometry g{x, axes, {}, x.shape.back(), {x.strides[axes], x.shape.back() == 1 ? 1 : x.strides.back()}};
     int64_t rows = x.shape[0], depth = 1;
     for (int i = 0; i < axes; ++i) {
