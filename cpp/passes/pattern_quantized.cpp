@@ -17,8 +17,9 @@ namespace {
 constexpr int64_t kMostFoldedCodes = 4096;
 // So many products of two centred bytes cannot overflow an int32.
 constexpr int64_t kDeepestIntegerSum = INT32_MAX / (255 * 255);
-// The product of two scales up to this, and down to its reciprocal, is a normal float32.
-constexpr double kModerateScale = 0x1p60;
+// Within these, a weight's scale times an int32 or an input's scale is a normal float32. A dead channel's
+// scale can be tiny.
+constexpr double kLeastWeightScale = 0x1p-100, kLeastInputScale = 0x1p-26, kMostScale = 0x1p60;
 
 // DequantizeLinear computes in float32, and then rounds to its result's type.
 Value before_narrowing(Value x) { return is_narrow_float(x.dtype()) ? before_cast(x) : x; }
@@ -120,12 +121,12 @@ Value match_integers(const Node& node, int column_axis, Dim depth) {
   if (!weights || x.codes.size() == 0 || weights.codes.size() == 0) return {};
   const Value scale = unbroadcast(x.scale);
   const Value columns = reshape(unbroadcast(weights.scale), {unbroadcast(weights.scale).size()});
-  const auto is_moderate = [](Value y) { return is_known_within(y, 1 / kModerateScale, kModerateScale); };
   // No step may overflow or vanish where the result does not.
-  const bool fits = is_moderate(columns);
+  const bool fits = is_known_within(columns, kLeastWeightScale, kMostScale);
   const DType dtype = fits ? DType::Float32 : DType::Float64;
   const Value sums = cast(integer_sums(node, x, weights), dtype);
-  if (fits && is_moderate(scale)) return sums * (cast(scale, dtype) * cast(columns, dtype));
+  if (fits && is_known_within(scale, kLeastInputScale, kMostScale))
+    return sums * (cast(scale, dtype) * cast(columns, dtype));
   return cast(sums * cast(columns, dtype) * cast(scale, dtype), DType::Float32);
 }
 

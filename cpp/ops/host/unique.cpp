@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <map>
+#include <numeric>
 
 #include "core/number.h"
 #include "core/strings.h"
@@ -12,6 +13,7 @@ namespace sardonyx::ops {
 namespace {
 
 constexpr uint64_t kSignBit = uint64_t{1} << 63;
+constexpr int64_t kCachedRows = 16 << 10;  // which stay in L2
 
 uint64_t order_key(Number number) {
   if (!is_float(number.dtype)) return is_signed_integer(number.dtype) ? number.bits ^ kSignBit : number.bits;
@@ -50,31 +52,38 @@ Groups group_rows(const Tensor& rows, bool sorted) {
   const int64_t count = rows.shape[0];
   const std::vector<uint64_t> keys = order_keys(rows);
   const int64_t width = count == 0 ? 0 : std::ssize(keys) / count;
+  const auto precedes = [&](int64_t a, int64_t b) {
+    const uint64_t *left = keys.data() + a * width, *right = keys.data() + b * width;
+    return std::lexicographical_compare(left, left + width, right, right + width);
+  };
   const auto bytes_of = [&](int64_t row) {
     return std::string_view(reinterpret_cast<const char*>(keys.data() + row * width),
                             width * sizeof(uint64_t));
   };
-  // Open addressing, since a node for each group would take longer than sorting all the rows.
-  std::vector<int64_t> slots(std::bit_ceil<uint64_t>(2 * count), -1), first_rows, group_of_row(count);
+  // A row that repeats one in a small cache needs no sorting, and labels or ids mostly do.
+  std::vector<int64_t> cache(std::bit_floor<uint64_t>(std::min(count, kCachedRows))), order, leader(count);
   for (int64_t row = 0; row < count; ++row) {
-    size_t slot = std::hash<std::string_view>()(bytes_of(row));
-    while (slots[slot &= slots.size() - 1] >= 0 && bytes_of(first_rows[slots[slot]]) != bytes_of(row)) ++slot;
-    if (slots[slot] < 0) {
-      slots[slot] = std::ssize(first_rows);
-      first_rows.push_back(row);
-    }
-    group_of_row[row] = slots[slot];
+    int64_t& cached = cache[std::hash<std::string_view>()(bytes_of(row)) & (cache.size() - 1)];
+    if (row == 0 || bytes_of(cached) != bytes_of(row)) order.push_back(cached = row);
+    leader[row] = cached;
   }
-  std::vector<int64_t> places(first_rows.size()), sizes(first_rows.size());
-  if (sorted) {
-    std::ranges::stable_sort(first_rows, [&](int64_t a, int64_t b) {
-      const uint64_t *left = keys.data() + a * width, *right = keys.data() + b * width;
-      return std::lexicographical_compare(left, left + width, right, right + width);
-    });
+  std::stable_sort(order.begin(), order.end(), precedes);
+  for (size_t i = 1; i < order.size(); ++i) {
+    if (!precedes(order[i - 1], order[i])) leader[order[i]] = leader[order[i - 1]];
   }
-  for (int64_t place = 0; place < std::ssize(first_rows); ++place)
-    places[group_of_row[first_rows[place]]] = place;
-  for (int64_t& group : group_of_row) ++sizes[group = places[group]];
+  if (!sorted) {
+    order.resize(count);
+    std::iota(order.begin(), order.end(), 0);
+  }
+  std::vector<int64_t> first_rows, group_of_row(count);
+  for (const int64_t row : order) {
+    if (leader[row] != row) continue;
+    group_of_row[row] = std::ssize(first_rows);
+    first_rows.push_back(row);
+  }
+  // A leader comes before those that follow it.
+  std::vector<int64_t> sizes(first_rows.size());
+  for (int64_t row = 0; row < count; ++row) ++sizes[group_of_row[row] = group_of_row[leader[row]]];
   return {vector_of(first_rows), vector_of(group_of_row), vector_of(sizes)};
 }
 

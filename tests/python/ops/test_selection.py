@@ -84,3 +84,15 @@ def test_short_rows_that_meet_are_scattered_in_order(target, width):
     for axis, want in enumerate([by_elements, within_rows]):
         inputs = [np.zeros_like(want), places, updates]
         assert_array_equal(run_node(target, "ScatterElements", inputs, axis=axis, reduction="add"), want)
+
+
+@pytest.mark.parametrize("is_sorted", [0, 1])
+@pytest.mark.parametrize("values", [1, 20, 30_000, 10**9])
+def test_unique_among_more_rows_than_are_cached(target, values, is_sorted):
+    x = np.random.default_rng(0).integers(-values, values, 70_000)
+    got, first, inverse, counts = run_node(target, "Unique", [x], outputs=4, sorted=is_sorted)
+    assert np.all(np.diff(got if is_sorted else first) > 0)
+    assert_array_equal(got[inverse], x)
+    want = np.unique(x, return_index=True, return_counts=True)
+    for found, expected in zip((got, first, counts), want, strict=True):
+        assert_array_equal(found[np.argsort(got)], expected)

@@ -48,8 +48,10 @@ Geometry::Geometry(const ir::Conv& conv, const Launch& launch) : Geometry(launch
       // The frames of a video are images, under a kernel that stays within each.
       images *= axis.extent;
       image_pitch = axis.pitch;
-    } else if (stays && rank > 0 && last().stride == 1 && last().pitch == span) {
-      // A kernel down the columns is a dilated one along the whole plane.
+    } else if (stays && rank > 0 && last().stride == 1 && last().pitch == span &&
+               2 * (last().taps - 1) * last().dilation <= last().extent) {
+      // A kernel down the columns is a dilated one along the whole plane. One that sees much padding skips it
+      // quicker by lines.
       SlidingAxis& joined = axes[rank - 1];
       for (int64_t* size : {&joined.extent, &joined.positions, &joined.dilation, &joined.pad})
         *size *= axis.extent;

@@ -17,8 +17,8 @@ constexpr int kMaxAxes = 3;
 // The data, then the positions and the weights of each axis, and the result.
 constexpr int kResult = 1 + 2 * kMaxAxes;
 using Points = Nest<kResult + 1>;
-// A shorter row, such as an image's colours, does not repay finding its taps.
-constexpr int64_t kShortestRow = 16;
+// Independent sums along a row, which hide an addition's latency.
+constexpr int kRowVectors = 4;
 // The terms of a run of points stay in L1, and a run has at least a vector of points.
 constexpr int64_t kRunTerms = 4096, kMostPointTerms = 256;
 // Rows that are blended in one pass: a bicubic sample's.
@@ -106,6 +106,8 @@ class Resampler {
  private:
   static constexpr T kNothing = kMax ? -std::numeric_limits<T>::infinity() : 0;
   static constexpr int kLanes = baseline::kLanes<T>;
+  // A shorter row, such as an image's colours, does not repay finding its taps.
+  static constexpr int64_t kShortestRow = int64_t{kRowVectors} * kLanes;
 
   // Weighted rows of the data that are still to be combined into a row of the output.
   struct Blend {
@@ -153,26 +155,25 @@ class Resampler {
 
   void flush(Blend& blend) const {
     using baseline::load;
-    constexpr int kVectors = 4;  // independent sums, which hide an addition's latency
     const int64_t stride = row_.strides[0];
     const int64_t extent = row_.extent;
     const int count = std::exchange(blend.count, 0);
     const bool started = std::exchange(blend.started, true);
     T* out = blend.out;
     int64_t i = 0;
-    for (; stride == 1 && i + kVectors * kLanes <= extent; i += kVectors * kLanes) {
-      baseline::Vector<T> totals[kVectors];
+    for (; stride == 1 && i + kRowVectors * kLanes <= extent; i += kRowVectors * kLanes) {
+      baseline::Vector<T> totals[kRowVectors];
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v)
+      for (int v = 0; v < kRowVectors; ++v)
         totals[v] = started ? load(out + i + v * kLanes) : baseline::splat(kNothing);
       for (int term = 0; term < count; ++term) {
 #pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v) {
+        for (int v = 0; v < kRowVectors; ++v) {
           totals[v] = combine(totals[v], load(blend.sources[term] + i + v * kLanes) * blend.weights[term]);
         }
       }
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) baseline::store(out + i + v * kLanes, totals[v]);
+      for (int v = 0; v < kRowVectors; ++v) baseline::store(out + i + v * kLanes, totals[v]);
     }
     for (; i < extent; ++i) {
       T total = started ? out[i] : kNothing;

@@ -46,10 +46,16 @@ struct Plan {
     lines.push_in_memory_order(axes, [&](int i) {
       return Nest<1>::Axis{x.shape[first + i], {x.strides[first + i]}};
     });
-    // A short innermost axis, such as an image's colours, would make tiny blocks.
+    // A short innermost axis, such as an image's colours, makes tiny blocks, unless kept axes lie around it.
     const int last = lines.rank - 1, longest = lines.longest_axis();
     alternates =
         longest != last && lines.axes[last].extent < kShortRow && lines.axes[longest].extent >= kShortRow;
+    int64_t block = alternates ? lines.axes[last].extent : 0;
+    for (int i = 0; alternates && i < groups.rank; ++i) {
+      if (std::abs(groups.axes[i].strides[0]) < std::abs(lines.axes[longest].strides[0]))
+        block *= groups.axes[i].extent;
+      alternates = block < 2 * kShortRow;
+    }
     reduced = lines.take(alternates ? longest : last);
   }
 
