@@ -160,6 +160,7 @@ SLOW_SPOTS = [
     case("Conv", x(1, 96, 28, 28), weight(96, 3, 3, 3), group=32, note="groups of 3"),
     case("Conv", x(1, 1, 48000), weight(512, 1, 10), strides=[5], note="large result"),
     case("GridSample", x(8, 32, 80, 80), x(8, 300, 4, 2, low=-1, high=1)),
+    case("Resize", x(1, 3, 1080, 1920), None, None, [1, 3, 270, 240], mode="linear", note="shrinking"),
 ]
 
 

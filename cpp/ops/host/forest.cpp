@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "core/error.h"
 
@@ -15,22 +16,24 @@ constexpr int kWalks = 8;
 // Rows that pass through a tree while it is in the cache.
 constexpr int64_t kRowBlock = 256;
 
-// Advances each link to a leaf. `kPlain` promises no NaN and no lower bound, as most models and data do.
-template <bool kPlain>
+// Advances each link to a leaf. Most models have no lower bounds, and most data no NaN.
+template <bool kHasLowerBounds, bool kHasNan>
 void walk_to_leaves(const Forest::Split* splits, const double* const* rows, Link* links) {
-  Link arrived = -1;
-  for (int i = 0; i < kWalks; ++i) arrived &= links[i];
-  while (arrived >= 0) {
-    arrived = -1;
-#pragma GCC unroll kWalks
-    for (int i = 0; i < kWalks; ++i) {
-      const Forest::Split& split = splits[links[i]];
-      const double value = rows[i][split.feature];
-      size_t way = value <= split.high;
-      if constexpr (!kPlain) way = (way & size_t{value >= split.low}) + 2 * size_t{std::isnan(value)};
-      arrived &= links[i] = split.next[way];
-    }
+  const auto step = [splits](Link link, const double* row) __attribute__((always_inline)) {
+    const Forest::Split& split = splits[link];
+    const double value = row[split.feature];
+    size_t way = value <= split.high;
+    if constexpr (kHasLowerBounds) way &= size_t{value >= split.low};
+    if constexpr (kHasNan) way += 2 * size_t{std::isnan(value)};
+    return split.next[way];
+  };
+  // A fold, because this layer is built without unrolling.
+  [&]<int... kWalk>(std::integer_sequence<int, kWalk...>) {
+    Link at[] = {links[kWalk]...};
+    while ((at[kWalk] & ...) >= 0) ((at[kWalk] = step(at[kWalk], rows[kWalk])), ...);
+    ((links[kWalk] = at[kWalk]), ...);
   }
+  (std::make_integer_sequence<int, kWalks>());
 }
 
 void check(const Forest& forest, int64_t features) {
@@ -96,8 +99,11 @@ void ForestEvaluator::evaluate(const double* x, int64_t rows, double* scores) co
   std::fill_n(scores, rows * targets, adds ? 0 : NAN);  // fmin and fmax pass over NaN
   for (int64_t first = 0; first < rows; first += kRowBlock) {
     const int64_t end = std::min(rows, first + kRowBlock);
-    const bool plain = !has_lower_bounds_ && std::none_of(x + first * features_, x + end * features_,
-                                                          [](double value) { return std::isnan(value); });
+    const auto is_nan = [](double value) { return std::isnan(value); };
+    const auto walk = has_lower_bounds_ ? walk_to_leaves<true, true>
+                      : std::any_of(x + first * features_, x + end * features_, is_nan)
+                          ? walk_to_leaves<false, true>
+                          : walk_to_leaves<false, false>;
     // Each row meets the trees in order, so its sums do not depend on the batch.
     for (int64_t tree = 0, row = first; tree < trees;) {
       Link links[kWalks];
@@ -117,7 +123,7 @@ void ForestEvaluator::evaluate(const double* x, int64_t rows, double* scores) co
         links[i] = links[0];
         inputs[i] = inputs[0];
       }
-      plain ? walk_to_leaves<true>(splits, inputs, links) : walk_to_leaves<false>(splits, inputs, links);
+      walk(splits, inputs, links);
       for (int i = 0; i < count; ++i) add_votes(links[i], outputs[i]);
     }
   }
