@@ -17,8 +17,9 @@ constexpr int kWalks = 8;
 constexpr int64_t kRowBlock = 256;
 
 // Advances each link to a leaf. Most models have no lower bounds, and most data no NaN.
-template <bool kHasLowerBounds, bool kHasNan>
-void walk_to_leaves(const Forest::Split* splits, const double* const* rows, Link* links) {
+template <bool kHasLowerBounds, bool kHasNan, int... kWalk>
+void walk_to_leaves(const Forest::Split* splits, const double* const* rows, Link* links,
+                    std::integer_sequence<int, kWalk...>) {
   const auto step = [splits](Link link, const double* row) __attribute__((always_inline)) {
     const Forest::Split& split = splits[link];
     const double value = row[split.feature];
@@ -28,12 +29,9 @@ void walk_to_leaves(const Forest::Split* splits, const double* const* rows, Link
     return split.next[way];
   };
   // A fold, because this layer is built without unrolling.
-  [&]<int... kWalk>(std::integer_sequence<int, kWalk...>) {
-    Link at[] = {links[kWalk]...};
-    while ((at[kWalk] & ...) >= 0) ((at[kWalk] = step(at[kWalk], rows[kWalk])), ...);
-    ((links[kWalk] = at[kWalk]), ...);
-  }
-  (std::make_integer_sequence<int, kWalks>());
+  Link at[] = {links[kWalk]...};
+  while ((at[kWalk] & ...) >= 0) ((at[kWalk] = step(at[kWalk], rows[kWalk])), ...);
+  ((links[kWalk] = at[kWalk]), ...);
 }
 
 void check(const Forest& forest, int64_t features) {
@@ -99,11 +97,8 @@ void ForestEvaluator::evaluate(const double* x, int64_t rows, double* scores) co
   std::fill_n(scores, rows * targets, adds ? 0 : NAN);  // fmin and fmax pass over NaN
   for (int64_t first = 0; first < rows; first += kRowBlock) {
     const int64_t end = std::min(rows, first + kRowBlock);
-    const auto is_nan = [](double value) { return std::isnan(value); };
-    const auto walk = has_lower_bounds_ ? walk_to_leaves<true, true>
-                      : std::any_of(x + first * features_, x + end * features_, is_nan)
-                          ? walk_to_leaves<false, true>
-                          : walk_to_leaves<false, false>;
+    const bool has_nan = std::any_of(x + first * features_, x + end * features_,
+                                     [](double value) { return std::isnan(value); });
     // Each row meets the trees in order, so its sums do not depend on the batch.
     for (int64_t tree = 0, row = first; tree < trees;) {
       Link links[kWalks];
@@ -123,7 +118,10 @@ void ForestEvaluator::evaluate(const double* x, int64_t rows, double* scores) co
         links[i] = links[0];
         inputs[i] = inputs[0];
       }
-      walk(splits, inputs, links);
+      constexpr std::make_integer_sequence<int, kWalks> kEach;
+      has_lower_bounds_ ? walk_to_leaves<true, true>(splits, inputs, links, kEach)
+      : has_nan         ? walk_to_leaves<false, true>(splits, inputs, links, kEach)
+                        : walk_to_leaves<false, false>(splits, inputs, links, kEach);
       for (int i = 0; i < count; ++i) add_votes(links[i], outputs[i]);
     }
   }

@@ -19,7 +19,7 @@ constexpr int kResult = 1 + 2 * kMaxAxes;
 using Points = Nest<kResult + 1>;
 // Independent sums along a row, which hide an addition's latency.
 constexpr int kRowVectors = 4;
-// The terms of a run of points stay in L1, and a run has at least a vector of points.
+// The terms of a run of points stay near L1, and a run has several vectors of points.
 constexpr int64_t kRunTerms = 4096, kMostPointTerms = 256;
 // Rows that are blended in one pass: a bicubic sample's.
 constexpr int kMaxTerms = 16;

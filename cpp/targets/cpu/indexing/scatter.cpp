@@ -99,7 +99,8 @@ class ScatterKernel final : public Kernel {
       line = nest.take_last();
     } else if (line.extent < kLongRun && line.strides[1] != 0 && nest.rank > 0 &&
                nest.axes[nest.rank - 1].extent > line.extent) {
-      // Updates at different places of one of the result's own axes never meet, so it can move outward.
+      // Updates at different places of one of the result's own axes never meet, so it can move outward. In a
+      // gradient's overlapping view they may, which changes only the rounding of a sum.
       std::swap(line, nest.axes[nest.rank - 1]);
     }
     return make_command({}, [=, this, &launch](const ScratchMemory&) {
