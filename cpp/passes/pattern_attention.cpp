@@ -32,29 +32,23 @@ bool is_uniform(Value x) {
   return x.size() != 0;
 }
 
-// Takes one scalar factor or divisor off x, into `scale`.
-Value unscaled(Value x, Value& scale) {
-  const auto single = [&](Value uniform) {
-    return cast(strided(uniform, {}, {}, uniform.offset()), scale.dtype());
-  };
-  if (const Values quotient = arguments_of(x, Divide); !quotient.empty() && is_uniform(quotient[1])) {
-    scale = scale / single(quotient[1]);
-    return quotient[0];
-  }
-  const Value rest = either_order(x, Multiply, [&](Value tensor, Value factor) -> Value {
-    if (!is_uniform(factor)) return {};
-    scale = scale * single(factor);
+// Takes one scalar factor or divisor off x, into `scale`. With `bound`, it takes only one that is known to
+// lie between that and its reciprocal.
+Value unscaled(Value x, Value& scale, std::optional<double> bound = {}) {
+  const auto taken = [&](Value tensor, Value uniform, ScalarOp op) -> Value {
+    if (!is_uniform(uniform)) return {};
+    const Value number = cast(strided(uniform, {}, {}, uniform.offset()), scale.dtype());
+    if (bound && !is_known_within(op == Divide ? 1 / number : number, 1 / *bound, *bound)) return {};
+    scale = map(op, {scale, number});
     return tensor;
-  });
+  };
+  const Values quotient = arguments_of(x, Divide);
+  const Value rest =
+      quotient.empty()
+          ? either_order(x, Multiply,
+                         [&](Value tensor, Value factor) { return taken(tensor, factor, Multiply); })
+          : taken(quotient[0], quotient[1], Divide);
   return rest ? rest : x;
-}
-
-// The same for the queries or the keys, which keep a scale that may be extreme.
-Value unscaled_factor(Value x, Value& scale) {
-  Value own = scalar(1, scale.dtype());
-  unscaled(x, own);
-  if (!is_known_within(own, 1 / kLargestFactorScale, kLargestFactorScale)) return x;
-  return unscaled(x, scale);
 }
 
 // The node of type P whose result x is, with at most the batch axes regrouped.
@@ -163,8 +157,11 @@ Value match_attention(const Node& node) {
   const Dims batch = {logits.rank() == 4 ? logits.dim(0) : 1, logits.dim(-3)};
   if (batch[1] == 0) return {};
   const auto batched = [&](Value x) { return reshape(x, {batch[0], batch[1], x.dim(-2), x.dim(-1)}); };
-  const Value query = batched(unscaled_factor(scores.product->inputs[0], scores.scale));
-  Value key = swap_axes(batched(unscaled_factor(scores.product->inputs[1], scores.scale)), 2, 3);
+  const auto factor = [&](int index) {
+    return batched(unscaled(scores.product->inputs[index], scores.scale, kLargestFactorScale));
+  };
+  const Value query = factor(0);
+  Value key = swap_axes(factor(1), 2, 3);
   Value value = batched(node.inputs[1]);
   const Value shared_key = unrepeated(key);
   const Value shared_value = unrepeated(value);

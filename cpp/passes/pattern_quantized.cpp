@@ -119,8 +119,8 @@ Value match_integers(const Node& node, int column_axis, Dim depth) {
   const Dequantized x = as_integers(node.inputs[0], -1);
   const Dequantized weights = x ? as_integers(node.inputs[1], column_axis) : Dequantized();
   if (!weights || x.codes.size() == 0 || weights.codes.size() == 0) return {};
-  const Value scale = unbroadcast(x.scale);
-  const Value columns = reshape(unbroadcast(weights.scale), {unbroadcast(weights.scale).size()});
+  const Value scale = unbroadcast(x.scale), scales = unbroadcast(weights.scale);
+  const Value columns = reshape(scales, {scales.size()});
   // No step may overflow or vanish where the result does not.
   const bool fits = is_known_within(columns, kLeastWeightScale, kMostScale);
   const DType dtype = fits ? DType::Float32 : DType::Float64;

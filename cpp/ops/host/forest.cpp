@@ -97,8 +97,8 @@ void ForestEvaluator::evaluate(const double* x, int64_t rows, double* scores) co
   std::fill_n(scores, rows * targets, adds ? 0 : NAN);  // fmin and fmax pass over NaN
   for (int64_t first = 0; first < rows; first += kRowBlock) {
     const int64_t end = std::min(rows, first + kRowBlock);
-    const bool has_nan = std::any_of(x + first * features_, x + end * features_,
-                                     [](double value) { return std::isnan(value); });
+    const bool has_nan = has_lower_bounds_ || std::any_of(x + first * features_, x + end * features_,
+                                                          [](double value) { return std::isnan(value); });
     // Each row meets the trees in order, so its sums do not depend on the batch.
     for (int64_t tree = 0, row = first; tree < trees;) {
       Link links[kWalks];
