@@ -62,6 +62,12 @@ function(sardonyx_precompile name flags)
   endif()
 endfunction()
 
+# Compiles a target's files in batches of this size, or all as one with 0.
+function(sardonyx_unity name batch)
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${batch}
+                        UNITY_BUILD_CODE_BEFORE_INCLUDE "// NOLINTNEXTLINE(bugprone-suspicious-include)")
+endfunction()
+
 # sardonyx_layer(name GLOB patterns... [OPTIONS flags...] [FREESTANDING]) adds sources to the engine.
 # FREESTANDING ones hardly use the standard library.
 function(sardonyx_layer name)
@@ -71,7 +77,7 @@ function(sardonyx_layer name)
     add_library(${name} OBJECT ${sources})
     target_compile_options(${name} PRIVATE ${LAYER_OPTIONS})
     if(SARDONYX_UNITY AND NOT LAYER_FREESTANDING)
-      set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 16)
+      sardonyx_unity(${name} 16)
     endif()
     if(SARDONYX_PRECOMPILE AND NOT LAYER_FREESTANDING)
       sardonyx_precompile(${name} "${LAYER_OPTIONS}")
@@ -103,8 +109,7 @@ if(SARDONYX_PYTHON)
   endif()
   pybind11_add_module(_core NO_EXTRAS ${bindings})
   # pybind11 costs each file that includes it ten seconds, so they are compiled as one.
-  set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
-                        UNITY_BUILD_CODE_BEFORE_INCLUDE "// NOLINTNEXTLINE(bugprone-suspicious-include)")
+  sardonyx_unity(_core 0)
   target_compile_options(_core PRIVATE ${SARDONYX_COLD})
   target_link_libraries(_core PRIVATE sardonyx_engine Python::NumPy)
   if(CMAKE_SYSTEM_NAME STREQUAL Linux)

@@ -1,4 +1,4 @@
-"""Runs clang-tidy once on each of the project's sources: python tests/tidy.py BUILD_FOLDER [FILE ...]."""
+"""Runs clang-tidy on the project's sources: python tests/tidy.py BUILD_FOLDER [FILE ...]."""
 
 import json
 import os
@@ -9,15 +9,20 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-
-def sources(file):
-    """A unity file's parts, since the analyzer skips what is included. Each binding would take too long."""
-    if "/Unity/" not in file or "/_core.dir/" in file:
-        return [file]
-    return re.findall(r'#include "(.+)"', Path(file).read_text())
+USING = re.compile(r"^\s*using \w*(::\w+)+[;,]", re.MULTILINE)
 
 
-def commands(build):
+def units(file, named):
+    """What to check of a file that the build compiles. Parsing headers is most of the time, so a unity file
+    is checked whole. Its parts are checked alone where they are named, or have a using-declaration: an
+    unused one is found only in the main file."""
+    parts = re.findall(r'#include "(.+)"', Path(file).read_text()) if "/Unity/" in file else []
+    if named:
+        return [name for name in [file, *parts] if name in named]
+    return [file, *(part for part in parts if USING.search(Path(part).read_text()))]
+
+
+def commands(build, named):
     """One for each file. The vector loops are built for several instruction sets, and checked for AVX2."""
     chosen = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
@@ -25,7 +30,7 @@ def commands(build):
             continue
         # clang-tidy cannot read GCC's precompiled headers.
         entry["command"] = re.sub(r"-Winvalid-pch|-include \S*cmake_pch\S*", "", entry["command"])
-        for file in sources(entry["file"]):
+        for file in units(entry["file"], named):
             if file not in chosen or "SARDONYX_BUILD_AVX2" in entry["command"]:
                 chosen[file] = entry | {
                     "file": file,
@@ -35,8 +40,9 @@ def commands(build):
 
 
 def main():
-    chosen = commands(Path(sys.argv[1]))
-    files = [str(Path(name).resolve()) for name in sys.argv[2:]] or list(chosen)
+    named = [str(Path(name).resolve()) for name in sys.argv[2:]]
+    chosen = commands(Path(sys.argv[1]), named)
+    files = named or list(chosen)
     configuration = Path(__file__).parent.parent / ".clang-tidy"
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
         Path(folder, "compile_commands.json").write_text(json.dumps(list(chosen.values())))
