@@ -28,6 +28,7 @@ bool has_type(const Slot& slot, const Import& import) {
            (slot.constant && import.constant && *slot.constant == *import.constant);
   }
   return slot.object.kind() == import.kind && slot.object.dtype() == import.dtype &&
+         import.is_formula.value_or(slot.is_formula) == slot.is_formula &&
          (import.kind != ObjectKind::Tensor || slot.object.tensor().shape.size() == import.shape.size());
 }
 
@@ -192,6 +193,7 @@ std::unique_ptr<Binding> Executor::bind(const Plan& plan, Position position, con
   symbols.clear();
   Tensor on_host;
   int on_host_import = -1;
+  const int64_t earlier_draws = draws_;
   for (const Symbol& symbol : plan.symbols) {
     if (symbol.kind == Symbol::Kind::Entropy) {
       symbols.push_back(fresh_entropy(options_.seed, draws_++));
@@ -209,6 +211,7 @@ std::unique_ptr<Binding> Executor::bind(const Plan& plan, Position position, con
   for (const Import& import : plan.imports)
     fits = fits && has_shape(frame.at(import.source), import, symbols);
   if (fits && binding->resize(plan, /*tight=*/counted_bytes_ != nullptr)) return binding;
+  draws_ = earlier_draws;
   plan.return_binding(std::move(binding));
   return nullptr;
 }

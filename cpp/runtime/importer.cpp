@@ -14,11 +14,13 @@ namespace {
 // needs no kernel, and reading its result does not end the plan.
 constexpr int64_t kLargestEagerList = 8;
 
-bool joins_formulas(const Slot& slot, ir::Value value) {
-  if (!value.size().is_static() || value.size().hint() > ir::kMaxKnownElements) return false;
-  const bool is_index_type = value.dtype() == DType::Int64 || value.dtype() == DType::Int32;
-  return slot.is_formula || (is_index_type && value.rank() <= 1 && value.size().hint() <= kLargestEagerList &&
-                             slot.object.tensor().device().is_host());
+bool has_at_most(ir::Value value, int64_t elements) {
+  return value.size().is_static() && value.size().hint() <= elements;
+}
+
+bool is_eager_list(const Slot& slot, ir::Value value) {
+  return (value.dtype() == DType::Int64 || value.dtype() == DType::Int32) && value.rank() <= 1 &&
+         has_at_most(value, kLargestEagerList) && slot.object.tensor().device().is_host();
 }
 
 constexpr int kMostDerivedNodes = 16;
@@ -98,7 +100,11 @@ ir::Value Importer::import(Source source) {
                                                    .shape = import.shape,
                                                    .object = import.kind,
                                                    .input = index});
-  if (import.kind != ObjectKind::Tensor || !joins_formulas(slot, value)) return value;
+  if (import.kind != ObjectKind::Tensor) return value;
+  if (!is_eager_list(slot, value)) {
+    import.is_formula = slot.is_formula;
+    if (!slot.is_formula || !has_at_most(value, ir::kMaxKnownElements)) return value;
+  }
   return ir::from_scalars(value.dtype(), ir::hints(value.shape()), read(value));
 }
 

@@ -28,6 +28,8 @@ struct Import {
   DType dtype;
   ir::Dims shape;  // each is static or a symbol
   std::shared_ptr<const ConstantView> constant;
+  // The slot's own, where it decides what is computed on the host, and so the roundings and a node's steps.
+  std::optional<bool> is_formula;
 };
 
 // Where a run finds the value of a symbol.

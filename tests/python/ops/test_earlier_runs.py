@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 from support.peers import normal
-from support.text_models import i64, ints, text_model
+from support.text_models import f32, i64, ints, text_model
 
 import sardonyx as sx
+from sardonyx import ort
 
 pytestmark = pytest.mark.targets("cpu", "cuda*")
 
@@ -53,3 +54,52 @@ def test_a_loop_whose_state_begins_to_wrap(target):
         last, y = Loop (n, "", one) <body = b (int64 i, bool c, int64 a) => (bool c, int64 next, int64 r) {
             p = Mul (a, k) next = Add (p, one) r = Mod (p, three) }>"""
     assert sx.load(text_model(body, {"n": i64(8)}), target=target)(8).tolist() == [0, 0, 1, 2, 2, 0, 0, 0]
+
+
+def either(from_shape, computed):
+    return (
+        f"r = If (c) <then_branch = t () => (float[] o) {{ {from_shape} }}, "
+        f"else_branch = e () => (float[] o) {{ {computed} }}> "
+    )
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_a_node_that_reads_twice_gets_each_value(target, first):
+    def feeds(c, axis):
+        return {"c": np.array(c), "x": f32([[1, 2]]), "t": f32(-3), "axis": f32(axis)}
+
+    body = either('s = Size (x) o = Cast <to = "FLOAT"> (s)', "o = Neg (t)") + "y = Tile (x, r, axis)"
+    model = sx.load(text_model(body, feeds(True, 0), opset=5, dynamic=True), target=target)
+    model.run(feeds(first, 0))
+    assert model.run(feeds(not first, 1))["y"].tolist() == [[1, 2] * (3 if first else 2)]
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_rounding_does_not_follow_the_first_branch(target, first):
+    v = np.linspace(0.01, 1, 40, dtype=np.float32)
+    feeds = {"c": np.array(not first), "x": v[:3], "v": v}
+    body = either("s = Shape (x) f = Cast <to = 1> (s) o = Mul (f, w)", "o = Abs (v)")
+    model = text_model(body + "z = NonZero (x) y = Tanh (r)", feeds, "yz", dynamic=True)
+    model.graph.input[2].type.tensor_type.shape.dim[0].dim_value = 40
+    model.graph.initializer.append(numpy_helper.from_array(v, "w"))
+    used = sx.load(model, target=target)
+    used.run(feeds | {"c": np.array(first)})
+    np.testing.assert_array_equal(used.run(feeds)["y"], sx.load(model, target=target).run(feeds)["y"])
+
+
+def test_seeded_draws_do_not_follow_the_plans_that_were_tried(monkeypatch):
+    monkeypatch.setattr("sardonyx.ort._runner._seed", None)
+    model = text_model(
+        "w = Add (x, z) y = RandomUniform <shape = [2]> ()",
+        {"x": normal(3), "z": normal(3)},
+        "yw",
+        dynamic=True,
+    )
+
+    def second_draw(first):
+        ort.set_seed(1)
+        session = ort.InferenceSession(model.SerializeToString())
+        session.run(None, {"x": normal(3), "z": normal(first)})
+        return session.run(None, {"x": normal(3), "z": normal(3)})[0]
+
+    np.testing.assert_array_equal(second_draw(1), second_draw(3))
