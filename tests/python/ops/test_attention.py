@@ -108,3 +108,10 @@ def test_sinks_that_are_not_ordinary(target, tokens):
     want = (weights / weights.sum(-1, keepdims=True))[..., :-1] @ value.repeat(2, axis=0)
     got = target.run(model, feeds)["y0"].reshape(tokens, 6, 8).swapaxes(0, 1)
     np.testing.assert_allclose(got, want, atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [3e37, 1e-36])
+@pytest.mark.parametrize("queries", [1, 3, 16])
+def test_a_mean_of_extreme_values_is_that_value(target, queries, size):
+    inputs = [normal(1, 1, queries, 8), normal(1, 1, 512, 8), np.full((1, 1, 512, 8), size, np.float32)]
+    np.testing.assert_allclose(run_node(target, "Attention", inputs, opset=23), size, rtol=1e-4)

@@ -130,9 +130,12 @@ class DecodingAttention final : public Command, AttentionSizes {
                      {scores, kSpanKeys});
     std::fill_n(sums, rows * partial_pitch(), 0.0f);
     for (int64_t row = 0; row < rows; ++row) {
-      apply_masks(span, row, mask_row, scores + row * kSpanKeys);
-      kernel_.loops.exponentiate(scores + row * kSpanKeys, span.count,
-                                 sums + row * partial_pitch() + padded_width_);
+      float* const weights = scores + row * kSpanKeys;
+      float* const largest_and_sum = sums + row * partial_pitch() + padded_width_;
+      apply_masks(span, row, mask_row, weights);
+      kernel_.loops.exponentiate(weights, span.count, largest_and_sum);
+      // Weights that sum to one cannot make the values overflow.
+      if (largest_and_sum[1] > 0) kernel_.loops.scale(weights, 1 / largest_and_sum[1], span.count, weights);
     }
     const auto [value_loops, values] = read(K::kValue, span, buffer);
     value_loops->mix({scores, kSpanKeys}, rows_, values,
@@ -180,16 +183,18 @@ class DecodingAttention final : public Command, AttentionSizes {
     weights[spans] = K::sink_of(launch_, head).value_or(-INFINITY);
     float unused[2];
     kernel_.loops.exponentiate(weights, spans + 1, unused);
-    std::fill_n(result, partial_pitch(), 0.0f);
-    kernel_.loops.float32.mix(
-        {weights, 0}, 1,
-        {reinterpret_cast<const std::byte*>(parts), pitch * bytes, partial_pitch() * bytes, spans, 1}, {},
-        {result, 0});
-    const float total = result[padded_width_ + 1] + weights[spans];
+    float total = weights[spans];
+    for (int64_t span = 0; span < spans; ++span)
+      total += weights[span] *= parts[span * pitch + padded_width_ + 1];
     if (kernel_.zero_nan_rows && !(total > 0)) {
       mix_with_zeros(batch, group, result);
-    } else if (spans > 0) {
-      kernel_.loops.scale(result, 1 / total, width, result);
+    } else {
+      kernel_.loops.scale(weights, 1 / total, spans, weights);
+      std::fill_n(result, padded_width_, 0.0f);
+      kernel_.loops.float32.mix(
+          {weights, 0}, 1,
+          {reinterpret_cast<const std::byte*>(parts), pitch * bytes, padded_width_ * bytes, spans, 1}, {},
+          {result, 0});
     }
     epilogue_.store({reinterpret_cast<std::byte*>(result), 0},
                     (batch * queries + row % queries) * heads + head, 1, 0, width);
