@@ -13,7 +13,8 @@ Value scaled_product(const Quantized& a, const Quantized& b, Value bias) {
   const Value factor =
       cast(row_parameter(floats(a.scale, "a_scale"), "a_scale", a.codes, b.codes), DType::Float32) *
       cast(column_parameter(floats(b.scale, "b_scale"), "b_scale", a.codes, b.codes), DType::Float32);
-  return plus_bias(sums * factor, bias);
+  // ONNX Runtime's optimizer moves an Add's operand here with its leading axes of one.
+  return plus_bias(sums * factor, bias ? shaped(bias, "the bias", {sums.dim(-1)}) : bias);
 }
 
 namespace {

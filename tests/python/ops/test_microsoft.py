@@ -92,6 +92,8 @@ FLOAT_CASES = [
     ),
     case("DynamicQuantizeMatMul", X, WEIGHTS, scales(5), codes(5, dtype=np.int8, low=-9, high=9), normal(5)),
     case("DynamicQuantizeMatMul", X, codes(8, 5), scales()),
+    case("DynamicQuantizeMatMul", X, WEIGHTS, scales(), None, normal(1, 5)),
+    case("MatMulIntegerToFloat", codes(2, 3, 8), WEIGHTS, scales(), scales(), None, None, normal(1, 1, 5)),
     case("MatMulIntegerToFloat", codes(2, 3, 8), WEIGHTS, scales(), scales(5), codes(), None, normal(5)),
     case(
         "QGemm",
