@@ -77,6 +77,7 @@ class Contraction {
   }
 
   Value evaluate() {
+    if (has_empty_factor()) return zeros(extents(output_), compute_type(operands_[0].value.dtype()));
     for (size_t i = 0; i < operands_.size(); ++i) sum_private_labels(i);
     while (operands_.size() > 1) {
       const auto [first, second] = cheapest_pair();
@@ -158,6 +159,18 @@ class Contraction {
       if (wanted && !contains(needed, label)) needed += label;
     }
     return needed;
+  }
+
+  // Whether a sum of no terms would go on into a product, where an infinity would turn it into NaN.
+  bool has_empty_factor() const {
+    if (operands_.size() < 2) return false;
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      const Labels later = operands_.size() > 2 ? output_ : needed_without(i, i);
+      for (const char label : operands_[i].labels) {
+        if (!contains(later, label) && extent(label) == 0) return true;
+      }
+    }
+    return false;
   }
 
   void sum_private_labels(size_t index) {

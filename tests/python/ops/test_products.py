@@ -60,3 +60,13 @@ def test_a_group_out_of_range_names_the_node(target, choice):
     inputs = [np.ones((1, 2), np.float32), np.ones((2, 2, 2), np.float32), np.array([[choice]])]
     with pytest.raises(sx.InputError, match=f"'{NODE}'"):
         run_node(target, "GroupedMatMul", inputs, opset=29)
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes", "want"),
+    [(",i->", [(), (0,)], ()), ("j,ij->j", [(2,), (0, 2)], (2,)), ("i,i,j->j", [(0,), (0,), (3,)], (3,))],
+)
+def test_einsum_of_no_terms_is_zero_beside_an_infinity(target, equation, shapes, want):
+    inputs = [np.full(shape, np.inf, np.float32) for shape in shapes]
+    got = run_node(target, "Einsum", inputs, equation=equation)
+    np.testing.assert_array_equal(got, np.zeros(want, np.float32), strict=True)
