@@ -129,9 +129,9 @@ class QuantizedMatMulKernel final : public Kernel {
       return cat(weights_.code == Code::Nibble ? 4 : 8, "-bit weights, ",
                  weights_.layout.has_narrow_scales ? "bfloat16 scales, " : "",
                  kernel_.weights_ ? "" : "packed in each run, ",
-                 rounds_input_ ? "int8 rows"
-                 : decoded_    ? "decoded in registers"
-                               : "dequantized by panels");
+                 !decoded_ || !weights_.has_ordinary_scales ? "dequantized by panels"
+                 : rounds_input_                            ? "int8 rows"
+                                                            : "decoded in registers");
     }
 
    private:
@@ -141,7 +141,8 @@ class QuantizedMatMulKernel final : public Kernel {
         weights_.pack(kernel_.how_, inputs_[1], inputs_[2], inputs_[3], kernel_.machine_);
       }
       late_epilogue_.take_addresses();
-      if (decoded_ && in_registers_ && stage(*decoded_, scratch)) return in_registers_->run(scratch);
+      if (decoded_ && in_registers_ && weights_.has_ordinary_scales && stage(*decoded_, scratch))
+        return in_registers_->run(scratch);
       rows_.data = inputs_[0].data;
       epilogue_.take_addresses();
       by_panels_.run(scratch);

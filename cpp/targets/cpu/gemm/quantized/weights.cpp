@@ -1,7 +1,9 @@
 #include "targets/cpu/gemm/quantized/weights.h"
 
+#include <atomic>
 #include <cmath>
 #include <cstring>
+#include <limits>
 #include <utility>
 
 #include "core/error.h"
@@ -161,11 +163,15 @@ QuantizedWeights::QuantizedWeights(const ir::QuantizedMatMul& how, const Argumen
 }
 
 void QuantizedWeights::pack(const ir::QuantizedMatMul& how, const Argument& codes, const Argument& scales,
-                            const Argument& zero_points, const Machine& machine) const {
+                            const Argument& zero_points, const Machine& machine) {
   const CodeSource source(codes, how.codes_per_byte, code);
   const int64_t block_floats = layout.block_bytes / 4;
   const BlockConverter scale_converter(scales.dtype, DType::Float32, machine.isa);
   const BlockConverter zero_converter(zero_points.dtype, DType::Float32, machine.isa);
+  // A float8 code can be tiny, so that a term would vanish before a large scale reached it. An infinite scale
+  // must meet each code, since it makes NaN of a zero. A NaN spoils its column in either order.
+  const float largest_scale = code == Code::Float8 ? 256 : std::numeric_limits<float>::max();
+  std::atomic<bool> are_ordinary = true;
   const auto pack_panel = [&](int64_t index, int) {
     std::memset(panel(index), 0, layout.blocks * layout.block_bytes);
     auto* const floats = reinterpret_cast<float*>(panel(index));
@@ -176,6 +182,11 @@ void QuantizedWeights::pack(const ir::QuantizedMatMul& how, const Argument& code
                 layout.blocks, lanes);
     };
     place(scale_converter, scales, floats);
+    for (int64_t b = 0; b < layout.blocks; ++b) {
+      if (std::ranges::any_of(std::span(floats + b * block_floats, lanes),
+                              [&](float x) { return std::abs(x) > largest_scale; }))
+        are_ordinary = false;
+    }
     for (int64_t b = 0; layout.has_narrow_scales && b < layout.blocks; ++b) {
       uint32_t* const words = reinterpret_cast<uint32_t*>(panel(index)) + b * block_floats;
       for (int64_t lane = 0; lane < width / 2; ++lane)
@@ -191,6 +202,7 @@ void QuantizedWeights::pack(const ir::QuantizedMatMul& how, const Argument& code
     });
   };
   machine.pool->for_each(panels, divide_up(kGrainCodes, width * layout.block * layout.blocks), pack_panel);
+  has_ordinary_scales = are_ordinary;
 }
 
 std::shared_ptr<const QuantizedWeights> pack_constant_codes(const ir::Node& node, const Machine& machine) {

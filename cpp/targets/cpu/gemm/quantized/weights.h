@@ -18,12 +18,13 @@ struct QuantizedWeights {
                    std::optional<float> zero_point, bool has_narrow_scales, Isa isa);
   // Fills `data`, on all threads.
   void pack(const ir::QuantizedMatMul& how, const Argument& codes, const Argument& scales,
-            const Argument& zero_points, const Machine& machine) const;
+            const Argument& zero_points, const Machine& machine);
 
   Code code;
   QuantizedLayout layout;
   int64_t width;  // of a panel
   int64_t panels;
+  bool has_ordinary_scales = true;  // which can be taken out of a sum
   std::byte* data = nullptr;
   std::shared_ptr<Buffer> buffer;  // empty for weights in scratch memory
 

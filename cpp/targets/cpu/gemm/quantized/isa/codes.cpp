@@ -13,8 +13,8 @@ constexpr int kRowBytes = kAcross * kVectorBytes;
 constexpr int kTileRows = 4;
 // A stream from memory needs this much in flight, across pages, where the hardware stops looking ahead.
 constexpr int64_t kPrefetchBytes = 1536;
-// The bits of 2^100. Below it, no sum of a block overflows before it is scaled.
-constexpr int32_t kLargestStaged = (127 + 100) << 23;
+// The bits of 2^80. Below it, no sum of a block overflows before it is scaled: a float8 code is under 2^16.
+constexpr int32_t kLargestStaged = (127 + 80) << 23;
 
 using Quad = Vector<float, 4>;
 using QuadBits = Vector<int32_t, 4>;
