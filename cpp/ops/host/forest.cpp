@@ -97,8 +97,9 @@ void ForestEvaluator::evaluate(const double* x, int64_t rows, double* scores) co
   std::fill_n(scores, rows * targets, adds ? 0 : NAN);  // fmin and fmax pass over NaN
   for (int64_t first = 0; first < rows; first += kRowBlock) {
     const int64_t end = std::min(rows, first + kRowBlock);
-    const bool has_nan = has_lower_bounds_ || std::any_of(x + first * features_, x + end * features_,
-                                                          [](double value) { return std::isnan(value); });
+    const bool may_have_nan =
+        has_lower_bounds_ || std::any_of(x + first * features_, x + end * features_,
+                                         [](double value) { return std::isnan(value); });
     // Each row meets the trees in order, so its sums do not depend on the batch.
     for (int64_t tree = 0, row = first; tree < trees;) {
       Link links[kWalks];
@@ -120,7 +121,7 @@ void ForestEvaluator::evaluate(const double* x, int64_t rows, double* scores) co
       }
       constexpr std::make_integer_sequence<int, kWalks> kEach;
       has_lower_bounds_ ? walk_to_leaves<true, true>(splits, inputs, links, kEach)
-      : has_nan         ? walk_to_leaves<false, true>(splits, inputs, links, kEach)
+      : may_have_nan    ? walk_to_leaves<false, true>(splits, inputs, links, kEach)
                         : walk_to_leaves<false, false>(splits, inputs, links, kEach);
       for (int i = 0; i < count; ++i) add_votes(links[i], outputs[i]);
     }

@@ -77,7 +77,7 @@ class Contraction {
   }
 
   Value evaluate() {
-    if (has_empty_factor()) return zeros(extents(output_), compute_type(operands_[0].value.dtype()));
+    if (sums_no_terms()) return zeros(extents(output_), compute_type(operands_[0].value.dtype()));
     for (size_t i = 0; i < operands_.size(); ++i) sum_private_labels(i);
     while (operands_.size() > 1) {
       const auto [first, second] = cheapest_pair();
@@ -161,16 +161,12 @@ class Contraction {
     return needed;
   }
 
-  // Whether a sum of no terms would go on into a product, where an infinity would turn it into NaN.
-  bool has_empty_factor() const {
-    if (operands_.size() < 2) return false;
-    for (size_t i = 0; i < operands_.size(); ++i) {
-      const Labels later = operands_.size() > 2 ? output_ : needed_without(i, i);
-      for (const char label : operands_[i].labels) {
-        if (!contains(later, label) && extent(label) == 0) return true;
-      }
-    }
-    return false;
+  // Such a sum must not go on into a product, where an infinity would turn it into NaN.
+  bool sums_no_terms() const {
+    return std::ranges::any_of(operands_, [&](const Operand& operand) {
+      return std::ranges::any_of(operand.labels,
+                                 [&](char label) { return !contains(output_, label) && extent(label) == 0; });
+    });
   }
 
   void sum_private_labels(size_t index) {
