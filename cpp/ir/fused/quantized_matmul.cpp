@@ -6,7 +6,8 @@
 namespace sardonyx::ir {
 
 std::string QuantizedMatMul::attributes() const {
-  return cat("codes_per_byte=", codes_per_byte, " block=", block, may_round_input ? " may_round_input" : "");
+  return cat("codes_per_byte=", codes_per_byte, " block=", block, may_round_input ? " may_round_input" : "",
+             levels.empty() ? "" : cat(" levels=", levels));
 }
 
 Value try_quantized_matmul(const QuantizedMatMul& how, Value a, Value codes, Value scales,

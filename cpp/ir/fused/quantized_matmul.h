@@ -13,6 +13,7 @@ struct QuantizedMatMul final : Primitive {
   int64_t block = 1;       // codes of a row that share a scale and a zero point
   // Whether each block of a row of `a` may be rounded to int8, with a scale of its own.
   bool may_round_input = false;
+  std::vector<float> levels;  // if any, what each of the 16 codes of four bits stands for
 
   std::string_view name() const override { return "QuantizedMatMul"; }
   std::string attributes() const override;

@@ -1,4 +1,6 @@
 // Operators whose weights are quantized while their activations are floats.
+#include <numeric>
+
 #include "ir/fused/quantized_matmul.h"
 #include "ops/microsoft/products.h"
 #include "ops/nn/recurrent.h"
@@ -14,7 +16,8 @@ Value scaled_product(const Quantized& a, const Quantized& b, Value bias) {
       cast(row_parameter(floats(a.scale, "a_scale"), "a_scale", a.codes, b.codes), DType::Float32) *
       cast(column_parameter(floats(b.scale, "b_scale"), "b_scale", a.codes, b.codes), DType::Float32);
   // ONNX Runtime's optimizer moves an Add's operand here with its leading axes of one.
-  return plus_bias(sums * factor, bias ? shaped(bias, "the bias", {sums.dim(-1)}) : bias);
+  while (bias && bias.rank() > 1 && bias.dim(0) == 1) bias = squeeze(bias, 0);
+  return plus_bias(sums * factor, bias);
 }
 
 namespace {
@@ -125,7 +128,27 @@ Results gather_block_quantized(Node& node) {
   return unflatten(cast(found, node.working_type(scales.dtype())), axis, given.shape());
 }
 
-// bitsandbytes' two formats: a code picks one of 16 levels, which a block's largest magnitude scales.
+// MatMulBnb4 on its packed codes. Absent where the target declines.
+Value try_level_product(Value a, Value bytes, Value scales, const std::vector<float>& levels, int64_t columns,
+                        int64_t depth, int64_t block) {
+  ir::QuantizedMatMul how;
+  how.codes_per_byte = 2;
+  how.block = std::gcd(block, depth);  // the model's blocks run on from one row into the next
+  how.levels = levels;
+  if (how.block % 2 != 0) return {};
+  require(a.rank() >= 1 && a.dim(-1) == depth, "A must end in an axis of K = ", depth, ", got ", a);
+  const Dims shape = {columns, depth / how.block};
+  const Value repeated =
+      flatten(broadcast_to(unsqueeze(scales, 1), {scales.dim(0), block / how.block}), 0, 1);
+  // Exchanging neighbours in A spares a copy of the weights with the halves of their bytes exchanged.
+  const Value exchanged = reshape(flip(unflatten(a, -1, {depth / 2, 2}), -1), a.shape());
+  return try_quantized_matmul(how, exchanged, reshape(bytes, {columns, depth / 2}),
+                              reshape(slice(repeated, 0, 0, product(shape)), shape),
+                              zeros(shape, DType::UInt8));
+}
+
+// bitsandbytes' two formats: a code picks one of 16 levels, which a block's largest magnitude scales. The
+// high half of a byte comes first.
 Results matmul_bnb4(Node& node) {
   const std::vector<float> levels[] = {
       {0, 1 / 192.f, 2 / 3.f, 1, 1 / 3.f, 0.5, 1 / 6.f, 0.25, -0.f, -1 / 192.f, -2 / 3.f, -1, -1 / 3.f, -0.5,
@@ -138,13 +161,16 @@ Results matmul_bnb4(Node& node) {
   const int64_t block = positive_integer(node, "block_size"), count = depth * columns;
   const Value a = floats(node.input(0), "A");
   require(node.input(1).dtype() == DType::UInt8, "B must be uint8, got ", node.input(1));
-  const Value pairs = unsqueeze(shaped(node.input(1), "B", {(count + 1) / 2}), 1);
-  const Value codes =
-      slice(flatten(flip(regroup_bits(pairs, 8, 4, 2), 1), 0, 1), 0, 0, count);  // high half first
+  const Value bytes = shaped(node.input(1), "B", {(count + 1) / 2});
+  const Value scales = shaped(floats(node.input(2), "absmax"), "absmax", {ceil_divide(count, block)});
+  if (const Value y = node.flag("transB")
+                          ? try_level_product(a, bytes, scales, levels[format], columns, depth, block)
+                          : Value())
+    return cast(y, a.dtype());
+  const Value codes = slice(flatten(flip(regroup_bits(unsqueeze(bytes, 1), 8, 4, 2), 1), 0, 1), 0, 0, count);
   const Value weights = in_blocks(
-      take(constant(Tensor::of(DType::Float32, {16}, levels[format])), cast(codes, DType::Int32), 0),
-      shaped(floats(node.input(2), "absmax"), "absmax", {ceil_divide(count, block)}), {}, 0, block,
-      dequantize);
+      take(constant(Tensor::of(DType::Float32, {16}, levels[format])), cast(codes, DType::Int32), 0), scales,
+      {}, 0, block, dequantize);
   const Value b = cast(reshape(weights, {columns, depth}), compute_type(a.dtype()));
   return cast(matmul(a, node.flag("transB") ? swap_axes(b, 0, 1) : b), a.dtype());
 }

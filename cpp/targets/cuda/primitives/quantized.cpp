@@ -25,8 +25,9 @@ bool has_whole_words(const ir::Primitive& primitive, const ir::Values& inputs) {
   const auto& how = static_cast<const ir::QuantizedMatMul&>(primitive);
   const ir::Value a = inputs[0], codes = inputs[1];
   const int per_word = kWordBits / bits_per_code(how, codes.dtype());
-  return compute_type(a.dtype()) == DType::Float32 && ConstantView::of(codes, 2) && codes.size() > 0 &&
-         a.dim(-1).pin() > 0 && a.dim(-1).hint() % per_word == 0 && how.block % per_word == 0;
+  return how.levels.empty() && compute_type(a.dtype()) == DType::Float32 && ConstantView::of(codes, 2) &&
+         codes.size() > 0 && a.dim(-1).pin() > 0 && a.dim(-1).hint() % per_word == 0 &&
+         how.block % per_word == 0;
 }
 
 Tensor packed_codes(const Tensor& codes, int bits) {

@@ -126,7 +126,7 @@ class QuantizedMatMulKernel final : public Kernel {
     }
 
     std::string describe() const override {
-      return cat(weights_.code == Code::Nibble ? 4 : 8, "-bit weights, ",
+      return cat(bits_of(weights_.code), "-bit weights, ",
                  weights_.layout.has_narrow_scales ? "bfloat16 scales, " : "",
                  kernel_.weights_ ? "" : "packed in each run, ",
                  !decoded_ || !weights_.has_ordinary_scales ? "dequantized by panels"
@@ -200,7 +200,7 @@ class QuantizedMatMulKernel final : public Kernel {
 bool accepts_codes(const ir::Primitive& primitive, const ir::Values& inputs) {
   const auto& how = static_cast<const ir::QuantizedMatMul&>(primitive);
   const ir::Value codes = inputs[1];
-  return compute_type(inputs[0].dtype()) == DType::Float32 && code_for(codes.dtype(), how.codes_per_byte) &&
+  return compute_type(inputs[0].dtype()) == DType::Float32 && code_for(how, codes.dtype()) &&
          codes.storage().constant && ir::is_static(codes) && codes.size() > 0 &&
          (how.block % kBlockMultiple == 0 || inputs[2].dim(1).is(1));
 }

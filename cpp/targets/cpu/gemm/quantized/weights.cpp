@@ -32,7 +32,6 @@ std::optional<Float8Decoding> float8_decoding(DType dtype) {
     case DType::Float8E4M3FNUZ: return decoding(4, 8, 0xff, 0x80, kNan);
     case DType::Float8E5M2: return decoding(5, 15, 0x7c, 0x7c, kInfinity);
     case DType::Float8E5M2FNUZ: return decoding(5, 16, 0xff, 0x80, kNan);
-    case DType::Float4E2M1: return decoding(2, 1, 0, 1, 0);  // kept in the top of a byte, and never special
     default: return {};
   }
 }
@@ -45,8 +44,7 @@ struct CodeSource {
         strides{codes.strides[0], codes.strides[1]},
         fields(codes_per_byte),
         bits(std::min(info(codes.dtype).bits, 8 / codes_per_byte)),
-        kept_bits(code == Code::Nibble ? 4 : 8),
-        lift(code == Code::Float8 ? 8 - bits : 0),
+        kept_bits(bits_of(code)),
         sign(is_signed_integer(codes.dtype) ? 1u << (bits - 1) : 0) {}
 
   int64_t columns;
@@ -55,7 +53,6 @@ struct CodeSource {
   int fields;  // of a byte
   int bits;    // of a field
   int kept_bits;
-  int lift;       // brings a float's sign to the top of its byte
   uint32_t sign;  // flipping it makes a signed code unsigned, and larger by as much
 
   int bytes_per_word() const { return 32 / kept_bits / fields; }
@@ -71,11 +68,10 @@ struct CodeSource {
       for (int field = 0; field < fields; ++field, position += kept_bits)
         word |= (byte >> field * bits & ((1u << bits) - 1)) << position;
     }
-    return word << lift;
+    return word;
   }
 
   void from_word(uint32_t word, std::byte* to, int64_t count) const {
-    word >>= lift;
     for (int i = 0; i < count; ++i) {
       uint32_t byte = 0;
       for (int field = 0; field < fields; ++field, word >>= kept_bits)
@@ -138,16 +134,17 @@ bool fits_bfloat16(const Argument& scales) {
 
 }  // namespace
 
-std::optional<Code> code_for(DType dtype, int codes_per_byte) {
+std::optional<Code> code_for(const ir::QuantizedMatMul& how, DType dtype) {
+  if (!how.levels.empty() || dtype == DType::Float4E2M1) return Code::Level;
   if (float8_decoding(dtype)) return Code::Float8;
   if (!is_integer(dtype) || size_of(dtype) != 1) return {};
-  return info(dtype).bits / codes_per_byte <= 4 ? Code::Nibble : Code::Byte;
+  return info(dtype).bits / how.codes_per_byte <= 4 ? Code::Nibble : Code::Byte;
 }
 
 QuantizedWeights::QuantizedWeights(const ir::QuantizedMatMul& how, const Argument& codes,
                                    const Argument& scales, std::optional<float> zero_point,
                                    bool has_narrow_scales, Isa isa)
-    : code(code_for(codes.dtype, how.codes_per_byte).value_or(Code::Byte)),
+    : code(code_for(how, codes.dtype).value_or(Code::Byte)),
       width(loops<QuantizedLoops>(isa).panel_width),
       panels(divide_up(codes.shape[0], width)) {
   const CodeSource source(codes, how.codes_per_byte, code);
@@ -160,6 +157,11 @@ QuantizedWeights::QuantizedWeights(const ir::QuantizedMatMul& how, const Argumen
             .has_zero_points = !zero_point,
             .zero_point = zero_point.value_or(0) + static_cast<float>(source.sign),
             .float8 = float8_decoding(codes.dtype).value_or(Float8Decoding{})};
+  for (uint8_t i = 0; code == Code::Level && i < kLevelCount; ++i) {
+    const auto bits = static_cast<std::byte>(i);
+    layout.levels[i] =
+        how.levels.empty() ? static_cast<float>(load_number(codes.dtype, &bits).real()) : how.levels[i];
+  }
 }
 
 void QuantizedWeights::pack(const ir::QuantizedMatMul& how, const Argument& codes, const Argument& scales,
@@ -168,9 +170,9 @@ void QuantizedWeights::pack(const ir::QuantizedMatMul& how, const Argument& code
   const int64_t block_floats = layout.block_bytes / 4;
   const BlockConverter scale_converter(scales.dtype, DType::Float32, machine.isa);
   const BlockConverter zero_converter(zero_points.dtype, DType::Float32, machine.isa);
-  // A float8 code can be tiny, so that a term would vanish before a large scale reached it. An infinite scale
+  // A code can be a fraction, so that a term would vanish before a large scale reached it. An infinite scale
   // must meet each code, since it makes NaN of a zero. A NaN spoils its column in either order.
-  const float largest_scale = code == Code::Float8 ? 256 : std::numeric_limits<float>::max();
+  const float largest_scale = is_whole(code) ? std::numeric_limits<float>::max() : 256;
   std::atomic<bool> are_ordinary = true;
   const auto pack_panel = [&](int64_t index, int) {
     std::memset(panel(index), 0, layout.blocks * layout.block_bytes);

@@ -10,7 +10,7 @@
 namespace sardonyx::cpu {
 
 // How the codes of a dtype are kept, if the loops can read them.
-std::optional<Code> code_for(DType dtype, int codes_per_byte);
+std::optional<Code> code_for(const ir::QuantizedMatMul& how, DType dtype);
 
 struct QuantizedWeights {
   // Lays them out. `zero_point` is the one that all blocks have, if that is known.

@@ -20,21 +20,40 @@ using Quad = Vector<float, 4>;
 using QuadBits = Vector<int32_t, 4>;
 
 template <Code kCode>
-constexpr int kBits = kCode == Code::Nibble ? 4 : 8;
+constexpr int kBits = bits_of(kCode);
 template <Code kCode>
 constexpr int kPerWord = 32 / kBits<kCode>;
 
 // The number from which a float's units lie at the place of code `index` in its half of a word.
 template <Code kCode>
 constexpr float code_origin(int index) {
-  return kCode == Code::Float8 ? 0 : static_cast<float>(1 << (23 - index * kBits<kCode> % 16));
+  return is_whole(kCode) ? static_cast<float>(1 << (23 - index * kBits<kCode> % 16)) : 0;
+}
+
+// The level that the low four bits of each lane pick.
+SARDONYX_VECTOR_INLINE Floats level_at(const float* levels, UInts index) {
+#if defined(SARDONYX_BUILD_AVX512)
+  return _mm512_permutexvar_ps(raw(index), load(levels));
+#elif defined(SARDONYX_BUILD_AVX2)
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(levels), raw(index)),
+                          _mm256_permutevar8x32_ps(load(levels + 8), raw(index)),
+                          bit_cast<Floats>(index << 28));
+#elif defined(__aarch64__)
+  return bit_cast<Floats>(vqtbl4q_u8(vld1q_u8_x4(reinterpret_cast<const uint8_t*>(levels)),
+                                     bit_cast<uint8x16_t>((index & 15) * 0x04040404 + 0x03020100)));
+#else
+  return Floats{levels[index[0] & 15], levels[index[1] & 15], levels[index[2] & 15], levels[index[3] & 15]};
+#endif
 }
 
 // Code `index` of each word, plus its origin. An integer is masked where it lies, together with an exponent.
 template <Code kCode>
-SARDONYX_VECTOR_INLINE Floats decode(UInts words, int index, const Float8Decoding& float8) {
+SARDONYX_VECTOR_INLINE Floats decode(UInts words, int index, const QuantizedLayout& layout) {
   const int position = index * kBits<kCode>;
-  if constexpr (kCode == Code::Float8) {
+  if constexpr (kCode == Code::Level) {
+    return level_at(layout.levels, words >> position);
+  } else if constexpr (kCode == Code::Float8) {
+    const Float8Decoding& float8 = layout.float8;
     const UInts top = words << (24 - position);
     const UInts small = bit_cast<UInts>(bit_cast<Ints>(top) >> float8.shift) & float8.mask;
     const UInts special = bit_cast<UInts>((top & float8.special_mask) == float8.special);
@@ -174,7 +193,7 @@ struct FloatTile {
           SARDONYX_UNROLLED for (int i = 0; i < kPerWord<kCode>; ++i) {
             Floats codes[kAcross];
             SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
-              codes[v] = decode<kCode>(block.read<UInts>(words, first + v), i, layout.float8) -
+              codes[v] = decode<kCode>(block.read<UInts>(words, first + v), i, layout) -
                          zeros[first + v][i % kPlaces];
             }
             SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
@@ -319,7 +338,7 @@ void dequantize(const std::byte* panel, const QuantizedLayout& shared, int64_t f
         const Floats zero_point = block.zero_point(v), scale = block.scale(v);
         const auto word = load_as<UInts>(words + v * kVectorBytes);
         SARDONYX_UNROLLED for (int i = 0; i < kPerWord<kCode>; ++i) {
-          const Floats code = decode<kCode>(word, i, layout.float8);
+          const Floats code = decode<kCode>(word, i, layout);
           store(to + i * kWidth + v * kLanes<float>, (code - code_origin<kCode>(i) - zero_point) * scale);
         }
       }
@@ -334,10 +353,11 @@ constexpr QuantizedProduct kFloatProduct{stage_floats, multiply_panels<FloatTile
 }  // namespace
 }  // namespace sardonyx::cpu::SARDONYX_ISA_NAMESPACE
 
-SARDONYX_EXPORT_LOOPS(QuantizedLoops,
-                      {kWidth,
-                       {kFloatProduct<Code::Nibble>, kFloatProduct<Code::Byte>, kFloatProduct<Code::Float8>},
-                       {stage_int8, multiply_by_int8<NibblePairs>},
-                       dot_product<ByteDotMath>(),
-                       dot_product<SignedByteDotMath>(),
-                       {dequantize<Code::Nibble>, dequantize<Code::Byte>, dequantize<Code::Float8>}})
+SARDONYX_EXPORT_LOOPS(QuantizedLoops, {kWidth,
+                                       {kFloatProduct<Code::Nibble>, kFloatProduct<Code::Byte>,
+                                        kFloatProduct<Code::Float8>, kFloatProduct<Code::Level>},
+                                       {stage_int8, multiply_by_int8<NibblePairs>},
+                                       dot_product<ByteDotMath>(),
+                                       dot_product<SignedByteDotMath>(),
+                                       {dequantize<Code::Nibble>, dequantize<Code::Byte>,
+                                        dequantize<Code::Float8>, dequantize<Code::Level>}})

@@ -6,9 +6,12 @@
 
 namespace sardonyx::cpu {
 
-// Integers are kept unsigned, with the zero point moved to match.
-enum class Code : uint8_t { Nibble, Byte, Float8 };
-constexpr int kCodeCount = 3;
+// Integers are kept unsigned, with the zero point moved to match. A level is a nibble that indexes a table.
+enum class Code : uint8_t { Nibble, Byte, Float8, Level };
+constexpr int kCodeCount = 4, kLevelCount = 16;
+
+static constexpr int bits_of(Code code) { return code == Code::Nibble || code == Code::Level ? 4 : 8; }
+static constexpr bool is_whole(Code code) { return code == Code::Nibble || code == Code::Byte; }
 
 constexpr int kQuantizedPanelVectors = 2;
 // A single row takes so many panels at once, because several streams from memory are quicker than one.
@@ -40,6 +43,7 @@ struct QuantizedLayout {
   bool has_zero_points;
   float zero_point;  // if it has none
   Float8Decoding float8;
+  float levels[kLevelCount];
 };
 
 // A staged row is in the form that a product reads: each block's elements, as float32 or int8, and then this.
