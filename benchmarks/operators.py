@@ -152,6 +152,7 @@ CASES = [
 SLOW_SPOTS = [
     case("Col2Im", x(1, 288, 3136), [56, 56], [3, 3], pads=[1] * 4),
     case("Col2Im", x(1, 288, 3136), [56, 56], [3, 3], pads=[2] * 4, dilations=[2, 2], note="dilated"),
+    case("ConvTranspose", x(1, 64, 128, 128), weight(64, 3, 3, 3), strides=[2, 2], note="3 filters"),
     case("CumSum", x(256, 1024), np.int64(0), note="outer axis"),
     case("Tanh", x(256, 1024, dtype="float64"), note="float64"),
     case("MatMulInteger", codes(12, 128, 64), codes(12, 64, 128), np.uint8(3), np.uint8(7)),

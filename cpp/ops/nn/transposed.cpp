@@ -296,12 +296,27 @@ bool phases_need_padding(const Transposed& problem) {
   return false;
 }
 
+// Each pixel times each tap, as [N, M, taps, spatial...] in the memory order of x.
+Value tap_products(Value x, Value weights) {
+  const int rank = x.rank() - 2;
+  weights = flatten(weights, 3, -1);
+  const Dim groups = weights.dim(0), channels = weights.dim(1), filters = weights.dim(2),
+            taps = weights.dim(3);
+  if (!is_channels_last(x)) {
+    const Value planes = reshape(x, {x.dim(0), groups, channels, product(spatial_shape(x))});
+    return reshape(matmul(swap_axes(flatten(weights, 2, 3), 1, 2), planes),
+                   joined({x.dim(0), groups * filters, taps}, spatial_shape(x)));
+  }
+  const Value pointwise =
+      reshape(swap_axes(weights, 1, 3), joined({groups * taps * filters, channels}, Dims(rank, 1)));
+  const Value products =
+      conv(x, pointwise, {Shape(rank, 1), Shape(rank, 1), Dims(rank, 0), spatial_shape(x)}, groups.pin());
+  return flatten(swap_axes(unflatten(products, 1, {groups, taps, filters}), 2, 3), 1, 2);
+}
+
 // As it is defined: each pixel times the kernel is a block, and the blocks are added where they land.
 Value by_blocks(const Transposed& problem, const Shape& kernel) {
-  const Value x = problem.x, weights = problem.weights;
-  const int rank = x.rank() - 2;
-  const Dim groups = weights.dim(0), filters = weights.dim(2), taps = element_count(kernel);
-  Window window{kernel, {.positions = spatial_shape(x)}};
+  Window window{kernel, {.positions = spatial_shape(problem.x)}};
   Dims image;
   for (const TransposedAxis& axis : problem.axes) {
     window.sliding.strides.push_back(axis.stride);
@@ -309,14 +324,9 @@ Value by_blocks(const Transposed& problem, const Shape& kernel) {
     window.sliding.pads_before.push_back(axis.first_period * axis.stride + axis.crop);
     image.push_back(axis.extent);
   }
-  // A pointwise Conv with a filter for each tap.
-  const Value pointwise = reshape(move_axis(move_axis(weights, 2, -1), 1, -1),
-                                  joined({groups * taps * filters, weights.dim(1)}, Dims(rank, 1)));
-  const Value products =
-      conv(x, pointwise, {Shape(rank, 1), Shape(rank, 1), Dims(rank, 0), spatial_shape(x)}, groups.pin());
-  const Value columns = flatten(swap_axes(unflatten(products, 1, {groups, taps, filters}), 2, 3), 1, 2);
+  const Value columns = tap_products(problem.x, problem.weights);
   const Value y = add_blocks(unflatten(columns, 2, to_dims(kernel)), window, image);
-  return cast(add_channel_bias(y, problem.bias ? flatten(problem.bias, 0, 1) : Value()), x.dtype());
+  return cast(add_channel_bias(y, problem.bias ? flatten(problem.bias, 0, 1) : Value()), problem.x.dtype());
 }
 
 Results conv_transpose(Node& node) {
@@ -332,8 +342,13 @@ Results conv_transpose(Node& node) {
   const Transposed problem{x, unflatten(weights, 0, {groups, weights.dim(0) / groups}),
                            bias ? reshape(bias, {groups, weights.dim(1)}) : bias,
                            plan_axes(node, spatial_shape(x), kernel, groups)};
-  // The phases are quicker, but their padding is no part of the operator: times an infinite weight it is NaN.
-  // Around a single pixel, as in a generator's first layer, it would be nearly all of their work.
+  // Each phase would transpose a planar input, which costs more than adding up the blocks of a few filters.
+  constexpr int64_t kFewFilters = 16;
+  if (!is_channels_last(x) && groups == 1 && filters <= kFewFilters &&
+      filters * element_count(kernel) < x.dim(1) * 4)
+    return by_blocks(problem, kernel);
+  // Otherwise the phases are quicker, but their padding is no part of the operator: times an infinite weight
+  // it is NaN. Around a single pixel, as in a generator's first layer, it would be nearly all of their work.
   const bool shuns_padding = !is_known_finite(weights) || product(spatial_shape(x)) == 1;
   return shuns_padding && phases_need_padding(problem) ? by_blocks(problem, kernel) : by_phases(problem);
 }

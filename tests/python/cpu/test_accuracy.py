@@ -65,6 +65,7 @@ LAYERS = {
     "depthwise": Layer("depthwise", (1, 32, 12, 12), (32, 1, 3, 3), SAME | {"group": 32}),
     "pointwise": Layer("pointwise", (1, 256, 10, 10), (256, 256, 1, 1)),
     "transposed": Layer("Winograd", (1, 24, 14, 14), (24, 24, 3, 3), op_type="ConvTranspose"),
+    "planar": Layer("MatMul", (2, 64, 9, 11), (64, 3, 3, 3), SAME | {"strides": [2, 2]}, "ConvTranspose"),
     "product": Layer("panels", (96, 256), (256, 256), {"transB": 1}, "Gemm"),
 }
 TRANSFORMED = [name for name, layer in LAYERS.items() if "F(" in layer.path]

@@ -295,7 +295,7 @@ def test_a_window_in_the_padding_has_no_code():
     [
         ((20, 17, 2, 2), {"strides": [2, 2]}),
         ((20, 17, 4, 4), {"strides": [2, 2], "pads": [1] * 4}),
-        ((20, 5, 3, 5), {"strides": [2, 3], "pads": [0, 1, 2, 0], "output_padding": [1, 2]}),
+        ((20, 7, 3, 5), {"strides": [2, 3], "pads": [0, 1, 2, 0], "output_padding": [1, 2]}),
         ((20, 70, 3, 3), {"dilations": [2, 1]}),
         ((20, 3, 4, 2), {"strides": [2, 3], "group": 4}),
     ],
@@ -306,7 +306,17 @@ def test_a_transposed_convolution_reads_codes(features, shape, attributes, weigh
         y = net.node("ConvTranspose", net.rounded("x"), net.weights(shape, axis=1), **attributes)
         lines = net.check(net.image(2, 20, side, side), y)
         if side > 1:
-            assert all(re.search(r" u?int(8|16)\[", line) for line in lines.splitlines() if "] Conv" in line)
+            convs = [line for line in lines.splitlines() if "] Conv" in line]
+            assert convs
+            assert all(re.search(r" u?int(8|16)\[", line) for line in convs)
+
+
+@pytest.mark.parametrize("weight_zeros", ["none", "one", "each"])
+@pytest.mark.parametrize("filters", [1, 3])
+def test_a_transposed_convolution_of_planar_codes_into_few_channels(filters, weight_zeros):
+    net = Network(weight_zeros=weight_zeros)
+    y = net.node("ConvTranspose", net.rounded("x"), net.weights((20, filters, 3, 3), axis=1), strides=[2, 2])
+    assert "] MatMul" in net.check(net.image(2, 20, 7, 6), y)
 
 
 @pytest.mark.parametrize("axis", range(4))
