@@ -194,6 +194,21 @@ TEST_CASE("QuantizedMatMul agrees with dequantizing first", "[fused]") {
   m.check("QuantizedMatMul", level == 4 ? 1e-2 : 1e-5, kByteDots | kSignedByteDots);
 }
 
+TEST_CASE("QuantizedMatMul finds each of 16 levels", "[fused][levels]") {
+  const int64_t format = GENERATE(0, 1), rows = GENERATE(1, 5, 40);
+  CAPTURE(format, rows);
+  Model m;
+  m.node("MatMulBnb4",
+         {m.input({rows, 96}), m.constant(m.drawn({77, 48}, 0, 256, DType::UInt8)), m.weights({77, 3})},
+         {{"K", int64_t{96}},
+          {"N", int64_t{77}},
+          {"block_size", int64_t{32}},
+          {"quant_type", format},
+          {"transB", int64_t{1}}},
+         "com.microsoft");
+  m.check("QuantizedMatMul");
+}
+
 TEST_CASE("an integer Conv is exact, through Winograd's transform too", "[fused]") {
   const int64_t channels = GENERATE(3, 35), size = GENERATE(1, 3);
   Model m;
