@@ -11,7 +11,8 @@ namespace sardonyx::cpu {
 namespace {
 
 // Up to here, decoding again for each tile of rows costs less than writing the panel out.
-constexpr int64_t kMostRowsInRegisters = 16;
+int64_t most_rows_in_registers(Code code) { return is_whole(code) ? 16 : 4; }
+
 constexpr int64_t kGrainStaged = 8 << 10;
 
 class DequantizedPanels final : public PanelSource {
@@ -112,7 +113,7 @@ class QuantizedMatMulKernel final : public Kernel {
           rounds_input_(kernel.how_.may_round_input && weights_.code == Code::Nibble &&
                         (weights_.layout.block == 16 || weights_.layout.block % 32 == 0)) {
       if (!kernel.weights_) packed_ = layout_.add(weights_.bytes());
-      if (!rounds_input_ && shape_.rows > kMostRowsInRegisters) return;
+      if (!rounds_input_ && shape_.rows > most_rows_in_registers(weights_.code)) return;
       const auto& table = loops<QuantizedLoops>(kernel.machine_.isa);
       decoded_.emplace(
           weights_,

@@ -15,6 +15,7 @@ constexpr int kTileRows = 4;
 constexpr int64_t kPrefetchBytes = 1536;
 // The bits of 2^80. Below it, no sum of a block overflows before it is scaled: a float8 code is under 2^16.
 constexpr int32_t kLargestStaged = (127 + 80) << 23;
+constexpr uint32_t kUpperHalf = 0xffff0000;
 
 using Quad = Vector<float, 4>;
 using QuadBits = Vector<int32_t, 4>;
@@ -48,7 +49,8 @@ SARDONYX_VECTOR_INLINE Floats level_at(const float* levels, UInts index) {
 
 // Code `index` of each word, plus its origin. An integer is masked where it lies, together with an exponent.
 template <Code kCode>
-SARDONYX_VECTOR_INLINE Floats decode(UInts words, int index, const QuantizedLayout& layout) {
+SARDONYX_VECTOR_INLINE Floats decode(UInts words, int index, const QuantizedLayout& layout,
+                                     UInts upper = splat(kUpperHalf)) {
   const int position = index * kBits<kCode>;
   if constexpr (kCode == Code::Level) {
     return level_at(layout.levels, words >> position);
@@ -59,7 +61,7 @@ SARDONYX_VECTOR_INLINE Floats decode(UInts words, int index, const QuantizedLayo
     const UInts special = bit_cast<UInts>((top & float8.special_mask) == float8.special);
     return bit_cast<Floats>(small | (special & float8.special_bits)) * float8.factor;
   } else {
-    UInts half = (position < 16 ? words : words >> 16) | 0xffff0000;
+    UInts half = (position < 16 ? words : words >> 16) | upper;
     asm("" : SARDONYX_IN_VECTOR_REGISTER(half));  // or GCC makes two operations of each mask
     const uint32_t mask = ((1u << kBits<kCode>)-1) << position % 16;
     return bit_cast<Floats>(half & (mask | bit_cast<uint32_t>(code_origin<kCode>(index))));
@@ -92,7 +94,7 @@ struct Block {
     static_assert(kAcross == 2);
     if (!layout.has_narrow_scales) return read<Floats>(scales, v);
     const auto pairs = read<UInts>(scales, v - v % 2);
-    return bit_cast<Floats>(v % 2 ? pairs & 0xffff0000 : pairs << 16);
+    return bit_cast<Floats>(v % 2 ? pairs & kUpperHalf : pairs << 16);
   }
   SARDONYX_VECTOR_INLINE Floats zero_point(int v) const {
     return layout.has_zero_points ? read<Floats>(zero_points, v) : splat(layout.zero_point);
@@ -173,9 +175,10 @@ SARDONYX_VECTOR_INLINE void add_block(float* sums, Floats products, float negate
 template <Code kCode>
 struct FloatTile {
   template <int kRows, int kPanels>
-  static void run(const std::byte* panel, const QuantizedLayout& shared, const std::byte* a, int64_t a_pitch,
-                  TileSums sums) {
+  [[gnu::noinline]] static void run(const std::byte* panel, const QuantizedLayout& shared, const std::byte* a,
+                                    int64_t a_pitch, TileSums sums) {
     constexpr int kVectors = kPanels * kAcross, kPlaces = kPerWord<kCode> / 2;
+    UInts upper = splat(kUpperHalf);
     const QuantizedLayout layout = shared;
     for (int64_t b = 0; b < layout.blocks; ++b, a += sizeof(BlockSummary)) {
       const Block block(panel, layout, b, sums.apart);
@@ -191,9 +194,11 @@ struct FloatTile {
         block.prefetch_after<kPanels>(words);
         SARDONYX_UNROLLED for (int first = 0; first < kVectors; first += kAcross) {
           SARDONYX_UNROLLED for (int i = 0; i < kPerWord<kCode>; ++i) {
+            // With that constant in a register too, AVX2 would spill a sum.
+            if (kRows == kTileRows && kCode == Code::Byte && i % kPlaces == 0) asm volatile("" : "+m"(upper));
             Floats codes[kAcross];
             SARDONYX_UNROLLED for (int v = 0; v < kAcross; ++v) {
-              codes[v] = decode<kCode>(block.read<UInts>(words, first + v), i, layout) -
+              codes[v] = decode<kCode>(block.read<UInts>(words, first + v), i, layout, upper) -
                          zeros[first + v][i % kPlaces];
             }
             SARDONYX_UNROLLED for (int r = 0; r < kRows; ++r) {
@@ -244,8 +249,8 @@ struct NibbleDots {
 template <class Sums, int kWords, bool kIsOneRun>
 struct Int8Tile {
   template <int kRows, int kPanels>
-  static void run(const std::byte* panel, const QuantizedLayout& shared, const std::byte* a, int64_t a_pitch,
-                  TileSums sums) {
+  [[gnu::noinline]] static void run(const std::byte* panel, const QuantizedLayout& shared, const std::byte* a,
+                                    int64_t a_pitch, TileSums sums) {
     constexpr int kRun = kWords * kPerWord<Code::Nibble>, kVectors = kPanels * kAcross;
     const QuantizedLayout layout = shared;
     for (int64_t b = 0; b < layout.blocks; ++b, a += sizeof(BlockSummary)) {
@@ -287,7 +292,8 @@ struct Int8Tile {
   }
 };
 
-// Every tile adds a sum's terms in the same order, so its bits do not depend on how the work was cut.
+// Every tile adds a sum's terms in the same order, so its bits do not depend on how the work was cut. Tiles
+// are not inlined here, where GCC makes them a third slower.
 template <class Tile>
 void multiply_panels(const std::byte* panels, int64_t count, const QuantizedLayout& layout,
                      const std::byte* a, int64_t a_pitch, int64_t rows, float* sums) {
@@ -303,10 +309,8 @@ void multiply_panels(const std::byte* panels, int64_t count, const QuantizedLayo
   int64_t p = share * kStreamedPanels;
   for (; rows == 1 && p + 2 <= count; p += 2) run.template operator()<1, 2>(0, p, 1);
   for (; p < count; ++p) {
-    int64_t r = 0;
-    for (; r + kTileRows <= rows; r += kTileRows) run.template operator()<kTileRows, 1>(r, p, 1);
-    for (; r + 2 <= rows; r += 2) run.template operator()<2, 1>(r, p, 1);
-    if (r < rows) run.template operator()<1, 1>(r, p, 1);
+    for (int64_t r = 0; r < rows; r += kTileRows)
+      with_constant<kTileRows>(rows - r, [&]<int kRows>() { run.template operator()<kRows, 1>(r, p, 1); });
   }
 }
 
