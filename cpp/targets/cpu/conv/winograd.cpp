@@ -41,7 +41,8 @@ WinogradBlocking::WinogradBlocking(const Problem& problem, const Caches& caches,
       problem.points * std::min(problem.span, problem.panels) * problem.panel_width * kStep;
   const int64_t most =
       std::clamp(caches.l2 / 2 / (tile_bytes + sum_bytes), fewest, std::max(fewest, 4 * kRowMultiple));
-  blocks = divide_up(groups, divide_up(most, per_group));
+  // Blocks that are a little too large cost less than another round of smaller ones.
+  blocks = divide_up(groups, divide_up(most + most / 8, per_group));
   // Each thread that has a slice transforms its block, so the panels are divided only where lower blocks
   // would be too low.
   const int64_t lowest =

@@ -197,9 +197,6 @@ SARDONYX_VECTOR_INLINE void transform_weight_rows(const SquareWeights weights) {
     const auto tap = [&](int y, int x) {
       return bit_cast<In>(Math::load_weights(weights.taps + (3 * y + x) * weights.tap_bytes + i * kStep));
     };
-    // The next chunk, a share of its taps with each pair. The products alone are too short to fetch it.
-    SARDONYX_UNROLLED for (int ahead = kPair; ahead < 9; ahead += kSide / 2)
-        __builtin_prefetch(weights.taps + ahead * weights.tap_bytes + (weights.vectors + i) * kStep, 0, 2);
     In rows[2][3], points[kSide];
     SARDONYX_UNROLLED for (int x = 0; x < 3; ++x) {
       Form::weights({tap(0, x), tap(1, x), tap(2, x)}, points);
