@@ -15,6 +15,18 @@ constexpr int64_t kFewTiles = 8, kShortChunk = 48, kLongChunk = 256;
 // Of input tiles, for a few microseconds of transforming.
 constexpr int64_t kGrainSteps = 512;
 
+int64_t taps_of(const Panels& weights) { return weights.panel_bytes / weights.segment_bytes; }
+
+int64_t longest_chunk(const WinogradForm& form, bool shares_weights, int64_t tiles, const Caches& caches) {
+  if (shares_weights) return kLongChunk;
+  if (tiles <= kFewTiles) return kShortChunk;
+  if (form.depth <= kLongChunk) return kLongChunk;  // in which no sum is stored and loaded again
+  // A part's points, its taps and those of the next chunk should stay in L2.
+  const int64_t step_bytes = form.points / form.parts * form.weights.width * kStep +
+                             2 * taps_of(form.weights) * form.weights.step_bytes;
+  return std::clamp(caches.l2 / 2 / step_bytes, kShortChunk, kLongChunk);
+}
+
 int64_t chunk_of(const WinogradForm& form, int64_t most) {
   const int64_t depth = round_up(form.depth, kSkew);
   return form.has_chunks ? round_up(divide_up(depth, divide_up(depth, most)), kSkew) : depth;
@@ -70,8 +82,7 @@ Winograd::Winograd(const WinogradForm& form, const Geometry& geometry, const std
       blocking_({form.points, form.parts, form.depth, form.weights.count, form.weights.width, form.span,
                  !form.has_chunks, tiles_},
                 machine.caches, machine.threads()),
-      chunk_(
-          chunk_of(form, !blocking_.shares_weights && tiles_.groups <= kFewTiles ? kShortChunk : kLongChunk)),
+      chunk_(chunk_of(form, longest_chunk(form, blocking_.shares_weights, tiles_.groups, machine.caches))),
       chunks_(divide_up(form.depth, chunk_)),
       span_(blocking_.shares_weights ? std::min(form.span, form.weights.count) : 1),
       // Without chunks, the last whole vector of a row may reach beyond it.
@@ -97,8 +108,7 @@ Winograd::Winograd(const WinogradForm& form, const Geometry& geometry, const std
   // A product fetches the transformed weights of the next batch, or else a share of one tap of the next
   // chunk.
   const Panels& packed = form.weights;
-  const int64_t taps = packed.panel_bytes / packed.segment_bytes,
-                shares = std::max<int64_t>(form.points / taps, 1);
+  const int64_t taps = taps_of(packed), shares = std::max<int64_t>(form.points / taps, 1);
   upcoming_bytes_ = blocking_.shares_weights ? weight_pitch_ * kStep : chunk_ * packed.step_bytes / shares;
   for (int64_t point = 0; point < form.points; ++point) {
     upcoming_offsets_.push_back(blocking_.shares_weights ? point % form.batch * upcoming_bytes_
