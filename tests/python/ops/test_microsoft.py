@@ -334,6 +334,11 @@ def test_dynamic_quantize_lstm(target, parameters):
     check(target, "DynamicQuantizeLSTM", inputs, 3, hidden_size=4, direction="bidirectional", tolerance=0.02)
 
 
+def test_a_dynamic_product_refuses_a_column_as_its_bias(target):
+    with pytest.raises(sx.ModelError, match="the bias"):
+        run_node(target, "DynamicQuantizeMatMul", [X, WEIGHTS, scales(), None, normal(5, 1)], domain=DOMAIN)
+
+
 @pytest.mark.parametrize(("op_type", "inputs", "outputs", "attributes"), FLOAT_CASES + QUANTIZED_CASES)
 def test_an_input_of_the_wrong_kind_names_the_node(target, op_type, inputs, outputs, attributes):
     with pytest.raises(sx.ModelError, match=f"'{NODE}'"):
