@@ -312,10 +312,17 @@ def test_a_transposed_convolution_reads_codes(features, shape, attributes, weigh
 
 
 @pytest.mark.parametrize("weight_zeros", ["none", "one", "each"])
-@pytest.mark.parametrize("filters", [1, 3])
-def test_a_transposed_convolution_of_planar_codes_into_few_channels(filters, weight_zeros):
+@pytest.mark.parametrize(
+    ("shape", "attributes"),
+    [
+        ((20, 1, 3, 3), {"strides": [2, 2]}),
+        ((20, 3, 3, 3), {"strides": [2, 2]}),
+        ((20, 5, 3, 5), {"strides": [2, 3], "pads": [0, 1, 2, 0], "output_padding": [1, 2]}),
+    ],
+)
+def test_a_transposed_convolution_of_planar_codes_into_few_channels(shape, attributes, weight_zeros):
     net = Network(weight_zeros=weight_zeros)
-    y = net.node("ConvTranspose", net.rounded("x"), net.weights((20, filters, 3, 3), axis=1), strides=[2, 2])
+    y = net.node("ConvTranspose", net.rounded("x"), net.weights(shape, axis=1), **attributes)
     assert "] MatMul" in net.check(net.image(2, 20, 7, 6), y)
 
 

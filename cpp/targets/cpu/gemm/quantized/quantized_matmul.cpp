@@ -11,7 +11,7 @@ namespace sardonyx::cpu {
 namespace {
 
 // Up to here, decoding again for each tile of rows costs less than writing the panel out.
-int64_t most_rows_in_registers(Code code) { return is_whole(code) ? 16 : 4; }
+int64_t most_rows_in_registers(Code code) { return is_integer_code(code) ? 16 : 4; }
 
 constexpr int64_t kGrainStaged = 8 << 10;
 

@@ -172,7 +172,7 @@ void QuantizedWeights::pack(const ir::QuantizedMatMul& how, const Argument& code
   const BlockConverter zero_converter(zero_points.dtype, DType::Float32, machine.isa);
   // A code can be a fraction, so that a term would vanish before a large scale reached it. An infinite scale
   // must meet each code, since it makes NaN of a zero. A NaN spoils its column in either order.
-  const float largest_scale = is_whole(code) ? std::numeric_limits<float>::max() : 256;
+  const float largest_scale = is_integer_code(code) ? std::numeric_limits<float>::max() : 256;
   std::atomic<bool> are_ordinary = true;
   const auto pack_panel = [&](int64_t index, int) {
     std::memset(panel(index), 0, layout.blocks * layout.block_bytes);

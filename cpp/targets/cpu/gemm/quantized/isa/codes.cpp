@@ -28,7 +28,7 @@ constexpr int kPerWord = 32 / kBits<kCode>;
 // The number from which a float's units lie at the place of code `index` in its half of a word.
 template <Code kCode>
 constexpr float code_origin(int index) {
-  return is_whole(kCode) ? static_cast<float>(1 << (23 - index * kBits<kCode> % 16)) : 0;
+  return is_integer_code(kCode) ? static_cast<float>(1 << (23 - index * kBits<kCode> % 16)) : 0;
 }
 
 // The level that the low four bits of each lane pick.

@@ -11,7 +11,7 @@ enum class Code : uint8_t { Nibble, Byte, Float8, Level };
 constexpr int kCodeCount = 4, kLevelCount = 16;
 
 static constexpr int bits_of(Code code) { return code == Code::Nibble || code == Code::Level ? 4 : 8; }
-static constexpr bool is_whole(Code code) { return code == Code::Nibble || code == Code::Byte; }
+static constexpr bool is_integer_code(Code code) { return code == Code::Nibble || code == Code::Byte; }
 
 constexpr int kQuantizedPanelVectors = 2;
 // A single row takes so many panels at once, because several streams from memory are quicker than one.
