@@ -2,7 +2,7 @@
 // once, in the form in which they are stored.
 //
 // Weights are columns that are dense along the depth. fetch() gives a run of kLanes of them; at() is one of
-// those as a number, and scaled() what is left to do to a sum of their products.
+// those as a number.
 #include "targets/cuda/kernels/group.cuh"
 #include "targets/cuda/kernels/tiles.cuh"
 
@@ -18,7 +18,6 @@ struct PlainWeights {
   struct Run {
     Pack<Stored<D>, Lanes> stored;
     T at(int lane) const { return widen_element<D>(stored.lanes[lane]); }
-    T scaled(T sum) const { return sum; }
   };
 
   template <class Index>
@@ -58,7 +57,7 @@ struct CodedWeights {
 
     // An integer field is not converted. Where it lies, it is made the low bits of a float whose unit is
     // there: one logical instruction, and a subtraction that the zero point needs anyway.
-    float at(int lane) const {
+    float centred(int lane) const {
       constexpr unsigned kField = (1u << Bits) - 1;
       constexpr bool kIsSigned = Code == DType::Int8 || Code == DType::Int4 || Code == DType::Int2;
       constexpr unsigned kSign = kIsSigned ? 1u << (Bits - 1) : 0;
@@ -74,7 +73,8 @@ struct CodedWeights {
         return kAddsExactly ? biased - (bias + zero_point) : biased - bias - zero_point;
       }
     }
-    float scaled(float sum) const { return sum * scale; }
+    // Scaling a sum instead would let its terms overflow or vanish, and hide a zero from an infinite scale.
+    float at(int lane) const { return centred(lane) * scale; }
   };
 
   template <class Index>
@@ -160,8 +160,6 @@ struct MultiplyVectors {
         }
       }
     }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sums.values[i] = runs[i % kColumnsPerGroup].scaled(sums.values[i]);
     return sums;
   }
 };
@@ -183,8 +181,7 @@ struct Dequantize {
     const auto codes = weights.fetch(column, k);
     Pack<Stored<To>, kLanes> values;
 #pragma unroll
-    for (int lane = 0; lane < kLanes; ++lane)
-      values.lanes[lane] = narrow_element<To>(codes.scaled(codes.at(lane)));
+    for (int lane = 0; lane < kLanes; ++lane) values.lanes[lane] = narrow_element<To>(codes.at(lane));
     writable_global(reinterpret_cast<Pack<Stored<To>, kLanes>*>(out + position)) = values;
   }
 };
